@@ -1,0 +1,75 @@
+"""Write a layer's maths in plain PyTorch, swap it into any model, and run it as fused kernels."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from layerswap.errors import (
+    BackendError,
+    ExportError,
+    FormulaError,
+    LayerSwapError,
+    LayerSwapWarning,
+    PlacementError,
+    RuleError,
+)
+
+if TYPE_CHECKING:
+    from layerswap.checks.verify import verify
+    from layerswap.devices import device_of, placement
+    from layerswap.formula import Formula, Noise, Param, batch_norm, depthwise_conv, lstm
+    from layerswap.layers import State, feed
+    from layerswap.onnx import export_onnx
+    from layerswap.swap import load_stock_state, plan, report, restore, swap_layers
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BackendError",
+    "ExportError",
+    "Formula",
+    "FormulaError",
+    "LayerSwapError",
+    "LayerSwapWarning",
+    "Noise",
+    "Param",
+    "PlacementError",
+    "RuleError",
+    "State",
+    "batch_norm",
+    "depthwise_conv",
+    "device_of",
+    "export_onnx",
+    "feed",
+    "load_stock_state",
+    "lstm",
+    "placement",
+    "plan",
+    "report",
+    "restore",
+    "swap_layers",
+    "verify",
+]
+
+# Imported on first use, so that `layerswap --help` does not wait for torch.
+_HOMES = {
+    "checks.verify": ("verify",),
+    "devices": ("device_of", "placement"),
+    "formula": ("Formula", "Noise", "Param", "batch_norm", "depthwise_conv", "lstm"),
+    "layers": ("State", "feed"),
+    "onnx": ("export_onnx",),
+    "swap": ("load_stock_state", "plan", "report", "restore", "swap_layers"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "builtin":
+        return import_module("layerswap.builtin")
+    for home, names in _HOMES.items():
+        if name in names:
+            globals()[name] = value = getattr(import_module(f"layerswap.{home}"), name)
+            return value
+    raise AttributeError(f"module 'layerswap' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "builtin"]

@@ -1,0 +1,3 @@
+from layerswap.cli import main
+
+main()

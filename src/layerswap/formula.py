@@ -1,0 +1,295 @@
+"""Formulas: the maths of one layer, and what it declares."""
+
+from __future__ import annotations
+
+import inspect
+import keyword
+import math
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from importlib import import_module
+from typing import Any, Literal, overload
+
+import cloudpickle
+import torch
+
+from layerswap.errors import FormulaError
+from layerswap.text import suggest
+
+Kind = Literal["batch_norm", "lstm", "depthwise_conv"]
+Option = bool | int | float | str
+Maths = Callable[..., Any]
+
+STOCK_GATES = ("i", "f", "g", "o")
+
+_ARGUMENTS: dict[Kind, tuple[str, ...]] = {
+    "batch_norm": ("x", "layer"),
+    "lstm": ("gates", "state", "layer"),
+    "depthwise_conv": ("x", "layer"),
+}
+# What `layer` offers already, and the names that the kernels give their other operands.
+_TAKEN: dict[Kind, set[str]] = {
+    "batch_norm": {"x", "weight", "bias", "running_mean", "running_var", "eps", "track"},
+    "lstm": {"x", "gates", "h", "c", "from_input", "from_hidden", "bias", "output", "batch_sizes"}
+    | {"weight_ih", "weight_hh", "weight_hr", "bias_ih", "bias_hh"},
+    "depthwise_conv": {"x", "weight", "bias", "center"},
+}
+
+
+class Param:
+    """An extra parameter or buffer, of shape `lead` for each channel or hidden unit.
+
+    `init` is a number, a nested list of shape `lead`, or a function that fills the stored tensor in
+    place, such as `torch.nn.init.normal_`.
+    """
+
+    def __init__(self, *lead: int, init: float | Sequence[Any] | Callable[[torch.Tensor], Any] = 0.0) -> None:
+        if not all(_is_count(size) for size in lead):
+            raise FormulaError(f"Param takes positive whole sizes, not {lead}; give the start value as init=")
+        if not callable(init):
+            try:
+                torch.tensor(init, dtype=torch.float64, device="cpu").expand(lead)
+            except (TypeError, ValueError, RuntimeError):
+                raise FormulaError(f"Param's init={init!r} is not a number or a list of shape {lead}") from None
+        self.lead = lead
+        self.init = init
+
+    def __repr__(self) -> str:
+        return f"Param({', '.join([*map(str, self.lead), f'init={self.init!r}'])})"
+
+
+@dataclass(frozen=True)
+class Noise:
+    """Random values for each hidden unit and sample, drawn anew for each step or once for each sequence."""
+
+    distribution: Literal["uniform", "normal"] = "uniform"
+    per: Literal["step", "sequence"] = "step"
+
+    def __post_init__(self) -> None:
+        if self.distribution not in ("uniform", "normal"):
+            raise FormulaError(f"Noise is 'uniform' or 'normal', not {self.distribution!r}")
+        if self.per not in ("step", "sequence"):
+            raise FormulaError(f"Noise is drawn per 'step' or per 'sequence', not {self.per!r}")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Formula:
+    """What `batch_norm`, `lstm` and `depthwise_conv` return. Calling it calls the function it wraps."""
+
+    kind: Kind
+    fn: Maths
+    name: str
+    defaults: Mapping[str, Option]
+    params: Mapping[str, Param] = field(default_factory=dict)
+    buffers: Mapping[str, Param] = field(default_factory=dict)
+    inputs: Mapping[str, float] = field(default_factory=dict)
+    states: Mapping[str, float] = field(default_factory=dict)
+    noise: Mapping[str, Noise] = field(default_factory=dict)
+    gates: tuple[str, ...] = ()
+    chunk_size: int | None = None
+    pad_value: float = 0.0
+    padding: Literal["causal"] | None = None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.fn(*args, **kwargs)
+
+    def __repr__(self) -> str:
+        return f"<{self.kind} formula {self.name}>"
+
+    @property
+    def where(self) -> str:
+        """The file and line of the definition."""
+        return _where(self.fn)
+
+    @property
+    def summary(self) -> str:
+        """The first line of the docstring."""
+        return (self.fn.__doc__ or "").strip().partition("\n")[0]
+
+    def option(self, name: str, value: object) -> Option:
+        """`value` as the type of the option's default, or a `FormulaError` that says why it is not one."""
+        if name not in self.defaults:
+            known = f"its options are {', '.join(self.defaults)}" if self.defaults else "it has none"
+            raise FormulaError(f"{self.name} has no option {name!r}; {known}.{suggest(name, self.defaults)}")
+        wanted = type(self.defaults[name])
+        if getattr(value, "ndim", None) == 0:  # a NumPy or torch scalar, as schedules tend to give
+            value = value.item()  # type: ignore[attr-defined]
+        if wanted is float and isinstance(value, int | float) and not isinstance(value, bool):
+            return float(value)
+        if type(value) is not wanted:
+            raise FormulaError(f"option {name!r} of {self.name} takes {wanted.__name__} values, not {value!r}")
+        if name == "chunk_size" and self.chunk_size and not _is_count(value):
+            raise FormulaError(f"option 'chunk_size' of {self.name} must be at least 1, not {value!r}")
+        return value
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Formula:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        module = getattr(self.fn, "__module__", None) or "__main__"
+        if module != "__main__" and getattr(sys.modules.get(module), self.name, None) is self:
+            return _import_formula, (module, self.name)
+        state = {f.name: getattr(self, f.name) for f in fields(self)}
+        return _load_formula, (cloudpickle.dumps(state),)
+
+
+# Saved models name these two functions: keep their names and arguments.
+def _import_formula(module: str, name: str) -> Formula:
+    formula = getattr(import_module(module), name, None)
+    if not isinstance(formula, Formula):
+        raise FormulaError(f"the saved model uses the formula {module}:{name}, which is no longer there")
+    return formula
+
+
+def _load_formula(payload: bytes) -> Formula:
+    return Formula(**cloudpickle.loads(payload))
+
+
+def _is_count(value: object) -> bool:
+    return isinstance(value, int) and not isinstance(value, bool) and value > 0
+
+
+def _where(fn: Maths) -> str:
+    code = getattr(inspect.unwrap(fn), "__code__", None)
+    return f"{code.co_filename}:{code.co_firstlineno}" if code else repr(fn)
+
+
+def _read_options(kind: Kind, fn: Maths) -> dict[str, Option]:
+    parameters = inspect.signature(fn).parameters.values()
+    positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    if len(positional) != len(_ARGUMENTS[kind]):
+        raise FormulaError(
+            f"{_where(fn)}: a {kind} formula takes ({', '.join(_ARGUMENTS[kind])}), then its options after a *"
+        )
+    options = {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY}
+    for name, default in options.items():
+        if isinstance(default, float):
+            options[name] = float(default)
+        elif type(default) not in (bool, int, str):
+            raise FormulaError(f"{_where(fn)}: option {name!r} needs a bool, int, float or str as its default")
+    return options
+
+
+def _check_declared(kind: Kind, fn: Maths, tables: Mapping[str, Mapping[str, Any]]) -> None:
+    types: dict[str, Any] = {"params": Param, "buffers": Param, "noise": Noise}
+    taken = _TAKEN[kind] | {"training"}
+    for argument, table in tables.items():
+        for name, value in table.items():
+            if not (isinstance(name, str) and name.isidentifier()) or keyword.iskeyword(name):
+                raise FormulaError(f"{_where(fn)}: {name!r} in {argument}= cannot be read as layer.<name>")
+            if name in taken:
+                raise FormulaError(f"{_where(fn)}: the name {name!r} in {argument}= is taken; choose another")
+            if not isinstance(value, types.get(argument, int | float)):
+                wanted = f"an ls.{types[argument].__name__}" if argument in types else "a number"
+                raise FormulaError(f"{_where(fn)}: {argument}[{name!r}] must be {wanted}, not {value!r}")
+            taken.add(name)
+
+
+def _define(kind: Kind, fn: Maths | None, tables: dict[str, Any], **settings: Any) -> Any:
+    for argument, table in tables.items():
+        if not isinstance(table, Mapping | None):
+            raise FormulaError(f"{argument}= takes a dict from names to declarations, not {table!r}")
+    declared: dict[str, Any] = {argument: dict(table or {}) for argument, table in tables.items()}
+
+    def decorate(fn: Maths) -> Formula:
+        fn = fn.fn if isinstance(fn, Formula) else fn
+        if not callable(fn):
+            raise FormulaError(f"ls.{kind} decorates a function, not {fn!r}; give its settings by keyword")
+        _check_declared(kind, fn, declared)
+        defaults = _read_options(kind, fn)
+        if settings.get("chunk_size"):
+            defaults["chunk_size"] = settings["chunk_size"]
+        return Formula(kind, fn, getattr(fn, "__name__", type(fn).__name__), defaults, **declared, **settings)
+
+    return decorate if fn is None else decorate(fn)
+
+
+@overload
+def batch_norm(fn: Maths, /) -> Formula: ...
+@overload
+def batch_norm(
+    *,
+    params: Mapping[str, Param] | None = None,
+    buffers: Mapping[str, Param] | None = None,
+    inputs: Mapping[str, float] | None = None,
+    chunk_size: int | None = None,
+) -> Callable[[Maths], Formula]: ...
+def batch_norm(
+    fn: Maths | None = None,
+    /,
+    *,
+    params: Mapping[str, Param] | None = None,
+    buffers: Mapping[str, Param] | None = None,
+    inputs: Mapping[str, float] | None = None,
+    chunk_size: int | None = None,
+) -> Formula | Callable[[Maths], Formula]:
+    """Define a norm: `fn(x, layer)` maps one channel, `[N, S]`, to a result of the same shape.
+
+    With `chunk_size`, it sees that many samples at a time, and `chunk_size` becomes one of its options.
+    """
+    if chunk_size is not None and not _is_count(chunk_size):
+        raise FormulaError(f"chunk_size is a number of samples, not {chunk_size!r}")
+    tables = {"params": params, "buffers": buffers, "inputs": inputs}
+    return _define("batch_norm", fn, tables, chunk_size=chunk_size)  # type: ignore[no-any-return]
+
+
+@overload
+def lstm(fn: Maths, /) -> Formula: ...
+@overload
+def lstm(
+    *,
+    gates: int | Sequence[str] = 4,
+    params: Mapping[str, Param] | None = None,
+    states: Mapping[str, float] | None = None,
+    noise: Mapping[str, Noise] | None = None,
+    inputs: Mapping[str, float] | None = None,
+) -> Callable[[Maths], Formula]: ...
+def lstm(
+    fn: Maths | None = None,
+    /,
+    *,
+    gates: int | Sequence[str] = 4,
+    params: Mapping[str, Param] | None = None,
+    states: Mapping[str, float] | None = None,
+    noise: Mapping[str, Noise] | None = None,
+    inputs: Mapping[str, float] | None = None,
+) -> Formula | Callable[[Maths], Formula]:
+    """Define a cell: `fn(gates, state, layer)` maps one sample's gates, `[G, H]`, to its new state."""
+    tables = {"params": params, "states": states, "noise": noise, "inputs": inputs}
+    return _define("lstm", fn, tables, gates=_gate_names(gates))  # type: ignore[no-any-return]
+
+
+def _gate_names(gates: int | Sequence[str]) -> tuple[str, ...]:
+    if isinstance(gates, int) and _is_count(gates):
+        return (*STOCK_GATES, *(f"gates[{index}]" for index in range(4, gates)))[:gates]
+    names = tuple(gates) if isinstance(gates, Sequence) else ()
+    if not names or not all(isinstance(name, str) for name in names) or len(set(names)) != len(names):
+        raise FormulaError(f"gates= takes a positive count or distinct names, not {gates!r}")
+    return names
+
+
+@overload
+def depthwise_conv(fn: Maths, /) -> Formula: ...
+@overload
+def depthwise_conv(
+    *,
+    params: Mapping[str, Param] | None = None,
+    pad_value: float = 0.0,
+    padding: Literal["causal"] | None = None,
+) -> Callable[[Maths], Formula]: ...
+def depthwise_conv(
+    fn: Maths | None = None,
+    /,
+    *,
+    params: Mapping[str, Param] | None = None,
+    pad_value: float = 0.0,
+    padding: Literal["causal"] | None = None,
+) -> Formula | Callable[[Maths], Formula]:
+    """Define a depthwise convolution: `fn(x, layer)` maps the taps under one output, `[K]`, to a number."""
+    if padding not in (None, "causal"):
+        raise FormulaError(f"padding= takes 'causal' or None (the layer's own), not {padding!r}")
+    if not isinstance(pad_value, int | float) or math.isnan(pad_value):
+        raise FormulaError(f"pad_value is a number, not {pad_value!r}")
+    settings = {"pad_value": float(pad_value), "padding": padding}
+    return _define("depthwise_conv", fn, {"params": params}, **settings)  # type: ignore[no-any-return]
