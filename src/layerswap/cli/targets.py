@@ -1,0 +1,186 @@
+"""The model and the inputs that a command line names. Torch is imported only when one is built."""
+
+from __future__ import annotations
+
+import ast
+import re
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import redirect_stdout
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from layerswap.errors import LayerSwapError
+from layerswap.loading import describe, load_attribute, load_module, split_spec
+from layerswap.text import printable, suggest
+
+if TYPE_CHECKING:
+    import torch
+
+SPELLINGS = "file.py:NAME, package.module:NAME, torchvision:NAME or timm:NAME"
+
+Target = Annotated[str, typer.Argument(metavar="MODEL", help=f"The model: {SPELLINGS}.", show_default=False)]
+Args = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--arg", metavar="NAME=VALUE", help="A constructor argument, as in num_classes=10. Repeatable."
+    ),
+]
+Weights = Annotated[Path | None, typer.Option("--weights", metavar="FILE", help="A state dict to load.")]
+Inputs = Annotated[
+    list[str] | None,
+    typer.Option("--input", metavar="SHAPE", help="An input, as in 1x3x224x224 or 8x20:int64. Repeatable."),
+]
+
+_WORDS = {"true": True, "false": False, "none": None, "null": None}
+# Where training scripts and Lightning keep the state dict inside a checkpoint.
+_STATE_KEYS = ("state_dict", "model_state_dict", "model", "module", "net")
+
+
+def load_model(
+    target: str, args: Sequence[str] | None = None, weights: Path | None = None
+) -> torch.nn.Module:
+    """Build the model that `target` names, with `NAME=VALUE` constructor arguments and saved weights."""
+    import torch
+
+    keywords = parse_args(args)
+    # What the user's code prints must not end up in output that a script reads.
+    with redirect_stdout(sys.stderr):
+        found = _find(target)
+        if isinstance(found, torch.nn.Module):
+            if keywords:
+                raise LayerSwapError(f"{printable(target)} is built already, so it takes no --arg")
+        elif callable(found):
+            found = _build(target, found, keywords)
+    if not isinstance(found, torch.nn.Module):
+        raise LayerSwapError(f"{printable(target)} gives a {type(found).__name__}, not a torch.nn.Module")
+    if weights is not None:
+        _load_weights(found, weights)
+    return found
+
+
+def parse_args(args: Sequence[str] | None) -> dict[str, Any]:
+    """`NAME=VALUE` pairs as keywords. A value is a Python literal where it reads as one, or else a string."""
+    keywords: dict[str, Any] = {}
+    for pair in args or ():
+        name, equals, text = pair.partition("=")
+        if not (equals and name.isidentifier()):
+            raise LayerSwapError(f"--arg takes NAME=VALUE, as in num_classes=10, not {pair!r}")
+        try:
+            keywords[name] = ast.literal_eval(text)
+        except (ValueError, SyntaxError, TypeError):
+            keywords[name] = _WORDS.get(text.lower(), text)
+    return keywords
+
+
+def make_inputs(specs: Sequence[str] | None) -> tuple[torch.Tensor, ...]:
+    """A CPU tensor for each `SHAPE[:DTYPE]`, the same on every run.
+
+    Floats are standard normal. Integers are 0 or 1, which any embedding and any mask accepts.
+    """
+    import torch
+
+    generator = torch.Generator().manual_seed(0)
+    tensors = []
+    for spec in specs or ():
+        shape, _, name = spec.partition(":")
+        if not re.fullmatch(r"[1-9][0-9]*([x×,][1-9][0-9]*)*", shape):
+            raise LayerSwapError(f"--input takes a shape, as in 1x3x224x224 or 8x20:int64, not {spec!r}")
+        dtypes = {key: value for key, value in vars(torch).items() if isinstance(value, torch.dtype)}
+        dtype = dtypes.get(name or "float32")
+        if dtype is None:
+            raise LayerSwapError(f"--input {spec!r}: torch has no dtype {name!r}.{suggest(name, dtypes)}")
+        draw = torch.randn if dtype.is_floating_point or dtype.is_complex else partial(torch.randint, 2)
+        try:
+            tensors.append(draw([int(n) for n in re.split("[x×,]", shape)], generator=generator).to(dtype))
+        except (RuntimeError, TypeError) as error:
+            raise LayerSwapError(f"cannot make --input {spec}: {describe(error)}") from None
+    return tuple(tensors)
+
+
+def _find(target: str) -> object:
+    library, _, name = target.partition(":")
+    if library in ("torchvision", "timm"):
+        return _from_library(library, name)
+    if ":" not in target and not target.endswith(".py"):
+        raise LayerSwapError(f"{target!r} does not name a model; write {SPELLINGS}")
+    source, _ = split_spec(target)
+    # As under `python file.py` or `python -m`: a model may import its neighbours as late as its forward.
+    folder = Path(source).expanduser().resolve().parent if source.endswith(".py") else Path.cwd()
+    if str(folder) not in sys.path:
+        sys.path.insert(0, str(folder))
+    found = load_attribute(target)
+    # transformers and torch.compile look up the module of a model's class.
+    module = load_module(source)
+    sys.modules.setdefault(module.__name__, module)
+    return found
+
+
+def _from_library(library: str, name: str) -> Callable[..., object]:
+    try:
+        module = load_module("torchvision.models" if library == "torchvision" else library)
+    except LayerSwapError as error:
+        if isinstance(error.__cause__, ModuleNotFoundError):
+            raise LayerSwapError(f"{library}:NAME needs {library}: pip install {library}") from None
+        raise
+    if library == "torchvision":
+        known, build = name.lower() in module.list_models(), module.get_model
+    else:
+        known, build = module.is_model(name), module.create_model
+    if not known:
+        raise LayerSwapError(f"{library} has no model {name!r}.{suggest(name, module.list_models())}")
+    return partial(build, name)
+
+
+def _build(target: str, build: Callable[..., object], keywords: dict[str, Any]) -> object:
+    try:
+        return build(**keywords)
+    except (Exception, SystemExit) as error:
+        missing = isinstance(error, TypeError) and "required" in str(error)
+        hint = ". Give it with --arg NAME=VALUE" if missing else ""
+        cause = describe(error, Path(target.rpartition(":")[0]).resolve())
+        raise LayerSwapError(f"cannot build {printable(target)}: {cause}{hint}") from error
+
+
+def _load_weights(model: torch.nn.Module, path: Path) -> None:
+    state = _read_state(path)
+    wanted = model.state_dict().keys()
+    # DataParallel, torch.compile and Lightning each put a prefix on every key.
+    while state and not state.keys() & wanted and len({key.partition(".")[0] for key in state}) == 1:
+        if not all("." in key for key in state):
+            break
+        state = {key.partition(".")[2]: value for key, value in state.items()}
+    try:
+        model.load_state_dict(state)
+    except RuntimeError as error:
+        reason = " ".join(str(error).partition("\n")[2].split())
+        cut = reason if len(reason) <= 300 else f"{reason[:300]}..."
+        raise LayerSwapError(printable(f"the weights in {path} do not fit the model: {cut}")) from None
+
+
+def _read_state(path: Path) -> dict[str, Any]:
+    import pickle
+
+    import torch
+
+    if not path.is_file():
+        raise LayerSwapError(f"there is no file {printable(path)}")
+    try:
+        if path.suffix == ".safetensors":
+            state = load_module("safetensors.torch").load_file(path)
+        else:
+            state = torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError:
+        raise LayerSwapError(
+            f"{printable(path)} is not a plain state dict; save one with torch.save(model.state_dict(), path)"
+        ) from None
+    except Exception as error:
+        raise LayerSwapError(f"cannot read {printable(path)}: {describe(error)}") from None
+    if isinstance(state, dict):
+        state = next((state[key] for key in _STATE_KEYS if isinstance(state.get(key), dict)), state)
+    if not (isinstance(state, dict) and all(isinstance(key, str) for key in state)):
+        raise LayerSwapError(f"{printable(path)} holds a {type(state).__name__}, not a state dict")
+    return state
