@@ -1,4 +1,4 @@
-"""Built-in norms. In all of them `running_var` stays a variance, so that stock checkpoints keep their meaning."""
+"""Built-in norms. `running_var` stays a variance in all of them, so stock checkpoints keep their meaning."""
 
 from __future__ import annotations
 
