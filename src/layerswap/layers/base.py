@@ -1,0 +1,97 @@
+"""What all swapped layers share."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, MutableMapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from layerswap.errors import LayerSwapError
+from layerswap.formula import Formula, Option
+from layerswap.layers.extras import Extra, extras_for
+from layerswap.layers.side_inputs import SideInputs
+
+if TYPE_CHECKING:
+    from layerswap.ops import Binding
+
+
+@dataclass(eq=False)
+class Settings:
+    """What a rule decided for one layer or call site. `sync=None` synchronises a `SyncBatchNorm` only."""
+
+    binding: Binding
+    restart_states: bool = False
+    sync: bool | None = None
+    fed: SideInputs = field(default_factory=SideInputs, init=False, repr=False)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Settings, (self.binding, self.restart_states, self.sync)
+
+
+def settings_of(module: nn.Module) -> Settings | None:
+    """The settings of a swapped layer, or None for any other module."""
+    return vars(module).get("_layerswap")
+
+
+class Swapped(nn.Module):
+    """Base of the mixins that take the place of a stock layer's maths."""
+
+    _layerswap: Settings
+
+    @property
+    def options(self) -> MutableMapping[str, Option]:
+        """The formula's options on this layer. A change takes effect at the next call."""
+        return self._layerswap.binding.options
+
+    @staticmethod
+    def _extras(layer: Any, formula: Formula) -> list[Extra]:
+        """The tensors that `formula` adds to `layer`, which need not be swapped yet."""
+        return extras_for(formula, layer.num_features if formula.kind == "batch_norm" else layer.out_channels)
+
+    def _own_extras(self) -> list[Extra]:
+        return self._extras(self, self._layerswap.binding.formula)
+
+    def extra_repr(self) -> str:
+        options = "".join(f", {name}={value!r}" for name, value in self.options.items())
+        return f"{super().extra_repr()}, formula={self._layerswap.binding.formula.name}{options}"
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()  # type: ignore[misc]
+        for extra in self._own_extras():
+            extra.fill(getattr(self, extra.name))
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        for key in (prefix + extra.name for extra in self._own_extras()):
+            if key in destination:  # after the stock buffers too
+                destination[key] = destination.pop(key)
+
+    def _record(self, input: fx.Proxy, *args: Any) -> Any:
+        """Note a call of `_run` in an fx graph.
+
+        A stock layer is a leaf, so this is reached only where fx traces through a subclass.
+        """
+        tracer = input.tracer
+        if getattr(tracer, "root", None) is self:
+            raise LayerSwapError("torch.fx cannot trace a swapped layer alone; wrap it in nn.Sequential")
+        return tracer.create_proxy("call_method", "_run", (self, input, *args), {})
+
+
+def autocast_dtype(input: Tensor) -> torch.dtype | None:
+    """The dtype to which autocast would cast a convolution's or an LSTM's `input`, if it would."""
+    device = "cpu" if input.is_cpu else input.device.type
+    if device != "meta" and torch.is_autocast_enabled(device) and input.dtype != torch.float64:
+        return torch.get_autocast_dtype(device) if input.is_floating_point() else None
+    return None
+
+
+def empty_result(shape: Sequence[int], input: Tensor, tensors: Iterable[Tensor]) -> Tensor:
+    """The result for an empty batch. Its gradients are zeros, not None, as DDP needs them to be."""
+    result = input.reshape(shape).clone()
+    for tensor in tensors:
+        if tensor.requires_grad:
+            result = result + tensor.sum().to(input.dtype)
+    return result

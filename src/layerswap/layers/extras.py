@@ -1,0 +1,97 @@
+"""The parameters and buffers that a formula adds to a layer."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import chain
+
+import torch
+from torch import Tensor, nn
+
+from layerswap.errors import FormulaError, RuleError
+from layerswap.formula import Formula, Param
+
+Exchange = tuple[nn.Parameter | None, nn.Parameter | None]
+
+
+@dataclass(frozen=True)
+class Extra:
+    """One added tensor, under the name and in the shape in which it is stored."""
+
+    name: str
+    shape: tuple[int, ...]
+    param: Param
+    is_buffer: bool = False
+    units_last: bool = False
+
+    @torch.no_grad()
+    def fill(self, tensor: Tensor) -> Tensor:
+        """Give `tensor` its start value."""
+        if callable(self.param.init):
+            self.param.init(tensor)
+        elif isinstance(self.param.init, int | float):
+            tensor.fill_(self.param.init)
+        else:
+            start = torch.tensor(self.param.init, dtype=torch.float64, device="cpu")
+            tensor.copy_(start.unsqueeze(-1) if self.units_last else start)
+        return tensor
+
+
+def extras_for(formula: Formula, channels: int) -> list[Extra]:
+    """What a norm or a convolution adds for `channels` output channels."""
+    return [
+        Extra(name, (channels, *param.lead), param, is_buffer=name in formula.buffers)
+        for name, param in chain(formula.params.items(), formula.buffers.items())
+    ]
+
+
+def template_of(module: nn.Module) -> Tensor:
+    """A tensor with the dtype and device that the module's added tensors take."""
+    floats = (t for t in chain(module.parameters(), module.buffers()) if t.is_floating_point())
+    return next(floats, torch.empty(0))
+
+
+def check_extras(
+    module: nn.Module, formula: Formula, extras: Iterable[Extra], leaving: Iterable[Extra]
+) -> None:
+    """Raise unless `add_extras` will work once the tensors in `leaving` are gone."""
+    freed = {extra.name for extra in leaving}
+    for extra in extras:
+        if extra.name not in freed and hasattr(module, extra.name):
+            raise RuleError(
+                f"{formula.name} adds {extra.name!r}, but {type(module).__name__} has an attribute of that "
+                "name; rename it in the formula"
+            )
+        try:
+            with torch.random.fork_rng(devices=[]):
+                extra.fill(torch.zeros(extra.shape, dtype=template_of(module).dtype, device="cpu"))
+        except Exception as error:
+            raise FormulaError(
+                f"{formula.where}: the init of {extra.name!r} failed on shape {list(extra.shape)}: {error}"
+            ) from error
+
+
+def add_extras(module: nn.Module, extras: Iterable[Extra]) -> list[Exchange]:
+    """Register `extras` on `module`. A frozen layer stays frozen."""
+    like = template_of(module)
+    learns = [p.requires_grad for p in module.parameters()]
+    added: list[Exchange] = []
+    for extra in extras:
+        tensor = extra.fill(torch.zeros(extra.shape, dtype=like.dtype, device=like.device))
+        if extra.is_buffer:
+            module.register_buffer(extra.name, tensor)
+        else:
+            parameter = nn.Parameter(tensor, requires_grad=any(learns) or not learns)
+            module.register_parameter(extra.name, parameter)
+            added.append((None, parameter))
+    return added
+
+
+def remove_extras(module: nn.Module, extras: Iterable[Extra]) -> list[Exchange]:
+    removed: list[Exchange] = []
+    for extra in extras:
+        if not extra.is_buffer:
+            removed.append((getattr(module, extra.name), None))
+        delattr(module, extra.name)
+    return removed

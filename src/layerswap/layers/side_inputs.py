@@ -1,0 +1,198 @@
+"""The side inputs of one layer, now and when activation checkpointing calls it again.
+
+A recomputation runs inside backward, often after its `feed` block has ended, or within another one.
+Autograd numbers its nodes in the order of their making. So each block notes the span of numbers that it
+covered, and the node whose backward asks for the recomputation tells which blocks were open back then.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import threading
+import weakref
+from collections import deque
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+from layerswap import torch_private
+from layerswap.errors import LayerSwapError
+
+Value = Tensor | PackedSequence
+Values = dict[str, Value]
+
+_REMEMBERED = 4096  # ended blocks per layer; each is a few numbers and weak references
+_ORDER = itertools.count()
+_CURE = "Call ls.feed inside the checkpointed function."
+
+
+class _Weak:
+    """A fed value that is not kept alive, and that knows whether it has changed."""
+
+    def __init__(self, value: Value) -> None:
+        self.packed = isinstance(value, PackedSequence)
+        tensors = value if isinstance(value, PackedSequence) else (value,)
+        self.parts = [None if t is None else (weakref.ref(t), _version(t)) for t in tensors]
+
+    def get(self, name: str) -> Value:
+        tensors: list[Any] = [part and part[0]() for part in self.parts]
+        for tensor, part in zip(tensors, self.parts, strict=True):
+            if part and (tensor is None or _version(tensor) != part[1]):
+                raise LayerSwapError(
+                    f"checkpointing needs the side input {name!r} again, but it has been "
+                    f"{'freed' if tensor is None else 'changed in place'} since the forward pass. "
+                    "Keep the tensor, unchanged, until backward has run."
+                )
+        return PackedSequence(*tensors) if self.packed else tensors[0]
+
+
+def _version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def _context() -> tuple[object, bool]:
+    """What changes on entering a checkpoint, of either sort."""
+    return torch_private.saved_tensor_hook(), torch.is_grad_enabled()
+
+
+class Block:
+    """One `with feed(...)`."""
+
+    def __init__(self, values: Values) -> None:
+        self.values = values
+        self.order = next(_ORDER)
+        self.weak = {name: _Weak(value) for name, value in values.items()}
+        self.thread = threading.get_ident()
+        self.task = torch_private.backward_task()
+        self.context = _context()
+        # A block inside a checkpoint is entered again by the recomputation, and needs no recalling.
+        self.recall = self.context[0] is None
+        self.start = torch_private.next_node_number()
+        self.end = math.inf
+
+    def close(self) -> None:
+        self.values = {}
+        self.context = (None, False)
+        self.end = torch_private.next_node_number()
+
+
+@dataclass(eq=False)
+class _Replay:
+    """The latest recomputation of a running backward pass, for checkpoints nested inside it."""
+
+    task: int
+    node: int
+    values: Values | None  # None where its calls were fed differently
+
+    def __call__(self) -> None:
+        """Queued on the backward pass, which so keeps this object alive for just as long as it runs."""
+
+
+class SideInputs:
+    """What has been fed to one layer or call site."""
+
+    def __init__(self) -> None:
+        self.now: Values = {}  # all that compiled code looks at
+        self.open: list[Block] = []
+        self.ended: deque[Block] = deque(maxlen=_REMEMBERED)
+        self.replays: list[weakref.ref[_Replay]] = []
+
+    def enter(self, block: Block) -> None:
+        self.open.append(block)
+        self.now = _merge(self.open)
+
+    def leave(self, block: Block) -> None:
+        self.open.remove(block)
+        self.now = _merge(self.open)
+        if block.recall and block.task is None:
+            self.ended.append(block)
+
+    def read(self) -> Values:
+        """The values for the call being made."""
+        if torch.compiler.is_compiling():
+            return self.now
+        node = torch_private.running_node_number()
+        if node is not None:
+            return self._recall(node)
+        mine = [block for block in self.open if block.thread == threading.get_ident()]
+        if self.open and not mine:
+            raise LayerSwapError(
+                "ls.feed was entered in another thread; feed in the one that calls the model"
+            )
+        for block in mine:
+            block.recall |= block.context != _context()
+        return _merge(mine)
+
+    def _recall(self, node: int) -> Values:
+        task = torch_private.backward_task()
+        assert task is not None
+        if len(self.ended) == _REMEMBERED and node < self.ended[0].start:
+            raise LayerSwapError(
+                f"checkpointing needs side inputs from over {_REMEMBERED} feeds ago. {_CURE}"
+            )
+        past = [block for block in (*self.ended, *self.open) if block.recall and block.task is None]
+        then = [block for block in past if block.start <= node < block.end]
+        # Each thread numbers its own nodes, so the spans of two threads cannot be told apart.
+        if then and len({block.thread for block in past}) > 1:
+            raise LayerSwapError(f"checkpointing cannot tell which thread's side inputs it needs. {_CURE}")
+        then.sort(key=lambda block: block.order)
+
+        running = [replay for ref in self.replays if (replay := ref())]
+        outer = [replay for replay in running if replay.task != task]
+        values: Values = {}
+        if outer and not then:
+            if outer[-1].values is None:
+                raise LayerSwapError(f"nested checkpoints cannot tell which side inputs they need. {_CURE}")
+            values.update(outer[-1].values)
+        weak = {name: value for block in then for name, value in block.weak.items()}
+        values.update({name: value.get(name) for name, value in weak.items()})
+        values.update(_merge(block for block in self.open if block.task == task))
+
+        replay = next((replay for replay in running if replay.task == task), None)
+        if replay is None:
+            replay = _Replay(task, node, values)
+            torch_private.after_backward(replay)
+            self.replays = [weakref.ref(each) for each in (*running, replay)]
+        elif replay.node != node:
+            replay.node, replay.values = node, values
+        elif replay.values is not None and _identities(replay.values) != _identities(values):
+            replay.values = None
+        return values
+
+
+def _merge(blocks: Iterable[Block]) -> Values:
+    return {name: value for block in blocks for name, value in block.values.items()}
+
+
+def _identities(values: Values) -> dict[str, int]:
+    return {name: id(v.data if isinstance(v, PackedSequence) else v) for name, v in values.items()}
+
+
+def keep_alive(values: Values, result: Tensor) -> None:
+    """Let `values` live as long as the graph of `result`, whose recomputation may need them."""
+    if values and not torch.compiler.is_compiling():
+        node = (result if result._base is None else result._base).grad_fn
+        if node is not None:
+            node.metadata["layerswap.fed"] = values  # type: ignore[index]
+
+
+def declared(values: Values, inputs: Mapping[str, float]) -> Values:
+    return {name: value for name, value in values.items() if name in inputs}
+
+
+def fit(name: str, value: Value, shape: tuple[int, ...], axes: str) -> Tensor:
+    """`value` expanded to `shape`, or an error that says what was expected."""
+    if isinstance(value, PackedSequence):
+        raise LayerSwapError(f"the side input {name!r} is packed, but the layer's input is not")
+    if value.dim() not in (0, len(shape)) or any(
+        size != 1 and size != wanted for size, wanted in zip(value.shape, shape, strict=False)
+    ):
+        raise LayerSwapError(
+            f"the side input {name!r} has shape {list(value.shape)}, but this layer needs {list(shape)}: {axes}"
+        )
+    return value.expand(shape)

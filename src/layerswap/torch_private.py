@@ -1,0 +1,135 @@
+"""Every use of torch's private names, so that a new release of torch breaks this file and no other."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from threading import RLock
+from typing import Any, TypeVar
+
+import torch
+from torch.utils._pytree import tree_leaves as tree_leaves
+
+T = TypeVar("T")
+
+dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
+jit_tracing: Callable[[], bool] = torch._C._is_tracing
+func_transforms_active: Callable[[], bool] = torch._C._are_functorch_transforms_active
+
+_tracing = RLock()  # make_fx patches globals
+
+
+def forward_ad_active() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def isolated(fn: Callable[[], T]) -> T:
+    """Run `fn` free of the caller's modes (no_grad, autocast, fake tensors, a compiler's tracing).
+
+    They are all thread-local, so a new thread has none.
+    """
+    with _tracing, ThreadPoolExecutor(1) as pool:
+        return pool.submit(fn).result()
+
+
+@contextmanager
+def autograd_inside_op() -> Iterator[None]:
+    """Let autograd record again within a custom op, which runs below it."""
+    keys = torch._C.DispatchKey
+    with (
+        torch._C._SetExcludeDispatchKeyGuard(keys.AutogradFunctionality, False),
+        torch._C._SetExcludeDispatchKeyGuard(keys.ADInplaceOrView, False),
+    ):
+        yield
+
+
+def symbolic_sizes(hints: Mapping[str, int]) -> tuple[Any, dict[str, Any]]:
+    """A fake tensor mode, and a symbolic size in it for each name."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    mode = FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True)
+    example = torch.empty(tuple(hints.values()), device="meta")
+    return mode, dict(zip(hints, mode.from_tensor(example, static_shapes=False).shape, strict=True))
+
+
+def core_decompositions() -> dict[Any, Callable[..., Any]]:
+    from torch._decomp import core_aten_decompositions
+
+    return dict(core_aten_decompositions())
+
+
+def is_fake(tensor: torch.Tensor) -> bool:
+    from torch._subclasses.fake_tensor import is_fake
+
+    return is_fake(tensor)
+
+
+def needs_real_data(error: BaseException) -> bool:
+    """Whether `error` says that a fake tensor cannot stand in for a real one."""
+    from torch._subclasses import fake_tensor
+    from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+    return isinstance(
+        error,
+        GuardOnDataDependentSymNode
+        | fake_tensor.DataDependentOutputException
+        | fake_tensor.DynamicOutputShapeException
+        | fake_tensor.UnsupportedOperatorException,
+    )
+
+
+def mutates(target: Any) -> bool:
+    return isinstance(target, torch._ops.OpOverload) and target._schema.is_mutable
+
+
+def version(tensor: torch.Tensor) -> int:
+    """How often the tensor has been changed in place."""
+    return tensor._version
+
+
+def constant_when_compiled(fn: T) -> T:
+    """`torch.compiler.assume_constant_result`, without the seconds that importing Dynamo takes."""
+    fn._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return fn
+
+
+def is_batched(tensor: torch.Tensor) -> bool:
+    """Whether `tensor` stands for many, as a gradient does under `is_grads_batched=True`."""
+    return torch._C._functorch.is_legacy_batchedtensor(tensor) or func_transforms_active()
+
+
+def allow_rnn() -> None:
+    """Dynamo refuses every `nn.LSTM` subclass without this."""
+    import torch._dynamo
+
+    torch._dynamo.config.allow_rnn = True
+
+
+def backward_task() -> int | None:
+    """Which backward pass this thread is running, if any."""
+    task = torch._C._current_graph_task_id()
+    return None if task == -1 else task
+
+
+def running_node_number() -> int | None:
+    """The number of the autograd node whose backward this thread is running, if any."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
+
+
+def next_node_number() -> int:
+    """The number that this thread's next autograd node will get."""
+    return torch._C._autograd._get_sequence_nr()
+
+
+def saved_tensor_hook() -> object:
+    """The innermost hook that packs tensors saved for backward, such as a checkpoint's, or None."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks and hooks[0]
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call `callback` when the running backward pass ends."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
