@@ -75,7 +75,7 @@ def check(module: nn.Module, settings: Settings) -> None:
 
 
 def convert(module: nn.Module, settings: Settings) -> list[Exchange]:
-    """Swap `module` in place, after `check`. Returns `(old, new)` for each added, resized or removed parameter."""
+    """Swap `module` in place, after `check`. Returns `(old, new)` for each parameter that came or went."""
     formula = settings.binding.formula
     leaving, coming = _extra_changes(module, formula)
     exchanged = remove_extras(module, leaving)
@@ -154,7 +154,7 @@ def _check_replaceable(
     for name in names:
         if module._parameters.get(name) is None:
             raise RuleError(
-                f"{name} must be resized or removed, but it is computed from other tensors (a parametrization, "
+                f"{name} must be resized or removed, but is computed from other tensors (a parametrization, "
                 "pruning or weight dropout); take that off first and apply it again afterwards"
             )
     if (names or adding) and hasattr(template_of(module), "placements"):

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from layerswap import ops
 from layerswap.errors import LayerSwapError
@@ -63,8 +64,8 @@ def batch_norm(
     if group is None:
         if input.numel() == 0:
             return empty_result(shape, input, tensors.values())
-        if training:
-            _check_batch_size(input, binding.options["chunk_size"] if formula.chunk_size else None)
+        if training and input.numel() == shape[1]:
+            raise ValueError(f"Expected more than 1 value per channel when training, got input size {shape}")
 
     if formula.inputs:
         fed = declared(settings.fed.read(), formula.inputs)
@@ -85,21 +86,6 @@ def _sync_group(settings: Settings, owner: nn.Module) -> Any:
     return group if dist.get_world_size(group) > 1 else None
 
 
-def _check_batch_size(input: Tensor, chunk_size: Any) -> None:
-    samples, channels = input.shape[:2]
-    if input.numel() != samples * channels:
-        return
-    if samples == 1:
-        raise ValueError(
-            f"Expected more than 1 value per channel when training, got input size {input.shape}"
-        )
-    if chunk_size is not None and (samples - 1) % chunk_size == 0:
-        raise ValueError(
-            f"Expected more than 1 value per channel when training, but chunks of {chunk_size} leave one "
-            f"sample alone in input size {input.shape}"
-        )
-
-
 def _per_position(name: str, value: Value, shape: torch.Size) -> Tensor:
     if isinstance(value, Tensor) and value.dim() == len(shape) and value.shape[1] == 1:
         value = value.squeeze(1)
@@ -118,10 +104,10 @@ def _move_buffers(
     """Move each buffer as the stock layer would if it were called on each chunk in turn."""
     chunks = next(iter(tracked.values())).shape[0]
     count = None
-    if chunked or momentum is None:
-        if isinstance(owner, nn.modules.batchnorm._BatchNorm) and owner.num_batches_tracked is not None:
-            count = owner.num_batches_tracked.add_(chunks - 1)  # its forward has counted the first
-            momentum = None if owner.momentum is None else momentum
+    counts = (chunked or momentum is None) and isinstance(owner, _BatchNorm)
+    if counts and isinstance(owner.num_batches_tracked, Tensor):
+        count = owner.num_batches_tracked.add_(chunks - 1)  # its forward has counted the first
+        momentum = None if owner.momentum is None else momentum
     for name, values in tracked.items():
         buffer, values = tensors[name], values.detach()
         if momentum is None:

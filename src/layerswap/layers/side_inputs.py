@@ -193,6 +193,6 @@ def fit(name: str, value: Value, shape: tuple[int, ...], axes: str) -> Tensor:
         size != 1 and size != wanted for size, wanted in zip(value.shape, shape, strict=False)
     ):
         raise LayerSwapError(
-            f"the side input {name!r} has shape {list(value.shape)}, but this layer needs {list(shape)}: {axes}"
+            f"side input {name!r} has shape {list(value.shape)}, but this layer needs {list(shape)}: {axes}"
         )
     return value.expand(shape)
