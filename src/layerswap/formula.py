@@ -51,7 +51,9 @@ class Param:
             try:
                 torch.tensor(init, dtype=torch.float64, device="cpu").expand(lead)
             except (TypeError, ValueError, RuntimeError):
-                raise FormulaError(f"Param's init={init!r} is not a number or a list of shape {lead}") from None
+                raise FormulaError(
+                    f"Param's init={init!r} is not a number or a list of shape {lead}"
+                ) from None
         self.lead = lead
         self.init = init
 
@@ -107,6 +109,12 @@ class Formula:
         """The first line of the docstring."""
         return (self.fn.__doc__ or "").strip().partition("\n")[0]
 
+    @property
+    def importable(self) -> bool:
+        """Whether another process can import it by name, so that it need not be pickled by value."""
+        module = getattr(self.fn, "__module__", None) or "__main__"
+        return module != "__main__" and getattr(sys.modules.get(module), self.name, None) is self
+
     def option(self, name: str, value: object) -> Option:
         """`value` as the type of the option's default, or a `FormulaError` that says why it is not one."""
         if name not in self.defaults:
@@ -118,7 +126,9 @@ class Formula:
         if wanted is float and isinstance(value, int | float) and not isinstance(value, bool):
             return float(value)
         if type(value) is not wanted:
-            raise FormulaError(f"option {name!r} of {self.name} takes {wanted.__name__} values, not {value!r}")
+            raise FormulaError(
+                f"option {name!r} of {self.name} takes {wanted.__name__} values, not {value!r}"
+            )
         if name == "chunk_size" and self.chunk_size and not _is_count(value):
             raise FormulaError(f"option 'chunk_size' of {self.name} must be at least 1, not {value!r}")
         return value
@@ -127,9 +137,8 @@ class Formula:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        module = getattr(self.fn, "__module__", None) or "__main__"
-        if module != "__main__" and getattr(sys.modules.get(module), self.name, None) is self:
-            return _import_formula, (module, self.name)
+        if self.importable:
+            return _import_formula, (self.fn.__module__, self.name)
         state = {f.name: getattr(self, f.name) for f in fields(self)}
         return _load_formula, (cloudpickle.dumps(state),)
 
@@ -167,7 +176,9 @@ def _read_options(kind: Kind, fn: Maths) -> dict[str, Option]:
         if isinstance(default, float):
             options[name] = float(default)
         elif type(default) not in (bool, int, str):
-            raise FormulaError(f"{_where(fn)}: option {name!r} needs a bool, int, float or str as its default")
+            raise FormulaError(
+                f"{_where(fn)}: option {name!r} needs a bool, int, float or str as its default"
+            )
     return options
 
 

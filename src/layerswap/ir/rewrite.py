@@ -1,0 +1,118 @@
+"""Rewrites that save sweeps and instructions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from functools import reduce
+
+from layerswap.ir.graph import Graph, Node, Trace, walk
+
+# A change in the last bit of an argument can change these by much more.
+_JUMPS = {"lt", "le", "eq", "ne", "floor", "round", "amax", "amin"}
+
+
+def _rewritten(trace: Trace, change: Callable[[Node, Node], Node]) -> Trace:
+    done: dict[Node, Node] = {}
+    for node in walk([*trace.outputs.values(), *trace.grads.values()]):
+        done[node] = change(node, trace.graph.rebuild(node, done))
+    outputs = {ref: done[node] for ref, node in trace.outputs.items()}
+    return Trace(trace.graph, outputs, {ref: done[node] for ref, node in trace.grads.items()})
+
+
+def exact_nodes(roots: Iterable[Node]) -> set[Node]:
+    """Values that must round exactly as written, with no fused multiply-add, since a jump depends on them.
+
+    The backward of `amax` finds the winner by equality, so each sweep must compute the same bits.
+    """
+    feeding = [arg for node in walk(roots) if node.op in _JUMPS for arg in node.args]
+    return set(walk(feeding, stop=lambda node: node.op == "sum"))
+
+
+def invert_divisors(trace: Trace, inner: str) -> Trace:
+    """Multiply by a reciprocal, taken once, where the divisor is the same along `inner`."""
+    graph, exact = trace.graph, exact_nodes([*trace.outputs.values(), *trace.grads.values()])
+
+    def change(old: Node, node: Node) -> Node:
+        if node.op == "div" and old not in exact and inner in node.args[0].axes - node.args[1].axes:
+            return graph("mul", node.args[0], graph("div", 1.0, node.args[1]))
+        return node
+
+    return _rewritten(trace, change)
+
+
+def push_sums(trace: Trace) -> Trace:
+    """Move each sum in the backward as close to the data as linearity allows.
+
+    Autograd writes Σ(a·g + b·sign(x)) with `b` itself a sum, which would take two sweeps; a·Σg + b·Σsign(x)
+    takes one. In a convolution, the same step leaves all work on the weights outside the kernel. The
+    formula's own sums stay as written, so a variance never becomes a difference of large numbers.
+    """
+    graph = trace.graph
+    pushed: dict[tuple[Node, frozenset[str]], Node] = {}
+
+    def push(node: Node, axes: frozenset[str]) -> Node:
+        if (node, axes) not in pushed:
+            outer, inner = _factor(graph, node, axes)
+            pushed[node, axes] = graph("mul", outer, push_into(inner, axes))
+        return pushed[node, axes]
+
+    def push_into(node: Node, axes: frozenset[str]) -> Node:
+        if node.op in ("add", "sub") and _is_gradient(node):
+            return graph(node.op, *(push(arg, axes) for arg in node.args))
+        if node.op == "where" and not node.args[0].axes & axes:
+            return graph("where", node.args[0], *(push(arg, axes) for arg in node.args[1:]))
+        if node.op == "sum" and axes == {"P"}:
+            return graph.fold("sum", push(node.args[0], axes), node.attr)
+        if node.op == "sum" and axes == {"N"}:
+            return push(node.args[0], axes | node.attr)
+        return graph.fold("sum", node, axes)
+
+    def change(old: Node, node: Node) -> Node:
+        return push(node.args[0], node.attr) if node.op == "sum" and _is_gradient(node) else node
+
+    return _rewritten(trace, change)
+
+
+def _is_gradient(node: Node) -> bool:
+    return any(part.op == "input" and part.attr.name.startswith("grad.") for part in walk([node]))
+
+
+def _factor(graph: Graph, node: Node, axes: frozenset[str]) -> tuple[Node, Node]:
+    """`node` as a factor that is the same along `axes`, times the rest."""
+    outer, above, below = graph.const(1), [], []
+    stack = [node]
+    while stack:
+        part = stack.pop()
+        if not part.axes & axes:
+            outer = graph("mul", outer, part)
+        elif part.op == "mul":
+            stack.extend(part.args)
+        elif part.op == "neg":
+            stack.extend((graph.const(-1), part.args[0]))
+        elif part.op == "div":
+            stack.append(part.args[0])
+            if part.args[1].axes & axes:
+                below.append(part.args[1])
+            else:
+                outer = graph("div", outer, part.args[1])
+        else:
+            above.append(part)
+    # Factors that vary least go first, so that their product can be taken outside the inner loop.
+    above.sort(key=lambda part: (len(part.axes), part.id))
+    inner = reduce(lambda a, b: graph("mul", a, b), above, graph.const(1))
+    return outer, reduce(lambda a, b: graph("div", a, b), below, inner)
+
+
+def is_zero(node: Node) -> bool:
+    """Whether `node` is zero for all finite inputs, as the gradient through `round` is."""
+    zero: set[Node] = set()
+    for part in walk([node]):
+        args = [arg in zero for arg in part.args]
+        if (
+            part.holds(0)
+            or (part.op == "mul" and any(args))
+            or (part.op in ("neg", "div", "sum") and args[0])
+            or (part.op in ("add", "sub", "where") and all(args[-2:]))
+        ):
+            zero.add(part)
+    return node in zero

@@ -1,0 +1,144 @@
+"""Run a call on the back end that its binding and its device choose."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from layerswap import backends, torch_private
+from layerswap.backends import eager
+from layerswap.backends.call import Call, Kernel, Tensors
+from layerswap.errors import BackendError
+from layerswap.ops.binding import Binding
+
+T = TypeVar("T")
+Interceptor = Callable[[Binding, Call], Tensors]
+
+_counting: ContextVar[bool] = ContextVar("counting", default=True)
+_forced: ContextVar[str | None] = ContextVar("forced", default=None)
+interceptor: ContextVar[Interceptor | None] = ContextVar("interceptor", default=None)
+
+
+@contextmanager
+def _setting(variable: ContextVar[T], value: T) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
+
+
+def uncounted() -> AbstractContextManager[None]:
+    """Leave the calls in this block out of `report`."""
+    return _setting(_counting, False)
+
+
+def forced(backend: str | None) -> AbstractContextManager[None]:
+    """Run every swapped layer in this block on `backend`."""
+    return _setting(_forced, backend)
+
+
+def intercepted(handler: Interceptor | None) -> AbstractContextManager[None]:
+    """Hand every call in this block to `handler`, which returns its outputs."""
+    return _setting(interceptor, handler)
+
+
+def count(binding: Binding | None, backend: str) -> None:
+    if binding and _counting.get():
+        binding.calls += 1
+        binding.last_backend = backend
+
+
+def choose(binding: Binding | None, call: Call) -> tuple[str, Kernel | None]:
+    """The back end for `call`, with its kernel unless it is `eager`."""
+    backend = _forced.get() or (binding.backend if binding else "auto")
+    x = call.tensors["x"]
+    if backend == "eager" or call.program.trace is None or not x.numel():
+        return "eager", None
+    try:
+        if backend == "auto":
+            backend = "cpp" if x.is_cpu else backends.BY_DEVICE.get(x.device.type, "eager")
+        if backend == "eager":
+            raise BackendError(f"there are no kernels for {x.device.type} devices; use the CPU or CUDA")
+        return backend, backends.kernel_for(backend, call)
+    except BackendError as error:
+        if binding is None:
+            raise
+        binding.fall_back(error)
+        return "eager", None
+
+
+def run_eagerly(binding: Binding, call: Call) -> Tensors:
+    outputs = eager.run(call)
+    count(binding, "eager")
+    return outputs
+
+
+def execute(binding: Binding, call: Call) -> Tensors:
+    """The outputs of a call on real tensors, attached to autograd."""
+    backend, kernel = choose(binding, call)
+    if kernel is None:
+        return run_eagerly(binding, call)
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in call.tensors.values()):
+        results = _Fused.apply(call, kernel, *call.tensors.values())
+        outputs = dict(zip(call.program.outputs, results, strict=True))
+    else:
+        outputs = kernel.forward(call, False)[0]
+    count(binding, backend)
+    return outputs
+
+
+def eager_gradients(call: Call, grads: Tensors, needs: Collection[str], create_graph: bool) -> Tensors:
+    """The backward through the user's own function, which, unlike a kernel, can be differentiated again."""
+    with torch.enable_grad():
+        # Views keep two operands that are one tensor, such as h and c, apart.
+        leaves = {
+            name: (tensor.view_as(tensor) if create_graph else tensor.detach().requires_grad_())
+            for name, tensor in call.tensors.items()
+            if name in needs
+        }
+        outputs = eager.run(call.with_tensors(leaves))
+        live = [name for name in grads if outputs[name].requires_grad]
+        found = torch.autograd.grad(
+            [outputs[name] for name in live],
+            list(leaves.values()),
+            [grads[name] for name in live],
+            create_graph=create_graph,
+            materialize_grads=True,
+        )
+    return dict(zip(leaves, found, strict=True))
+
+
+def differentiable_outputs(call: Call) -> Sequence[str]:
+    return call.program.outputs if call.program.formula.kind == "lstm" else ("y",)
+
+
+class _Fused(torch.autograd.Function):
+    """The short way to a kernel: the registered ops cost more than a small layer does."""
+
+    @staticmethod
+    def forward(ctx: Any, call: Call, kernel: Kernel, *tensors: Tensor) -> tuple[Tensor, ...]:
+        outputs, saved = kernel.forward(call, True)
+        results = tuple(outputs[name] for name in call.program.outputs)
+        ctx.mark_non_differentiable(*results[len(differentiable_outputs(call)) :])
+        ctx.save_for_backward(*tensors, *saved)
+        ctx.names, ctx.kernel = tuple(call.tensors), kernel
+        ctx.call = Call(call.program, {}, call.scalars, call.geometry)
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, *arriving: Tensor) -> tuple[Tensor | None, ...]:
+        names, kept = ctx.names, ctx.saved_tensors
+        call = ctx.call.with_tensors(dict(zip(names, kept, strict=False)))
+        grads = dict(zip(differentiable_outputs(call), arriving, strict=False))
+        needs = {name for name, needed in zip(names, ctx.needs_input_grad[2:], strict=True) if needed}
+        if torch.is_grad_enabled() or torch_private.is_batched(arriving[0]):
+            found = eager_gradients(call, grads, needs, torch.is_grad_enabled())
+        else:
+            found = ctx.kernel.backward(call, kept[len(names) :], grads, needs)
+        return None, None, *(found[name] if name in needs else None for name in names)

@@ -1,0 +1,122 @@
+"""Take a layer's call to a kernel directly, through a registered op, or to the user's own function."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import layerswap.ops.library  # noqa: F401  (registers the ops)
+from layerswap import torch_private
+from layerswap.backends.call import Call, Tensors
+from layerswap.errors import LayerSwapError, PlacementError
+from layerswap.ops.binding import SITES, Binding
+from layerswap.ops.execute import execute, interceptor, run_eagerly
+from layerswap.ops.sync import synchronised
+
+_FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+_PLAIN = (Tensor, torch.nn.Parameter)
+
+
+def route(
+    binding: Binding,
+    tensors: Tensors,
+    training: bool,
+    geometry: tuple[int, ...],
+    kernel_size: tuple[int, ...] = (),
+    eps: float | None = None,
+    group: Any = None,
+) -> Tensors:
+    """The outputs by name. `tensors` is ours to change."""
+    x, formula, recording = tensors["x"], binding.formula, torch.is_grad_enabled()
+    if x.dtype not in _FLOATS:
+        raise LayerSwapError(f"{formula.name} takes float32, float64, float16 or bfloat16, not {x.dtype}")
+    device, plain = x.device, True
+    for name, tensor in tensors.items():
+        if tensor.device != device and name != "batch_sizes":
+            raise PlacementError(
+                f"Expected all tensors to be on the same device: the input of {formula.name} is on {device}, "
+                f"but {name!r} is on {tensor.device}"
+            )
+        plain = plain and type(tensor) in _PLAIN
+    if recording and eps is not None:
+        # The layer moves its buffers before the backward runs.
+        for name in ("running_mean", "running_var", *formula.buffers):
+            if name in tensors:
+                tensors[name] = tensors[name].clone()
+    # The kernels give side inputs no gradient.
+    only_eager = recording and any(tensors[name].requires_grad for name in formula.inputs if name in tensors)
+
+    args = (binding, tensors, training, geometry, kernel_size, eps, group, only_eager)
+    if not torch.compiler.is_dynamo_compiling():
+        return _route(*args, plain and not x.is_meta)
+    described = _describe(binding.site, binding.options.stamp, training, x.dtype, tuple(tensors), kernel_size)
+    if described is None or only_eager or group is not None:
+        return torch.compiler.disable(_route)(*args, True)  # type: ignore[no-any-return]
+    return _through_op(binding, tensors, geometry, eps, *described)
+
+
+@torch_private.constant_when_compiled
+def _describe(site: str, stamp: str, *signature: Any) -> Any:
+    """What `_through_op` needs of a program, as constants. `stamp` is here for Dynamo to guard on."""
+    program = SITES[site].program(*signature)
+    return program.trace and (program.key, program.runtime, program.outputs, tuple(program.learns))
+
+
+def _route(
+    binding: Binding,
+    tensors: Tensors,
+    training: bool,
+    geometry: tuple[int, ...],
+    kernel_size: tuple[int, ...],
+    eps: float | None,
+    group: Any,
+    only_eager: bool,
+    plain: bool,
+) -> Tensors:
+    program = binding.program(training, tensors["x"].dtype, tuple(tensors), kernel_size)
+    scalars = {} if eps is None else {"eps": float(eps)}
+    for name in program.runtime:
+        scalars[f"option.{name}"] = binding.options.current[name]  # type: ignore[assignment]
+    call = Call(program, tensors, scalars, geometry)
+    if handler := interceptor.get():
+        return handler(binding, call)
+    only_eager = only_eager or program.trace is None
+    if group is not None:
+        return synchronised(binding, call, group, only_eager)
+    if only_eager or torch_private.func_transforms_active() or torch_private.forward_ad_active():
+        return run_eagerly(binding, call)
+    if plain and not (torch_private.dispatch_modes() or torch_private.jit_tracing()):
+        _detach_others(tensors, program.learns)
+        return execute(binding, call)
+    return _through_op(
+        binding, tensors, geometry, eps, program.key, program.runtime, program.outputs, program.learns
+    )
+
+
+def _detach_others(tensors: Tensors, learns: Any) -> None:
+    # Autograd leaves the gradient of an unused parameter None, and optimizers then skip its weight decay.
+    for name, tensor in tensors.items():
+        if name not in learns and tensor.requires_grad:
+            tensors[name] = tensor.detach()
+
+
+def _through_op(
+    binding: Binding,
+    tensors: Tensors,
+    geometry: tuple[int, ...],
+    eps: float | None,
+    key: str,
+    runtime: tuple[str, ...],
+    outputs: tuple[str, ...],
+    learns: Any,
+) -> Tensors:
+    _detach_others(tensors, learns)
+    numbers = ([] if eps is None else [eps]) + [binding.options.current[name] for name in runtime]
+    # Dynamo keeps a float symbolic, and so does not compile again for each value, only in tensor arithmetic.
+    one = torch.ones((), dtype=torch.float64, device="cpu")
+    scalars = torch.stack([one * number for number in numbers]) if numbers else one.new_empty(0)  # type: ignore[operator]
+    op = getattr(torch.ops.layerswap, binding.formula.kind)
+    results = op(key, binding.site, ",".join(tensors), list(tensors.values()), scalars, list(geometry))
+    return {name: results[at] for at, name in enumerate(outputs)}

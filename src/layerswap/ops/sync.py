@@ -1,0 +1,133 @@
+"""A norm over the joined batch of several processes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from functools import cache
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from layerswap.backends import eager
+from layerswap.backends.call import Call, Tensors, dense, stacked
+from layerswap.errors import LayerSwapError
+from layerswap.ir import FOLDS, Node, Ref
+from layerswap.ir.interpret import evaluate
+from layerswap.ir.rewrite import push_sums
+from layerswap.ops.binding import Binding
+from layerswap.ops.execute import count
+
+_pushed = cache(push_sums)
+
+
+def synchronised(binding: Binding, call: Call, group: Any, gather: bool) -> Tensors:
+    """Ranks exchange only their folds, unless the formula is outside the IR or sees the batch in chunks."""
+    if gather or call.geometry[0]:
+        outputs = _gathered(call, group)
+    else:
+        tensors = [t if name in call.program.learns else t.detach() for name, t in call.tensors.items()]
+        outputs = dict(zip(call.program.outputs, _Folded.apply(call, group, *tensors), strict=True))
+    count(binding, "eager")
+    return outputs
+
+
+class _Folded(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: Call, group: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
+        x, trace = call.tensors["x"], _pushed(call.program.ir)
+        sizes = torch.tensor([x.shape[0], x.shape[0] * math.prod(x.shape[2:])], device=x.device)
+        dist.all_reduce(sizes, group=group)
+        samples, elements = sizes.to(call.program.signature.dtype)
+        values = {trace.graph.size("N"): samples, trace.graph.size("NS"): elements}
+        kept = set(values)
+        found = dict(zip(trace.outputs, _evaluate(call, trace.outputs.values(), values, group), strict=True))
+        y = _like_input(found.pop(Ref("y")), x)
+        tracked = stacked(call, _columns(found, x), call.program.outputs)
+        results = [tracked[name][None].clone() for name in call.program.outputs[1:]]
+        ctx.mark_non_differentiable(*results)
+        ctx.save_for_backward(*tensors)
+        ctx.values = {node: value for node, value in values.items() if node in kept or node.op in FOLDS}
+        ctx.names, ctx.group = tuple(call.tensors), group
+        ctx.call = Call(call.program, {}, call.scalars, call.geometry)
+        return y, *results
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+        call = ctx.call.with_tensors({"grad.y": grad, **dict(zip(ctx.names, ctx.saved_tensors, strict=True))})
+        x, roots = call.tensors["x"], _pushed(call.program.ir).grads
+        found = dict(zip(roots, _evaluate(call, roots.values(), dict(ctx.values), ctx.group), strict=True))
+        grads = {"x": _like_input(found.pop(Ref("x")), x)} if Ref("x") in found else {}
+        # Each rank now has the parameters' whole gradient, of which DDP and FSDP expect only its share.
+        shares = {ref: value / dist.get_world_size(ctx.group) for ref, value in found.items()}
+        grads |= stacked(call, _columns(shares, x), ctx.names)
+        return None, None, *map(grads.get, ctx.names)
+
+
+def _columns(values: dict[Ref, Tensor], x: Tensor) -> dict[Ref, Tensor]:
+    return {ref: value.reshape(-1).expand(x.shape[1]) for ref, value in values.items()}
+
+
+def _like_input(value: Tensor, x: Tensor) -> Tensor:
+    value = value.expand(*x.shape[:2], math.prod(x.shape[2:])).reshape(x.shape)
+    return dense(value.to(x.dtype, copy=True), x)
+
+
+def _evaluate(call: Call, roots: Iterable[Node], values: dict[Node, Tensor], group: Any) -> list[Tensor]:
+    x = call.tensors["x"]
+    like, positions = x.new_empty(0, dtype=call.program.signature.dtype), math.prod(x.shape[2:])
+
+    def leaf(node: Node) -> Tensor | float:
+        if node.op == "size":
+            return positions
+        if node.axes:
+            width = 1 if node.attr.name in call.program.formula.inputs else x.shape[1]
+            return call.tensors[node.attr.name].reshape(len(x), width, positions).to(like.dtype)
+        value = call.per_channel(node.attr)
+        return value.to(like.dtype)[None, :, None] if isinstance(value, Tensor) else value
+
+    def join(fold: Node, value: Tensor) -> Tensor:
+        if "N" in fold.attr:
+            how = {"sum": dist.ReduceOp.SUM, "amax": dist.ReduceOp.MAX, "amin": dist.ReduceOp.MIN}[fold.op]
+            dist.all_reduce(value := value.contiguous(), how, group=group)
+        return value
+
+    with eager.without_autocast(x.device.type):
+        return evaluate(roots, values, leaf, {"N": 0, "S": 2}, like, join)
+
+
+class _Summed(torch.autograd.Function):
+    """The sum over all ranks, which is its own adjoint."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, group: Any) -> Tensor:
+        ctx.group, total = group, tensor.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total, group=group)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return _Summed.apply(grad, ctx.group), None
+
+
+def _gathered(call: Call, group: Any) -> Tensors:
+    x = call.tensors["x"]
+    shapes: list[Any] = [None] * dist.get_world_size(group)
+    dist.all_gather_object(shapes, tuple(x.shape), group=group)
+    if len({shape[1:] for shape in shapes}) > 1:
+        raise LayerSwapError(
+            f"to synchronise {call.program.formula.name}, only the batch may differ: {shapes}"
+        )
+    start = sum(shape[0] for shape in shapes[: dist.get_rank(group)])
+    rest = sum(shape[0] for shape in shapes) - start - len(x)
+    joined = {}
+    for name in ("x", *call.program.formula.inputs):
+        if (part := call.tensors.get(name)) is not None:
+            placed = torch.nn.functional.pad(part.to(x.dtype), [0, 0] * (part.ndim - 1) + [start, rest])
+            joined[name] = _Summed.apply(placed, group)
+    outputs = eager.run(call.with_tensors(joined))
+    return outputs | {"y": dense(outputs["y"][start : start + len(x)], x)}

@@ -1,0 +1,54 @@
+"""Read a formula's globals and closures once, so that later traces and the eager back end see the same."""
+
+from __future__ import annotations
+
+import dataclasses
+import dis
+from types import CellType, CodeType, FunctionType, MethodType
+from typing import Any
+
+import torch
+
+from layerswap.formula import Formula
+
+
+def freeze(formula: Formula) -> Formula:
+    """A copy whose function, and the helpers it calls from its own module, keep today's values."""
+    return dataclasses.replace(formula, fn=_frozen(formula.fn, getattr(formula.fn, "__globals__", None), {}))
+
+
+def _instructions(code: CodeType) -> list[dis.Instruction]:
+    nested = [
+        step for const in code.co_consts if isinstance(const, CodeType) for step in _instructions(const)
+    ]
+    return [*dis.get_instructions(code), *nested]
+
+
+def _frozen(value: Any, home: dict[str, Any] | None, done: dict[Any, Any]) -> Any:
+    if isinstance(value, Formula):
+        return dataclasses.replace(value, fn=_frozen(value.fn, home, done))
+    owner = value.__self__ if isinstance(value, MethodType) and value.__name__ == "apply" else None
+    if isinstance(owner, type) and issubclass(owner, torch.autograd.Function):
+        # `ste = Round.apply` would slip past the eager back end, which adapts `apply` while it runs.
+        return lambda *args, **kwargs: owner.apply(*args, **kwargs)
+    if not isinstance(value, FunctionType) or value.__globals__ is not home:
+        return value
+    if value in done:
+        return done[value]
+    code, steps = value.__code__, _instructions(value.__code__)
+    written = {step.argval for step in steps if step.opname == "STORE_DEREF"}
+    # A function that assigns to an outer name must keep sharing it.
+    shares = any(step.opname == "STORE_GLOBAL" for step in steps)
+    scope = value.__globals__ if shares else dict(value.__globals__)
+    old = value.__closure__ or ()
+    cells = tuple(c if name in written else CellType() for name, c in zip(code.co_freevars, old, strict=True))
+    done[value] = copy = FunctionType(code, scope, value.__name__, value.__defaults__, cells)
+    copy.__kwdefaults__, copy.__doc__ = value.__kwdefaults__, value.__doc__
+    vars(copy).update(vars(value))
+    for before, cell in zip(old, cells, strict=True):
+        if cell is not before and before != CellType():
+            cell.cell_contents = _frozen(before.cell_contents, home, done)
+    if not shares:
+        for name in {step.argval for step in steps if step.opname == "LOAD_GLOBAL"} & scope.keys():
+            scope[name] = _frozen(scope[name], home, done)
+    return copy

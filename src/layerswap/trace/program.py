@@ -1,0 +1,202 @@
+"""Programs: a formula with its mode and specialising options fixed, traced once and shared."""
+
+from __future__ import annotations
+
+import hashlib
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import cache, cached_property
+from typing import Any
+
+from layerswap.errors import FormulaError, LayerSwapError, LayerSwapWarning
+from layerswap.formula import Formula, Option
+from layerswap.ir import Ref, Trace
+from layerswap.ir.rewrite import is_zero
+from layerswap.trace.freeze import freeze
+from layerswap.trace.view import APART, Signature, state_names
+
+_WARN_AFTER = 4  # distinct values of an option that tracing needs as a number
+_PROGRAMS: dict[str, Program] = {}
+_sources: ContextVar[dict[Formula, Source] | None] = ContextVar("sources", default=None)
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """`trace` is None where the formula is outside the kernels' language; `reason` then says why."""
+
+    formula: Formula
+    signature: Signature
+    fixed: Mapping[str, Option]
+    runtime: tuple[str, ...]  # the float options that are inputs of the trace
+    trace: Trace | None
+    reason: str | None = None
+    kernels: dict[Any, Any] = field(default_factory=dict)  # for the back ends to cache in
+
+    @cached_property
+    def key(self) -> str:
+        """Names the program in compiled and exported graphs. Equal keys mean equal maths."""
+        formula, signature = self.formula, self.signature
+        shapes = [(name, param.lead) for name, param in (*formula.params.items(), *formula.buffers.items())]
+        parts = [self.ir.digest, self.runtime, shapes, formula.pad_value, formula.noise, formula.gates]
+        parts += [signature.dtype, sorted(signature.absent), signature.kernel_size, signature.projected]
+        key = f"{formula.name}.{hashlib.sha256(repr(parts).encode()).hexdigest()[:16]}"
+        _PROGRAMS.setdefault(key, self)
+        return key
+
+    @property
+    def ir(self) -> Trace:
+        if self.trace is None:
+            raise FormulaError(self.reason)
+        return self.trace
+
+    @cached_property
+    def outputs(self) -> tuple[str, ...]:
+        """`y`, then a norm's tracked buffers or a cell's final states."""
+        if self.formula.kind == "lstm":
+            return ("y", *state_names(self.formula))
+        return tuple(dict.fromkeys(["y", *(ref.name for ref in self.ir.outputs)]))
+
+    @cached_property
+    def reads(self) -> frozenset[str]:
+        return frozenset(ref.name for ref in self.ir.inputs)
+
+    @cached_property
+    def apart(self) -> bool:
+        """Whether a cell takes `from_input`, `from_hidden` and `bias` rather than their sum, `gates`."""
+        return self.formula.kind == "lstm" and not self.reads.isdisjoint(APART)
+
+    @cached_property
+    def learns(self) -> frozenset[str]:
+        """The operands that get a gradient."""
+        names = {ref.name for ref in self.ir.grads}
+        if self.formula.kind == "lstm":
+            names |= {"x", "weight_ih", "weight_hh", "weight_hr", *state_names(self.formula)}
+            names |= set() if self.apart else {"bias"}
+        return frozenset(names)
+
+
+def program_for(key: str) -> Program:
+    if key not in _PROGRAMS:
+        raise LayerSwapError(
+            f"this graph calls the formula {key}, which has not run in this process; "
+            "swap the same formula into a model and run it once before the graph"
+        )
+    return _PROGRAMS[key]
+
+
+class Source:
+    """A formula as it stood at one moment, with the programs made from it."""
+
+    def __init__(self, formula: Formula) -> None:
+        self.formula = formula
+        self.frozen = freeze(formula)
+        self.runtime = tuple(name for name, value in formula.defaults.items() if isinstance(value, float))
+        self._programs: dict[Any, Program] = {}
+        self._warned: set[str] = set()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Source:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return source_of, (self.formula if self.formula.importable else self.frozen,)
+
+    def warn(self, message: str, topic: str | None = None) -> None:
+        """Warn once for each topic."""
+        if (topic or message) not in self._warned:
+            self._warned.add(topic or message)
+            warnings.warn(message, LayerSwapWarning, stacklevel=2)
+
+    def program(self, signature: Signature, options: Mapping[str, Option]) -> Program:
+        if self._identity(signature, options) not in self._programs:
+            program = self._make(signature, options)
+            self._programs[self._identity(signature, options)] = program
+            self._review(program)
+        return self._programs[self._identity(signature, options)]
+
+    def _identity(self, signature: Signature, options: Mapping[str, Option]) -> tuple[Any, ...]:
+        return signature, repr([value for name, value in options.items() if name not in self.runtime])
+
+    def _make(self, signature: Signature, options: Mapping[str, Option]) -> Program:
+        from layerswap.trace.lower import Unsupported
+        from layerswap.trace.tracer import trace
+
+        def attempt(runtime: tuple[str, ...]) -> Trace | Exception:
+            try:
+                return trace(self.frozen, signature, options, runtime)
+            except (FormulaError, Unsupported) as error:
+                return error
+
+        runtime, result = self.runtime, attempt(self.runtime)
+        if isinstance(result, Exception) and runtime:
+            # Perhaps it needs some options as numbers: fix all, then free each that it can do without.
+            runtime, result = (), attempt(())
+            for name in self.runtime if isinstance(result, Trace) else ():
+                if isinstance(freer := attempt((*runtime, name)), Trace):
+                    runtime, result = (*runtime, name), freer
+        if isinstance(result, Trace):
+            self.runtime = runtime
+        elif not isinstance(result, Unsupported):
+            raise result
+        fixed = {name: value for name, value in options.items() if name not in self.runtime}
+        if isinstance(result, Trace):
+            return Program(self.frozen, signature, fixed, runtime, result)
+        reason = f"{result.where or self.formula.where}: {self.formula.name} cannot run as a kernel: {result}"
+        return Program(self.frozen, signature, fixed, self.runtime, None, reason)
+
+    def _review(self, program: Program) -> None:
+        formula = self.formula
+        for name, value in program.fixed.items():
+            seen = {other.fixed.get(name, value) for other in self._programs.values()}
+            if isinstance(value, float) and len(seen) >= _WARN_AFTER:
+                self.warn(
+                    f"{formula.where}: {formula.name} needs its option {name!r} as a Python number (in an `if` "
+                    "or a `math` function, say), so each new value compiles again; use torch functions on it"
+                )
+        if program.trace and program.signature.training and (dead := _without_gradient(program)):
+            cure = "write round(p) in the straight-through form, p + (round(p) - p).detach()"
+            if "straight_through" in formula.defaults:
+                cure = "set the option straight_through for the straight-through form"
+            self.warn(
+                f"{formula.where}: in {formula.name}, {' and '.join(dead)} can get no gradient and will never "
+                f"learn. If the cause is round, sign or a comparison, {cure}"
+            )
+
+
+def _without_gradient(program: Program) -> list[str]:
+    formula, grads = program.formula, program.ir.grads
+    alive = {ref for ref, node in grads.items() if not is_zero(node)}
+    learning = {ref.name for ref in alive}
+    # A parameter that is detached, or that this choice of options does not read, is meant not to learn.
+    reached = [name for name in ("weight", "bias", *formula.params) if Ref(name) in grads]
+    dead = [f"the parameter {name!r}" for name in reached if name not in learning]
+    for at, gate in enumerate(formula.gates):
+        if not any(Ref(name, at) in alive for name in ("gates", *APART)):
+            dead.append(f"the gate {gate!r}")
+    return dead
+
+
+@contextmanager
+def read_once() -> Iterator[None]:
+    """Within this block, layers with the same formula share one reading of its globals, and its traces."""
+    outer = _sources.get()
+    token = _sources.set({} if outer is None else outer)
+    try:
+        yield
+    finally:
+        _sources.reset(token)
+
+
+_builtin_source = cache(Source)
+
+
+def source_of(formula: Formula) -> Source:
+    """Saved models name this function: keep its name and argument."""
+    if formula.importable and formula.fn.__module__.startswith("layerswap."):
+        return _builtin_source(formula)  # it has no globals that could change
+    shared = _sources.get()
+    if shared is None:
+        return Source(formula)
+    return shared.get(formula) or shared.setdefault(formula, Source(formula))
