@@ -133,3 +133,15 @@ def saved_tensor_hook() -> object:
 def after_backward(callback: Callable[[], None]) -> None:
     """Call `callback` when the running backward pass ends."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def fake_mode() -> Any:
+    """A mode in which tensors have fixed shapes and no data."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    return FakeTensorMode(allow_non_fake_inputs=True)
+
+
+def map_tensors(fn: Callable[[torch.Tensor], Any], tree: T) -> T:
+    """`tree` with `fn` applied to each tensor in it."""
+    return torch.utils._pytree.tree_map_only(torch.Tensor, fn, tree)  # type: ignore[no-any-return]
