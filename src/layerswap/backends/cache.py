@@ -1,0 +1,100 @@
+"""The folder of generated sources and compiled kernels. Entries are named by content and written atomically."""
+
+from __future__ import annotations
+
+import atexit
+import hashlib
+import os
+import re
+import shutil
+import tempfile
+import warnings
+from functools import cache
+from pathlib import Path
+
+from layerswap.errors import BackendError, LayerSwapWarning
+
+_unusable: set[Path] = set()
+
+
+def configured() -> Path:
+    """Where the cache is meant to be: `LAYERSWAP_CACHE`, or `layerswap` in the user's cache folder."""
+    chosen = os.environ.get("LAYERSWAP_CACHE")
+    base = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    return Path(os.path.abspath(os.path.expanduser(chosen or os.path.join(base, "layerswap"))))
+
+
+def directory() -> Path:
+    """The folder in use: one of our own within `configured()`, or a temporary one if that is unusable."""
+    # Each user gets a private folder, because what lies in it is loaded as code.
+    folder = configured() / f"kernels-{_user()}"
+    if folder not in _unusable:
+        try:
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            status = folder.lstat()
+            if os.name == "posix" and (status.st_uid != _user() or status.st_mode & 0o022):
+                raise PermissionError("others can write to it")
+            return folder
+        except OSError as error:
+            _give_up(folder, error)
+    return _temporary()
+
+
+def _user() -> int:
+    return os.geteuid() if os.name == "posix" else 0
+
+
+def _give_up(folder: Path, error: OSError) -> None:
+    _unusable.add(folder)
+    warnings.warn(
+        f"the kernel cache {folder} cannot be used ({error}), so kernels will be compiled again in each "
+        "process; set LAYERSWAP_CACHE to a writable folder",
+        LayerSwapWarning,
+        stacklevel=3,
+    )
+
+
+@cache
+def _temporary() -> Path:
+    try:
+        folder, owner = Path(tempfile.mkdtemp(prefix="layerswap-")), os.getpid()
+    except OSError as error:
+        raise BackendError(f"there is no folder to keep kernels in ({error}); set LAYERSWAP_CACHE") from error
+    atexit.register(lambda: os.getpid() == owner and shutil.rmtree(folder, ignore_errors=True))
+    return folder
+
+
+def entry_name(name: str, content: str) -> str:
+    """A file name without suffix, safe in a path and as a module name."""
+    readable = re.sub(r"\W", "_", name, flags=re.ASCII)[:60]
+    return f"{readable}_{hashlib.sha256(content.encode()).hexdigest()[:24]}"
+
+
+def write(path: Path, data: bytes) -> None:
+    """Replace `path` in one step, so that other processes see all of it or none. Raises OSError."""
+    handle, partial = tempfile.mkstemp(dir=path.parent, suffix=".partial")
+    try:
+        with os.fdopen(handle, "wb") as file:
+            file.write(data)
+        os.replace(partial, path)
+    finally:
+        Path(partial).unlink(missing_ok=True)
+
+
+def put(filename: str, data: bytes) -> Path:
+    """The path of an entry that holds `data`. A full or read-only cache gives way to a temporary folder."""
+    path = directory() / filename
+    try:
+        if not (path.is_file() and path.read_bytes() == data):
+            write(path, data)
+    except OSError as error:
+        if not path.is_relative_to(configured()):
+            raise BackendError(f"cannot write {path} ({error}); set LAYERSWAP_CACHE") from error
+        _give_up(path.parent, error)
+        return put(filename, data)
+    return path
+
+
+def store(name: str, suffix: str, text: str) -> Path:
+    """The path of a file that holds `text`."""
+    return put(entry_name(name, text) + suffix, text.encode())

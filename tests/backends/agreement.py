@@ -1,0 +1,194 @@
+"""Run a formula on a back end and compare outputs and all gradients with a float64 reference.
+
+The reference is the independent one in tests/references for a built-in's name, and the user's own function
+under autograd for any other formula.
+"""
+
+import math
+import warnings
+
+import torch
+
+from layerswap import LayerSwapWarning, ops
+from layerswap.builtin import FORMULAS
+from tests.references import cells, convs, norms
+
+# The largest error, as a share of the largest expected value.
+TOLERANCE = {torch.float64: 1e-10, torch.float32: 3e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+NORMS, CELLS, CONVS = (
+    [name for name, formula in FORMULAS.items() if formula.kind == kind]
+    for kind in ("batch_norm", "lstm", "depthwise_conv")
+)
+
+
+def assert_agrees(actual, expected, dtype, what=""):
+    actual, expected = actual.detach().cpu().double(), expected.detach().cpu().double()
+    scale = max(1.0, expected.nan_to_num(0, 0, 0).abs().max().item()) if expected.numel() else 1.0
+    torch.testing.assert_close(
+        actual,
+        expected,
+        rtol=0,
+        atol=TOLERANCE[dtype] * scale,
+        equal_nan=True,
+        msg=lambda text: f"{what}: {text}",
+    )
+
+
+def _compare(formula, options, backend, device, dtype, tensors, fixed, run, reference):
+    """`run(binding, tensors)` and `reference(name, tensors, options)` return dicts of outputs."""
+    name, formula = (formula, FORMULAS[formula]) if isinstance(formula, str) else (None, formula)
+    rounded = {key: value.to(dtype) for key, value in tensors.items()}
+    ours = {key: value.to(device).clone().requires_grad_(key not in fixed) for key, value in rounded.items()}
+    theirs = {key: value.double().clone().requires_grad_(key not in fixed) for key, value in rounded.items()}
+    binding = ops.Binding(formula, options, backend=backend)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*can get no gradient", LayerSwapWarning)
+        actual = run(binding, ours)
+        if name:
+            expected = reference(name, theirs, dict(binding.options))
+        else:
+            expected = run(ops.Binding(formula, options, backend="eager"), theirs)
+    assert binding.last_backend == backend
+    assert actual["y"].dtype == dtype
+    for key in expected:
+        assert_agrees(actual[key], expected[key], dtype, key)
+
+    live = [key for key in expected if expected[key].requires_grad and key not in fixed]
+    arriving = [torch.randn(expected[key].shape).to(dtype) for key in live]
+    torch.autograd.backward([actual[key] for key in live], [grad.to(device) for grad in arriving])
+    torch.autograd.backward([expected[key] for key in live], [grad.double() for grad in arriving])
+    for key in ours.keys() - fixed:
+        grads = [torch.zeros_like(t) if t.grad is None else t.grad for t in (ours[key], theirs[key])]
+        assert_agrees(*grads, dtype, f"gradient of {key}")
+    return actual
+
+
+def _laid_out(x, channels_last):
+    return x.movedim(1, -1).contiguous().movedim(-1, 1) if channels_last else x
+
+
+def _declared(formula):
+    return FORMULAS[formula] if isinstance(formula, str) else formula
+
+
+def check_norm(
+    formula, backend, *, shape=(6, 5, 3, 7), dtype=torch.float32, training=True, channels_last=False,
+    affine=True, options=None, device="cpu", x=None,
+):  # fmt: skip
+    declared, x = _declared(formula), 2 * torch.randn(shape) + 1 if x is None else x
+    samples, channels = x.shape[:2]
+    tensors = {"x": _laid_out(x, channels_last)}
+    tensors |= {"running_mean": torch.randn(channels), "running_var": torch.rand(channels) + 0.5}
+    tensors |= {"weight": torch.rand(channels) + 0.5, "bias": torch.randn(channels)} if affine else {}
+    for key, param in (declared.params | declared.buffers).items():
+        tensors[key] = torch.rand(channels, *param.lead) + 0.25
+    for key in declared.inputs:
+        tensors[key] = (torch.rand(samples, x.shape[2:].numel()) < 0.7).float()
+        tensors[key][:2] = 1
+    buffers = ["running_mean", "running_var", *declared.buffers]
+
+    def run(binding, given):
+        others = {key: value for key, value in given.items() if key != "x"}
+        y, tracked = ops.batch_norm(binding, given["x"], others, training=training, eps=1e-5)
+        moved = {key: given[key].double() for key in buffers}
+        for key, chunks in tracked.items():
+            for value in chunks:
+                moved[key] = moved[key].lerp(value.double(), 0.1)
+        return {"y": y, **moved}
+
+    def reference(name, given, options):
+        inputs = {key: given[key].reshape(samples, *x.shape[2:]) for key in declared.inputs}
+        y, moved = norms.REFERENCES[name](
+            given["x"], given, options, training=training, eps=1e-5, momentum=0.1, inputs=inputs
+        )
+        return {"y": y, **moved}
+
+    fixed = {*buffers, *declared.inputs}
+    return _compare(formula, options, backend, device, dtype, tensors, fixed, run, reference)
+
+
+def check_conv(
+    formula, backend, *, shape=(2, 5, 9, 11), kernel=3, stride=1, padding=1, dilation=1, multiplier=1,
+    bias=True, dtype=torch.float32, channels_last=False, options=None, device="cpu", x=None,
+):  # fmt: skip
+    declared, x = _declared(formula), torch.randn(shape) if x is None else x
+    kernel, stride, padding, dilation = (
+        (value,) * (x.ndim - 2) if isinstance(value, int) else tuple(value)
+        for value in (kernel, stride, padding, dilation)
+    )
+    channels = x.shape[1] * multiplier
+    weight = torch.randn(channels, 1, *kernel) / math.sqrt(math.prod(kernel))
+    tensors = {"x": _laid_out(x, channels_last), "weight": weight}
+    tensors |= {"bias": torch.randn(channels)} if bias else {}
+    tensors |= {key: torch.rand(channels, *param.lead) + 0.25 for key, param in declared.params.items()}
+    pairs = [(side, side) for side in padding]
+    if declared.padding == "causal":
+        pairs = [((size - 1) * step, 0) for size, step in zip(kernel, dilation, strict=True)]
+
+    def run(binding, given):
+        others = {key: value for key, value in given.items() if key != "x"}
+        geometry = {"stride": stride, "padding": pairs, "dilation": dilation}
+        return {"y": ops.depthwise_conv(binding, given["x"], others, training=True, **geometry)}
+
+    def reference(name, given, options):
+        geometry = {"stride": stride, "padding": padding, "dilation": dilation}
+        return {"y": convs.REFERENCES[name](given["x"], given, options, **geometry)}
+
+    return _compare(formula, options, backend, device, dtype, tensors, set(), run, reference)
+
+
+def check_lstm(
+    formula, backend, *, steps=4, batch=3, features=5, hidden=19, lengths=None, reverse=False, projection=0,
+    bias=True, dtype=torch.float32, training=True, options=None, device="cpu",
+):  # fmt: skip
+    """`lengths`, in falling order, packs the input. With a projection the reference is the eager formula."""
+    declared = _declared(formula)
+    packed, lengths = lengths is not None, lengths or [steps] * batch
+    steps, batch = lengths[0], len(lengths)
+    sizes = [sum(length > step for length in lengths) for step in range(steps)]
+    rows, width, names = sum(sizes), len(declared.gates) * hidden, ("h", "c", *declared.states)
+    tensors = {"x": torch.randn(rows, features), "h": torch.randn(batch, projection or hidden) / 2}
+    tensors |= {"c": torch.randn(batch, hidden)} | {key: torch.rand(batch, hidden) + 1 for key in names[2:]}
+    tensors["weight_ih"] = torch.randn(width, features) / math.sqrt(features)
+    tensors["weight_hh"] = torch.randn(width, projection or hidden) / math.sqrt(projection or hidden)
+    tensors |= {"bias": torch.randn(width) / 2} if bias else {}
+    tensors |= {"weight_hr": torch.randn(projection, hidden) / math.sqrt(hidden)} if projection else {}
+    tensors |= {key: torch.rand(*param.lead, hidden) + 0.25 for key, param in declared.params.items()}
+    for key, noise in declared.noise.items():
+        draw = torch.rand if noise.distribution == "uniform" else torch.randn
+        tensors[key] = draw(rows if noise.per == "step" else batch, hidden)
+    tensors |= {key: (torch.rand(rows) < 0.4).float() for key in declared.inputs}
+
+    def run(binding, given):
+        others = {key: value for key, value in given.items() if key not in ("x", *names)}
+        y, final = ops.lstm(
+            binding, given["x"], [given[key] for key in names], others, training=training, steps=steps,
+            batch_sizes=torch.tensor(sizes) if packed else None, reverse=reverse,
+        )  # fmt: skip
+        return {"y": y, **{f"final {key}": value for key, value in zip(names, final, strict=True)}}
+
+    def reference(name, given, options):
+        """Each sample on its own."""
+        weights = dict(given)
+        weights["bias_ih"] = weights.pop("bias", torch.zeros(width, dtype=torch.float64))
+        weights["bias_hh"] = torch.zeros(width, dtype=torch.float64)
+        y, finals = torch.zeros(rows, hidden, dtype=torch.float64), []
+        for sample, length in enumerate(lengths):
+            own = [sum(sizes[:step]) + sample for step in range(length)][:: -1 if reverse else 1]
+            noise = {
+                key: given[key][own, None] if noise.per == "step" else given[key][sample, None]
+                for key, noise in declared.noise.items()
+            }
+            out, final = cells.REFERENCES[name](
+                given["x"][own, None], tuple(given[key][sample, None] for key in names), weights, options,
+                training=training, noise=noise, inputs={key: given[key][own, None] for key in declared.inputs},
+            )  # fmt: skip
+            y[own] = out[:, 0]
+            finals.append(final)
+        return {
+            "y": y,
+            **{f"final {key}": torch.cat([f[at] for f in finals]) for at, key in enumerate(names)},
+        }
+
+    formula, fixed = declared if projection else formula, {*declared.noise, *declared.inputs}
+    return _compare(formula, options, backend, device, dtype, tensors, fixed, run, reference)
