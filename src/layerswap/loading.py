@@ -32,7 +32,7 @@ def load_attribute(spec: str, base: Path | None = None) -> object:
 
 
 def split_spec(spec: str) -> tuple[str, str]:
-    """The file or module, and the attribute. The last colon divides them, since a drive letter has one too."""
+    """The file or module, and the attribute. The last colon divides them: a drive letter has one too."""
     source, _, attribute = spec.rpartition(":")
     if source and all(name.isidentifier() for name in attribute.split(".")):
         return source, attribute

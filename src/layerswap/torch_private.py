@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import cache
 from threading import RLock
 from typing import Any, TypeVar
 
@@ -140,6 +142,35 @@ def fake_mode() -> Any:
     from torch._subclasses.fake_tensor import FakeTensorMode
 
     return FakeTensorMode(allow_non_fake_inputs=True)
+
+
+def expose_device(fake: torch.Tensor) -> None:
+    """Let a function mode see reads of `fake.device`, which FakeTensor answers in Python."""
+    if type(fake).__name__ == "FakeTensor":
+        fake.__class__ = _with_plain_device(type(fake))
+
+
+@cache
+def _with_plain_device(kind: type) -> type:
+    return type("StandIn", (kind,), {"device": torch.Tensor.device})
+
+
+@contextmanager
+def simulating() -> Iterator[None]:
+    """Keep swapped layers on their registered ops, as any dispatch mode does, and mute fake tensors."""
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class PassThrough(TorchDispatchMode):
+        def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            return func(*args, **(kwargs or {}))
+
+    log = logging.getLogger("torch._subclasses.fake_tensor")
+    disabled, log.disabled = log.disabled, True
+    try:
+        with PassThrough():
+            yield
+    finally:
+        log.disabled = disabled
 
 
 def map_tensors(fn: Callable[[torch.Tensor], Any], tree: T) -> T:

@@ -6,6 +6,8 @@ import sys
 
 import typer
 
+from layerswap.cli.devices import devices
+from layerswap.cli.rules import rules
 from layerswap.errors import LayerSwapError
 
 app = typer.Typer(
@@ -19,6 +21,10 @@ app = typer.Typer(
 @app.callback()
 def _root() -> None:
     pass
+
+
+app.command()(devices)
+app.command()(rules)
 
 
 def main() -> None:

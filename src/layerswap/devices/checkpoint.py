@@ -1,0 +1,201 @@
+"""List the tensors in a checkpoint, and the device each was saved from, without reading their data."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+import zipfile
+from collections.abc import Hashable, Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import torch
+
+from layerswap.devices.inert import InertUnpickler, NeedsCode, SavedStorage, SavedTensor
+from layerswap.devices.report import Placement
+from layerswap.devices.rows import (
+    COUNTERS,
+    META,
+    Problem,
+    Role,
+    Storages,
+    TensorRow,
+    dtype_name,
+    storage_keys,
+)
+from layerswap.devices.scan import Scan
+from layerswap.devices.walk import held, join
+from layerswap.errors import PlacementError
+from layerswap.loading import describe
+from layerswap.text import printable
+
+_LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
+_LARGEST_HEADER = 100_000_000  # the limit in the safetensors format
+_OPTIMIZER_STATE = re.compile(r"(^|\.)state\.\d+\.")
+_SAFETENSORS_TYPES = {"F": "float", "BF": "bfloat", "I": "int", "U": "uint", "C": "complex"}
+
+
+def read_checkpoint(path: Path, *, unpickle: bool = False) -> Placement:
+    """The report for a file from `torch.save` or in safetensors. Only `unpickle` lets code in it run."""
+    try:
+        report = _read(path, unpickle)
+    except NeedsCode as needed:
+        reason = (
+            f"holds pickled objects ({needed}), and loading those can run any code. "
+            "If you trust the file, pass --unpickle"
+        )
+    except FileNotFoundError:
+        reason = "does not exist"
+    except PlacementError as error:
+        reason = str(error)
+    except (PermissionError, IsADirectoryError) as error:
+        reason = f"cannot be read: {error.strerror}"
+    except Exception as error:  # a damaged pickle can raise nearly anything
+        reason = f"is truncated, damaged or not a checkpoint ({describe(error)})"
+    else:
+        if report.tensors:
+            return report
+        reason = "holds no tensors"
+    raise PlacementError(printable(f"{path} {reason}"))
+
+
+def _read(path: Path, unpickle: bool) -> Placement:
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        start = file.read(24)
+        file.seek(0)
+        if start.startswith(b"version https://git-lfs"):
+            raise PlacementError("is a Git LFS pointer, not the checkpoint; run `git lfs pull`")
+        zipped = start.startswith(b"PK\x03\x04")
+        if not zipped and start[8:9] == b"{":
+            return Placement(_read_safetensors(file, size), [], saved=True)
+        if not zipped and not start.startswith(b"\x80"):
+            raise PlacementError("is not a checkpoint from torch.save or safetensors" if size else "is empty")
+        try:
+            rows, problems = _rows(_read_zip(file) if zipped else _read_legacy(file, size), {})
+        except NeedsCode:
+            if not unpickle:
+                raise
+            rows, problems = _rows(*_unpickle(path, zipped))
+    devices = sorted({str(row.device) for row in rows} - {"cpu", META})
+    hint = f"On a machine without {' and '.join(devices)}, load it with map_location='cpu'."
+    return Placement(rows, problems, [hint] if devices else [], saved=True)
+
+
+def _read_zip(file: BinaryIO) -> object:
+    with zipfile.ZipFile(file) as archive:
+        records = {info.filename.partition("/")[2]: info for info in archive.infolist()}
+        if "data.pkl" not in records:
+            raise PlacementError("is a zip file, but not a checkpoint from torch.save")
+        with archive.open(records["data.pkl"]) as stream:
+            reader = InertUnpickler(stream)
+            content = reader.load()
+    for key, storage in reader.storages.items():
+        if f"data/{key}" not in records or records[f"data/{key}"].file_size < storage.bytes:
+            raise PlacementError(f"is damaged: the data of storage {key} is missing or short")
+    return content
+
+
+def _read_legacy(file: BinaryIO, size: int) -> object:
+    """The format before torch 1.6: five pickles, then each storage after its length."""
+    if InertUnpickler(file).load() != _LEGACY_MAGIC:
+        raise PlacementError("is a pickle, but not a checkpoint from torch.save")
+    readers = [InertUnpickler(file) for _ in range(4)]
+    _version, _system, content, _keys = (reader.load() for reader in readers)
+    _check_size(size, file.tell() + sum(8 + storage.bytes for storage in readers[2].storages.values()))
+    return content
+
+
+def _read_safetensors(file: BinaryIO, size: int) -> list[TensorRow]:
+    length = int.from_bytes(file.read(8), "little")
+    if length > _LARGEST_HEADER:
+        raise PlacementError("is not a checkpoint from torch.save or safetensors")
+    _check_size(size, 8 + length)
+    header = json.loads(file.read(length))
+    header.pop("__metadata__", None)
+    rows = []
+    for name, entry in sorted(header.items(), key=lambda item: _natural(item[0])):
+        start, end = map(int, entry["data_offsets"])
+        _check_size(size, 8 + length + end)
+        dtype = re.sub(r"^[A-Z]+(?=\d)", lambda m: _SAFETENSORS_TYPES.get(m[0], m[0]), entry["dtype"]).lower()
+        shape = tuple(map(int, entry["shape"]))
+        if not 0 <= start <= end or (start == end) != (math.prod(shape) == 0):
+            raise PlacementError(f"is damaged: the offsets of {name} do not fit its shape")
+        rows.append(TensorRow(name, "tensor", None, dtype, shape, end - start, None, counted=end - start))
+    return rows
+
+
+def _natural(name: str) -> str:
+    """A key that sorts layer 10 after layer 9."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(12), name)
+
+
+def _check_size(size: int, needed: int) -> None:
+    if size < needed:
+        raise PlacementError(f"is truncated: it has {size:,} bytes, and needs at least {needed:,}")
+
+
+def _unpickle(path: Path, zipped: bool) -> tuple[object, dict[Hashable, str]]:
+    """The real objects, on the CPU, and the device that each storage was saved from."""
+    devices: dict[Hashable, str] = {}
+
+    def stay(storage: Any, device: str) -> Any:
+        devices[storage._cdata] = device
+        return storage
+
+    try:
+        return torch.load(path, map_location=stay, weights_only=False, mmap=zipped), devices
+    except Exception as error:
+        raise PlacementError(f"cannot be unpickled: {describe(error)}") from error
+
+
+def _rows(content: object, devices: dict[Hashable, str]) -> tuple[list[TensorRow], list[Problem]]:
+    storages = Storages()
+    rows: list[TensorRow] = []
+    problems: list[Problem] = []
+    live: list[tuple[TensorRow, torch.Tensor]] = []
+    for name, value in _leaves(content):
+        role: Role = "optimizer state" if _OPTIMIZER_STATE.search(name) else "tensor"
+        if isinstance(value, torch.nn.Module):
+            scan = Scan(value, name, storages)
+            rows += scan.rows
+            problems += scan.problems
+            live += zip(scan.rows, scan.tensors, strict=True)
+            continue
+        name = name or "(tensor)"
+        if isinstance(value, SavedTensor):
+            role = role if value.trainable is None else "parameter"
+            device, dtype = value.storages[0].device, dtype_name(value.dtype)
+            row = TensorRow(name, role, device, dtype, value.shape, value.bytes, value.trainable, value.note)
+            storages.count(row, ((storage.key, storage.bytes) for storage in value.storages))
+        else:
+            row = storages.row(name, "parameter" if isinstance(value, torch.nn.Parameter) else role, value)
+            row.trainable = row.trainable if row.role == "parameter" else None
+            live.append((row, value))
+        rows.append(row)
+    for row, tensor in live:
+        row.device = next(filter(None, map(devices.get, storage_keys(tensor))), row.device)
+    for row in rows:
+        counter = row.role == "optimizer state" and row.name.rpartition(".")[2] in COUNTERS
+        generator = row.dtype == "uint8" and ("rng" in row.name.lower() or "random" in row.name.lower())
+        row.host = row.device == "cpu" and (counter or generator)
+    return rows, problems
+
+
+def _leaves(content: object) -> Iterator[tuple[str, Any]]:
+    """Each tensor and module, under its keys joined by dots."""
+    stack = [("", content)]
+    seen: dict[int, object] = {}
+    while stack:
+        name, value = stack.pop()
+        if isinstance(value, SavedTensor):
+            yield name, value
+        elif isinstance(value, SavedStorage) or id(value) in seen:
+            continue
+        elif isinstance(value, dict | list | tuple):
+            seen[id(value)] = value
+            items = value.items() if isinstance(value, dict) else enumerate(value)
+            stack.extend(reversed([(join(name, str(key)), child) for key, child in items]))
+        else:
+            yield from ((path.lstrip("."), found) for path, found, _ in held(name, value, seen))
