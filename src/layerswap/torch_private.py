@@ -176,3 +176,10 @@ def simulating() -> Iterator[None]:
 def map_tensors(fn: Callable[[torch.Tensor], Any], tree: T) -> T:
     """`tree` with `fn` applied to each tensor in it."""
     return torch.utils._pytree.tree_map_only(torch.Tensor, fn, tree)  # type: ignore[no-any-return]
+
+
+def recomputed_region() -> tuple[object, bool]:
+    """A value that changes on entering a checkpoint of either kind, or an `autograd.Function`."""
+    hook = saved_tensor_hook()
+    checkpoint = hook if getattr(hook, "__module__", "") == "torch.utils.checkpoint" else None
+    return checkpoint, torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()
