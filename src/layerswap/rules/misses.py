@@ -40,7 +40,8 @@ def _hints(match: Match, layers: Sequence[Candidate], alike: Sequence[Candidate]
     classes = {base.__name__ for layer in layers for base in type(layer.module).__mro__}
     for wanted in match.type:
         if isinstance(wanted, str) and (name := wanted.rpartition(".")[2]) not in classes:
-            yield f"No layer has the type {wanted!r}.{suggest(name, classes)}"
+            recased = next((one for one in classes if one.lower() == name.lower()), name)
+            yield f"No layer has the type {wanted!r}.{suggest(recased, classes)}"
     for key in match.attributes:
         if alike and not any(_has(layer, key) for layer in alike):
             known = {name for layer in alike for name in dir(layer.module) if not name.startswith("_")}

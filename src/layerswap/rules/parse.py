@@ -8,7 +8,7 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, get_args
 
-import torch
+from torch import nn
 
 from layerswap.builtin import FORMULAS
 from layerswap.errors import LayerSwapError
@@ -36,6 +36,7 @@ _KIND_SPELLINGS: dict[str, Kind] = {
     **dict.fromkeys(("depthwiseconv", "depthwiseconvolution", "depthwise", "dwconv"), "depthwise_conv"),
     "lstm": "lstm",
 }
+_STOCK_ATTRIBUTES = {name for cls in (nn.BatchNorm2d, nn.LSTM, nn.Conv2d) for name in cls.__constants__}
 
 
 def unknown_key(key: object, known: tuple[str, ...]) -> str:
@@ -59,6 +60,8 @@ class RuleParser:
                 self._complain(self.entry, key, unknown_key(key, RULE_KEYS))
         use = self._use()
         match, options, switches = self._match(use), self._options(use), self._switches(use)
+        if switches.get("optional") and match.kind and not match.type:
+            self._check_spelling(match.attributes)
         return Rule(match, KEEP if use is None else use, options, where=self.where, **switches)
 
     def _complain(self, container: object, key: object, message: str) -> None:
@@ -99,8 +102,8 @@ class RuleParser:
             return None
 
     def _usable(self, use: Any) -> Use | None:
-        if use is KEEP or (callable(use) and not isinstance(use, torch.nn.Module)):
-            return use  # type: ignore[no-any-return]
+        if use is KEEP or (callable(use) and not isinstance(use, nn.Module)):
+            return use
         wanted = "a formula, keep, or a module class or factory"
         self._complain(self.entry, "use", f"use: takes {wanted}, not an instance of {type(use).__name__}")
         return None
@@ -166,6 +169,12 @@ class RuleParser:
         if isinstance(value, str) and re.fullmatch(r"\(?\d+(\s*[,x×]\s*\d+)+\)?|\(\d+,\)", value):
             value = re.findall(r"\d+", value)  # (7, 7) or 7x7
         return tuple(map(_unquoted, value)) if isinstance(value, list | tuple) else _unquoted(value)
+
+    def _check_spelling(self, attributes: Mapping[str, Any]) -> None:
+        """An optional rule that a typo kept from matching would never be heard of again."""
+        for key in attributes.keys() - _STOCK_ATTRIBUTES:
+            if near := get_close_matches(str(key), _STOCK_ATTRIBUTES, n=1, cutoff=0.85):
+                self._complain(self.entry["match"], key, f"unknown key {key!r}. Did you mean {near[0]!r}?")
 
     def _options(self, use: Use | None) -> dict[str, Any]:
         given = self._section("with", "{scale: 1.0}")

@@ -24,7 +24,7 @@ _SCALARS: dict[str, tuple[str, Callable[[str], Any]]] = {
     "bool": (r"(?i:true|false|yes|no|on|off)", lambda text: text.lower() in ("true", "yes", "on")),
     "int": (r"[-+]?[0-9]+(_[0-9]+)*", int),
     "float": (
-        r"[-+]?(([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?|\.(?i:inf))",
+        r"[-+]?(([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?|\.(?i:inf)|inf|Infinity)",
         lambda text: float(text.lower().replace(".inf", "inf")),
     ),
 }
@@ -118,11 +118,12 @@ class Source:
         # Bytes of another encoding do no harm in a comment; _scalar refuses them in a value.
         text = raw.decode(json.detect_encoding(raw), errors="replace")
         text = re.sub(r"\r\n?", "\n", text).replace("\ufeff", "").replace("\xa0", " ").rstrip("\x1a")
+        # Code fences pasted from a page, and the // comments of editors' JSON; line numbers stay.
+        text = re.sub(r"(?m)^(```\w*[ \t]*|[ \t]*//.*)$", "", text)
         if text.lstrip().startswith(("{", "[")):
             return text.replace("\t", " ")
         # PyYAML refuses tabs almost everywhere, but only those that indent are ambiguous.
-        lines = (re.split(r"(?=[^ \t])", line, maxsplit=1) for line in text.split("\n"))
-        return "\n".join(_without_tabs(*parts) for parts in lines)
+        return "\n".join(map(_keep_only_indenting_tabs, text.split("\n")))
 
     def _syntax_error(self, error: yaml.MarkedYAMLError, text: str) -> RuleError:
         message, line = f"not valid YAML: {error.problem}", 1
@@ -200,5 +201,7 @@ def _line(node: yaml.Node) -> int:
     return int(node.start_mark.line) + 1
 
 
-def _without_tabs(indent: str, rest: str = "") -> str:
-    return "" if not rest or (rest.startswith("#") and "\t" in indent) else indent + rest.replace("\t", " ")
+def _keep_only_indenting_tabs(line: str) -> str:
+    content = line.lstrip(" \t")
+    indent = "" if content[:1] in ("", "#") else line.removesuffix(content)
+    return indent + content.replace("\t", " ")
