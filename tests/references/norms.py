@@ -4,7 +4,8 @@ REFERENCES[name](x, tensors, options, *, training, eps, momentum, inputs) -> (y,
 
 x is [N, C, *]. `tensors` maps state_dict names to tensors; without weight or bias the layer is not
 affine, and without running statistics it always trains. `inputs` maps side inputs to [N, *].
-`new_buffers` has every buffer that `tensors` had. No argument is changed.
+`new_buffers` has every buffer that `tensors` had; num_batches_tracked counts each training call, or
+each chunk, even where nothing is tracked. No argument is changed.
 """
 
 import math
@@ -126,6 +127,8 @@ def evonorm_b0(x, norm):
 
 @reference
 def frozen_norm(x, norm):
+    if norm.training:
+        norm.count_batch()
     return norm.affine(
         F.batch_norm(x, norm.tensors["running_mean"], norm.tensors["running_var"], eps=norm.eps)
     )
@@ -151,6 +154,8 @@ def range_norm(x, norm, scale):
 
 @reference
 def filter_response_norm(x, norm):
+    if norm.training:
+        norm.count_batch()
     return torch.max(norm.affine(F.rms_norm(x, x.shape[2:], eps=norm.eps)), norm["tau"])
 
 
