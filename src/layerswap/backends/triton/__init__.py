@@ -1,0 +1,33 @@
+"""The CUDA back end: hand-written Triton templates around generated maths.
+
+The module of each kind offers `variants(call)`, best first, and `variant_key(call)`, which holds all that the
+choice among them depends on.
+"""
+
+from __future__ import annotations
+
+import importlib
+from functools import cache
+from types import ModuleType
+
+from layerswap.backends.call import Call, Kernel
+
+_MODULES = {"batch_norm": "norm", "depthwise_conv": "depthwise", "lstm": "lstm"}
+
+
+@cache
+def module_for(kind: str) -> ModuleType:
+    return importlib.import_module(f"{__name__}.{_MODULES[kind]}")
+
+
+def kernel_for(call: Call) -> Kernel:
+    module, kernels = module_for(call.program.formula.kind), call.program.kernels
+    key = ("triton", call.tensors["x"].device, module.variant_key(call))
+    if key not in kernels:
+        kernels[key] = module.variants(call)[0]
+    return kernels[key]  # type: ignore[no-any-return]
+
+
+def source(call: Call) -> str:
+    """The complete source of the variant that `call` tries first."""
+    return module_for(call.program.formula.kind).variants(call)[0].source  # type: ignore[no-any-return]

@@ -1,0 +1,47 @@
+"""Fill a template's hole with generated maths, and import the result: Triton reads kernels from real files."""
+
+from __future__ import annotations
+
+import importlib.util
+import re
+import sys
+from functools import cache
+from pathlib import Path
+from types import ModuleType
+
+import torch
+
+from layerswap.backends.cache import store
+from layerswap.backends.triton.emit import constants
+
+HOLE = "# <maths>\n"
+_LINTERS = re.compile(r"^# (ruff|mypy): .*\n", re.MULTILINE)
+_IMPORTS = "import triton\nimport triton.language as tl\n"
+
+
+@cache
+def template(name: str) -> str:
+    return _LINTERS.sub("", (Path(__file__).parent / "templates" / f"{name}.py").read_text(encoding="utf-8"))
+
+
+def render(name: str, dtype: torch.dtype, *maths: str) -> str:
+    """One complete module: templates/`name`.py with `maths` in its hole, then templates/maths.py."""
+    return fill(template(name), dtype, *maths)
+
+
+def fill(text: str, dtype: torch.dtype, *maths: str) -> str:
+    double = dtype == torch.float64
+    types = f"DTYPE = tl.constexpr(tl.float{64 if double else 32})\n{constants(DOUBLE=double)}"
+    before, after = text.split(HOLE)
+    generated = "\n\n".join([f"# Generated from the formula.\n{types}", *maths])
+    return f"{before}{generated}{after}\n\n{template('maths').replace(_IMPORTS, '')}"
+
+
+@cache
+def load(name: str, source: str) -> ModuleType:
+    path = store(name, ".py", source)
+    spec = importlib.util.spec_from_file_location(f"layerswap_kernel_{path.stem}".replace(".", "_"), path)
+    assert spec and spec.loader
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

@@ -1,0 +1,46 @@
+import math
+
+import pytest
+import torch
+
+from layerswap.backends.triton import emit
+from layerswap.ir import POINTWISE, Graph, Ref
+from layerswap.ir.interpret import evaluate
+from tests.backends.triton.pointwise import every_op, run
+
+EDGES = [0.0, 1e-30, 1e-9, 1e-4, 0.1, 0.2499, 0.26, 0.4999, 0.5, 1, 1.5, 2, 2.5, 3, 7.3, 20, 1e9, math.inf]
+VALUES = [*EDGES, *(-value for value in EDGES[1:]), math.nan]
+
+
+def test_every_op_has_text():
+    assert set(emit.OPS) == set(POINTWISE)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_ops_agree_with_torch_at_edges_and_ties(dtype, device):
+    a, b = torch.cartesian_prod(*[torch.tensor(VALUES, dtype=dtype, device=device)] * 2).T.contiguous()
+    inputs, nodes = every_op()
+    found = run(inputs, list(nodes.values()), a, b)
+    wanted = evaluate(nodes.values(), dict(zip(inputs, (a, b), strict=False)), None, {}, a)
+    for op, mine, theirs in zip(nodes, found, wanted, strict=True):
+        # The error of exp grows with its argument, which reaches 88 in float32 and 709 in float64.
+        units = {"pow": 512, "exp": 32, "expm1": 32, "sigmoid": 32}.get(op, 4)
+        info = torch.finfo(dtype)
+        torch.testing.assert_close(
+            mine, theirs, rtol=units * info.eps, atol=info.tiny, equal_nan=True, msg=op
+        )
+
+
+@pytest.mark.parametrize("value", [0.1, -1e-300, 1.0, 0.0, 1e300, -math.inf])
+def test_options_and_constants_keep_float64_precision(value, device):
+    inputs, _ = every_op()
+    ones = torch.ones(1, dtype=torch.float64, device=device)
+    assert run(inputs, [inputs[2], Graph().const(value)], ones, ones, value).tolist() == [[value], [value]]
+
+
+def test_no_name_of_the_users_reaches_the_source():
+    graph = Graph()
+    option = graph.input(Ref("option.import os"))
+    assert "import" not in emit.function("f", {"s": [option]}, [graph("exp", option)])
+    with pytest.raises(TypeError, match="cannot hold"):
+        emit.constants(A="import os")
