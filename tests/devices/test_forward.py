@@ -159,3 +159,29 @@ def test_nothing_changes(ending):
     assert (model.calls, model.history, set(vars(model)), model.training) == (0, [], names, True)
     assert model.alias is model.shift
     assert torch.equal(TABLE, torch.ones(4)) and torch.equal(torch.get_rng_state(), rng)
+
+
+@pytest.mark.parametrize("backend", ["auto", "eager"])
+@pytest.mark.parametrize("to", ["cpu", "cuda"])
+def test_swapped_layers_neither_run_nor_change(backend, to):
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm, self.conv, self.lstm = nn.BatchNorm1d(4), nn.Conv1d(4, 4, 3, groups=4), nn.LSTM(4, 4)
+
+        def forward(self, x):
+            return self.lstm(self.conv(self.norm(x)).permute(2, 0, 1))[0]
+
+    model = ls.swap_layers(Net(), "stock", backend=backend)
+    state = copy.deepcopy(model.state_dict())
+    report = ls.placement(model, to=to, example_inputs=torch.randn(2, 4, 5))
+    assert (report.problems, report.forward.stopped) == ([], None)
+    assert [row.name for row in report.tensors] == list(state)
+    assert [(row.backend, row.calls) for row in ls.report(model)] == [(None, 0)] * 3
+    torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
+
+
+def test_a_mix_inside_a_swapped_layer():
+    model = ls.swap_layers(models.Tagger(), "stock")
+    forward = run(model, torch.ones(5, 2, dtype=torch.long))
+    assert (forward.module, forward.source) == ("encoder.lstm", "return self.lstm(x, (start, start))[0]")

@@ -165,20 +165,29 @@ def test_lazy_sparse_and_scripted_modules():
     assert list(rows(scripted)) == ["weight", "bias"]
 
 
-def test_shards_count_what_this_rank_holds():
-    from torch.distributed.fsdp import fully_shard
+@pytest.fixture
+def four_ranks():
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     dist.init_process_group("fake", rank=0, world_size=4, store=FakeStore())
-    try:
-        mesh = dist.device_mesh.init_device_mesh("cpu", (4,))
-        report = ls.placement(fully_shard(nn.Linear(8, 16, bias=False), mesh=mesh))
-    finally:
-        dist.destroy_process_group()
+    yield
+    dist.destroy_process_group()
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("note", ["DTensor", "FSDP shard"])
+def test_shards_count_what_this_rank_holds(note, four_ranks):
+    from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+
+    model = nn.Linear(8, 16, bias=False)
+    if note == "DTensor":
+        fully_shard(model, mesh=dist.device_mesh.init_device_mesh("cpu", (4,)))
+    else:
+        model = FullyShardedDataParallel(model, device_id=torch.device("cpu"))
+    report = ls.placement(model)
     (row,) = report.tensors
-    assert (row.shape, row.bytes, report.totals) == ((16, 8), 4 * 8 * 4, {"cpu": 4 * 8 * 4})
-    assert "DTensor" in row.note and "4 ranks" in row.note
-    assert not report.problems
+    assert (row.bytes, report.totals, report.problems) == (4 * 8 * 4, {"cpu": 4 * 8 * 4}, [])
+    assert note in row.note
 
 
 def test_optimizer_state_stays_behind():

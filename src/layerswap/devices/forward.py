@@ -146,7 +146,9 @@ class _Tracker(TorchFunctionMode):
                 dtype = getattr(torch, spelling.rpartition(".")[2]).dtype
             elif isinstance(value, torch.device | str) or type(value) is int:
                 device = device_name(parse_device(value))
-        result = tensor.to(dtype or tensor.dtype, copy=device != label.device or bool(kwargs.get("copy")))
+        copy = device != label.device or bool(kwargs.get("copy"))
+        layout = kwargs.get("memory_format", torch.preserve_format)
+        result = tensor.to(dtype or tensor.dtype, copy=copy, memory_format=layout)
         if device != label.device:
             label = Label(device, f"was moved there at {where()}", "move it with .to(x.device) instead")
         return self._stand_ins.mark(result, label)

@@ -100,12 +100,12 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def parse_device(device: object) -> torch.device:
+def parse_device(device: torch.device | str | int) -> torch.device:
     """`device` as a torch.device, whether or not this machine has one. A bare number means CUDA."""
     try:
         if isinstance(device, int):
             return torch.device("cuda", device)
-        return torch.device(device)  # type: ignore[arg-type]
+        return torch.device(device)
     except (RuntimeError, TypeError):
         raise PlacementError(
             f"{device!r} is not a device; write cpu, cuda, cuda:1, mps or the like"

@@ -103,6 +103,8 @@ class Scan:
         known = self._registered.get(id(value))
         if known and known.role.endswith("parameter"):
             return None  # .to() keeps Parameter objects, so this reference follows
+        if getattr(value._base, "_is_flat_param", False):
+            return None  # FSDP makes these views afresh for each forward
         owner = known.name if known else self.storages.owner(value)
         if isinstance(value, nn.Parameter):
             self._registered[id(value)] = self.add(name, "unregistered parameter", value)
@@ -118,12 +120,13 @@ class Scan:
                 f"this alias of {owner} goes stale: .to() moves the original and leaves the alias behind",
                 f"read {owner} where it is needed, or make the alias a property",
             )
-        if value.requires_grad and value.is_leaf:
+        computed = value.requires_grad and (value._base is not None or not value.is_leaf)
+        if value.requires_grad and not computed:
             return Problem(
                 name, f"this tensor wants gradients but is {where}, {_UNSEEN}", "make it an nn.Parameter"
             )
         fix = "register it with register_buffer (persistent=False keeps it out of checkpoints)"
-        if value.grad_fn is not None:
+        if computed:
             fix = "compute it in forward; if it is nn.Parameter(...).to(...), move the .to() inside"
         return Problem(name, f"this tensor is {where}, so .to() misses it", fix)
 
@@ -161,6 +164,7 @@ def _moved_by_override(module: nn.Module, is_root: bool) -> set[int]:
         return set()
     shell = object.__new__(kind)
     vars(shell).update(vars(module), _parameters={}, _buffers={}, _modules={})
-    with restored(shell), _Recorder() as recorder, suppress(Exception):
+    recorder = _Recorder()
+    with restored(shell), recorder, suppress(Exception):
         (kind.to if is_root else nn.Module.to)(shell, torch.device("cpu"))
     return recorder.moved

@@ -78,7 +78,8 @@ def _look(entries: list[_Entry]) -> tuple[object, ...] | None:
 def _branches(entries: list[_Entry], level: int, depth: int) -> Iterator[Branch]:
     groups = _split(entries, level)
     looks = {step: _look(group) for step, group in groups.items()}
-    for run in _runs(looks, crowded=depth > 0 or len(groups) > _MOST_SIBLINGS):
+    mixed = None in looks.values() or len(set(looks.values())) > 1
+    for run in _runs(looks, crowded=(depth > 0 and mixed) or len(groups) > _MOST_SIBLINGS):
         members = [entry for step in run for entry in groups[step]]
         rows = [row for _, row in members]
         if len(run) > 1:
@@ -87,7 +88,8 @@ def _branches(entries: list[_Entry], level: int, depth: int) -> Iterator[Branch]
         steps, end = members[0][0], level + 1
         while end < len(steps) and all(other[end : end + 1] == [steps[end]] for other, _ in members):
             end += 1  # a chain of only children takes one line
-        is_open = looks[run[0]] is None and any(len(other) > end for other, _ in members)
+        lone = depth == 0 and len(groups) == 1 and len(members) > _MOST_SIBLINGS  # a wrapper around it all
+        is_open = (looks[run[0]] is None or lone) and any(len(other) > end for other, _ in members)
         yield Branch(depth, ".".join(steps[level:end]) or "(itself)", rows, is_open)
         if is_open:
             yield from _branches(members, end, depth + 1)

@@ -6,7 +6,6 @@ import sys
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from functools import cache
 from typing import Any
 
 import torch
@@ -66,7 +65,6 @@ def _children(value: Any) -> list[tuple[str, object]]:
     return [(form.format(key), child) for key, child in pairs if type(child) not in _ATOMS]
 
 
-@cache
 def _is_holder(kind: type) -> bool:
     if issubclass(kind, type | Dataset | torch.optim.Optimizer):
         return False
