@@ -183,3 +183,8 @@ def recomputed_region() -> tuple[object, bool]:
     hook = saved_tensor_hook()
     checkpoint = hook if getattr(hook, "__module__", "") == "torch.utils.checkpoint" else None
     return checkpoint, torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()
+
+
+def extension_path() -> str:
+    """The library through which all that PyTorch links, such as its OpenMP runtime, can be looked up."""
+    return torch._C.__file__

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.util
 import os
-from functools import cache
 from typing import TYPE_CHECKING
 
 import torch
@@ -18,7 +18,7 @@ NAMES = ("auto", "triton", "cpp", "eager")
 BY_DEVICE = {"cuda": "triton", "cpu": "cpp"}
 
 
-@cache
+@functools.cache
 def _package(backend: str):  # type: ignore[no-untyped-def]
     return importlib.import_module(f"layerswap.backends.{backend}")
 

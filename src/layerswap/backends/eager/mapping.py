@@ -54,7 +54,7 @@ def _adapting() -> Iterator[None]:
 def _apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
     ready = cls.generate_vmap_rule or cls.vmap is not Function.vmap
     if ready or threading.get_ident() not in _inside:
-        return _STOCK_APPLY.__func__(cls, *args, **kwargs)
+        return _STOCK_APPLY.__get__(None, cls)(*args, **kwargs)
     return _apply_adapted(cls, args, kwargs)
 
 

@@ -1,0 +1,138 @@
+"""The IR as C++. Only numbers and the names in this file reach the text; no name from a user does."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import cache
+from pathlib import Path
+
+import torch
+
+from layerswap.ir import POINTWISE, Node, walk
+from layerswap.schedule import Pass
+
+_TEMPLATES = Path(__file__).with_name("templates")
+_TYPES = {torch.float32: "float", torch.float64: "double", torch.float16: "Half", torch.bfloat16: "Brain"}
+_OPS = {op: f"v_{op}({{all}})" for op in POINTWISE} | {
+    "neg": "-{0}",
+    "add": "{0} + {1}",
+    "sub": "{0} - {1}",
+    "mul": "{0} * {1}",
+    "div": "{0} / {1}",
+    "lt": "{0} < {1}",
+    "le": "{0} <= {1}",
+    "eq": "{0} == {1}",
+    "ne": "{0} != {1}",
+    "and": "{0} & {1}",
+    "or": "{0} | {1}",
+    "not": "~{0}",
+    "where": "select({all})",
+}
+
+
+def literal(value: float) -> str:
+    if isinstance(value, bool):
+        return str(value).lower()
+    if math.isfinite(value):
+        return repr(value)
+    return "not_a_number" if math.isnan(value) else "infinity" if value > 0 else "-infinity"
+
+
+def array(kind: str, name: str, values: Iterable[object]) -> str:
+    """A constant array, which has one spare entry if it would be empty."""
+    entries = [str(value).lower() for value in values] or ["{}"]
+    return f"constexpr {kind} {name}[] = {{{', '.join(entries)}}};"
+
+
+def integers(**values: int) -> str:
+    return f"constexpr int {', '.join(f'{name} = {value}' for name, value in values.items())};"
+
+
+def _function(
+    name: str,
+    given: Mapping[str, Sequence[Node]],
+    found: Mapping[str, Sequence[Node]],
+    exact: Collection[Node],
+) -> list[str]:
+    """A function from the arrays `given` to the arrays `found`. Truth values cross as their bits."""
+    known = {node: f"{array}[{at}]" for array, nodes in given.items() for at, node in enumerate(nodes)}
+    names: dict[Node, str] = {}
+    lines = []
+    for node in walk((node for nodes in found.values() for node in nodes), stop=known):
+        if node.op == "const":
+            names[node] = f"(mask{{}} - {int(node.attr)})" if node.boolean else f"splat({literal(node.attr)})"
+            continue
+        if node in known:
+            text = f"(mask){known[node]}" if node.boolean else known[node]
+        else:
+            args = [names[arg] for arg in node.args]
+            text = _OPS[node.op].format(*args, all=", ".join(args))
+            text = f"exact({text})" if node in exact and not node.boolean else text
+        names[node] = f"v{len(lines)}"
+        lines.append(f"  const {'mask' if node.boolean else 'vec'} {names[node]} = {text};")
+    for array, nodes in found.items():
+        lines += [
+            f"  {array}[{at}] = {'(vec)' * node.boolean}{names[node]};" for at, node in enumerate(nodes)
+        ]
+    parameters = [*(f"const vec* {array}" for array in given), *(f"vec* {array}" for array in found)]
+    return [f"static INLINE void {name}({', '.join(parameters)}) {{", *lines, "}"]
+
+
+def _struct(head: str, members: Iterable[str]) -> str:
+    lines = [f"  {'static ' * line.startswith('constexpr')}{line}" for line in members]
+    return "\n".join([f"{head} {{", *lines, "};"])
+
+
+def emit_pass(name: str, plan: Pass, elements: Sequence[Node], extra: Sequence[str] = ()) -> str:
+    """The struct that `sweep.h` describes. `elements` are what a sweep may read at one element."""
+    counts = {"given": plan.given, "slots": len(plan.slots), "sweeps": len(plan.sweeps)}
+    members = [integers(**counts, stores=len(plan.stores), results=len(plan.results)), *extra]
+    members += ["template <int> struct Sweep;"]
+    members += _function("finish", {"slot": plan.slots}, {"result": [*plan.results.values()]}, plan.exact)
+    parts, first = [_struct(f"struct {name}", members)], plan.given
+    for index, sweep in enumerate(plan.sweeps):
+        read = set(walk([*sweep.terms, *sweep.stores], stop={*sweep.uniforms, *elements}))
+        counts = {"uniforms": len(sweep.uniforms), "folds": len(sweep.folds), "stores": len(sweep.stores)}
+        given, found = {"u": sweep.uniforms, "in": elements}, {"term": sweep.terms, "out": sweep.stores}
+        members = [
+            integers(first=first, **counts),
+            array("Fold", "fold", (fold.op for fold in sweep.folds)),
+            array("bool", "reads", (node in read for node in elements)),
+            *_function("prepare", {"slot": plan.slots[:first]}, {"u": sweep.uniforms}, plan.exact),
+            *_function("element", given, found, plan.exact),
+        ]
+        parts.append(_struct(f"template <> struct {name}::Sweep<{index}>", members))
+        first += len(sweep.folds)
+    return "\n\n".join(parts)
+
+
+@cache
+def _template(name: str) -> str:
+    return (_TEMPLATES / name).read_text(encoding="utf-8").replace("#pragma once\n", "")
+
+
+def _included(name: str, seen: set[str]) -> str:
+    if name in seen:
+        return ""
+    seen.add(name)
+    parts = re.split(r'#include "(.+)"\n', _template(name))
+    before = [_included(other, seen) for other in parts[1::2]]
+    return "".join([*before, f"\n// ---- {name} ----\n", *parts[::2]])
+
+
+def assemble(template: str, dtype: torch.dtype, declarations: Iterable[str], passes: Iterable[str]) -> str:
+    """One self-contained file: the shared headers, the generated maths, and the template."""
+    real = "double" if dtype == torch.float64 else "float"
+    seen: set[str] = set()
+    return "\n".join(
+        [
+            f"using real = {real};\n#define SINGLE {int(real == 'float')}",
+            _included("sweep.h", seen),
+            f"// ---- generated from the formula ----\nusing element = {_TYPES[dtype]};",
+            *declarations,
+            *(f"\n{text}" for text in passes),
+            _included(template, seen),
+        ]
+    )

@@ -1,0 +1,158 @@
+// The recurrence of one LSTM layer in one direction. The caller does the products that span the sequence.
+//
+// A *row* is one sample at one step; rows are stored step by step, as in a PackedSequence. States and their
+// gradients are updated in place, one entry for each sample.
+//
+// Small layers give each thread its own samples, and threads never meet. Large ones (`shared`) give each
+// thread a part of the weights, which then stays in its cache, and threads meet twice a step.
+//
+// The generated header defines `inputs`, `Forward`, `Backward` and `accumulates[]`, which marks the
+// backward's stores that are summed over rows.
+#pragma once
+#include "gemm.h"
+#include "sweep.h"
+
+// Where one [H] vector of the maths lies, for a given row, sample and thread.
+struct Place {
+  real* data;
+  i64 per_row, per_sample, per_thread;
+
+  INLINE real* at(i64 row, i64 sample, i64 thread) const {
+    return data + row * per_row + sample * per_sample + thread * per_thread;
+  }
+};
+
+struct Arguments {
+  Pool pool;
+  i64 steps, batch, hidden, fed_back, width, reverse, shared;  // `width` is G H; `fed_back` is the size of h
+  const i64* offsets;      // each step's first row, then the number of rows; null if all steps are full
+  const real* recurrent;   // [width, fed_back]; null if the caller has done this product
+  const real* projection;  // [fed_back, hidden] or null
+  const real* bias;        // added with the recurrent product, or null
+  real* product;           // [rows, width]: forward, the product goes here; backward, its gradient is here
+  i64 add;                 // whether the product is added to what is there
+  real* h;                 // [batch, fed_back]: h, or its gradient
+  real* unprojected;       // [batch, hidden]: the same before the projection
+  real* history;           // [rows, fed_back]: each row's incoming h, or the gradient of its outgoing h; or null
+  real* folds;             // [rows, the forward's folds]
+  Array<Forward::given - 1, Given> given;  // after the size
+  Array<inputs, Place> in;
+  Array<larger(Forward::stores, Backward::stores), Place> out;
+};
+
+template <class Pass, class Sweep>
+INLINE void sweep_units(i64 hidden, vec* slot, real* const* in, real* const* out) {
+  Array<Sweep::uniforms> u;
+  Array<Sweep::folds> partial;
+  Sweep::prepare(slot, u);
+  start_terms<Sweep>(partial);
+  auto step = [&](i64 unit, int count) INLINED {
+    Array<inputs> value;
+    Array<Sweep::folds> term;
+    Array<Sweep::stores> stored;
+    unroll<inputs>([&](auto i) INLINED {
+      if constexpr (Sweep::reads[i]) value[i] = load(in[i] + unit, count);
+    });
+    Sweep::element(u, value, term, stored);
+    take_terms<Sweep>(partial, term, count);
+    unroll<Sweep::stores>([&](auto i) INLINED {
+      if constexpr (std::is_same_v<Pass, Backward>)
+        if constexpr (accumulates[i]) stored[i] += load(out[i] + unit, count);
+      store(out[i] + unit, stored[i], count);
+    });
+  };
+  i64 unit = 0;
+  for (; unit + lanes <= hidden; unit += lanes) step(unit, lanes);
+  if (unit < hidden) step(unit, hidden - unit);
+  unroll<Sweep::folds>([&](auto f) INLINED { slot[Sweep::first + f] = across_lanes(Sweep::fold[f], partial[f]); });
+}
+
+template <class Pass>
+NOINLINE void cell(const Arguments& a, i64 row, i64 sample, i64 thread) {
+  constexpr int kept = Forward::slots - Forward::given;
+  constexpr bool forward = std::is_same_v<Pass, Forward>;
+  vec slot[Pass::slots];
+  Array<inputs, real*> in;
+  Array<Pass::stores, real*> out;
+  slot[0] = splat(a.hidden);
+  for (int i = 1; i < Forward::given; i++) slot[i] = a.given[i - 1].at(row);
+  for (int i = 0; i < kept && !forward; i++) slot[Forward::given + i] = splat(a.folds[row * kept + i]);
+  for (int i = 0; i < inputs; i++) in[i] = a.in[i].at(row, sample, thread);
+  for (int i = 0; i < Pass::stores; i++) out[i] = a.out[i].at(row, sample, thread);
+  unroll<Pass::sweeps>([&](auto i) INLINED { sweep_units<Pass, SweepOf<Pass, i>>(a.hidden, slot, in, out); });
+  for (int i = 0; i < kept && forward; i++) a.folds[row * kept + i] = slot[Forward::given + i][0];
+}
+
+// One step as one thread sees it: every `stride`th sample from `first`, which balances a packed batch.
+struct Step {
+  i64 row, first, stride, count;
+
+  Step(const Arguments& a, i64 step, const Team& team)
+      : row(a.offsets ? a.offsets[step] : step * a.batch),
+        first(a.shared ? 0 : team.rank),
+        stride(a.shared ? 1 : team.size),
+        count(divide_up((a.offsets ? a.offsets[step + 1] - row : a.batch) - first, stride)) {}
+
+  Rows of_samples(real* data, i64 width) const { return {data + first * width, stride * width}; }
+  Rows of_rows(real* data, i64 width) const { return of_samples(data + row * width, width); }
+
+  // Calls body(sample) for the samples whose cells this member of `crew` computes.
+  template <class Body>
+  INLINE void each(const Team& crew, Body body) const {
+    for (i64 i = crew.begin(count); i < crew.end(count); i++) body(first + i * stride);
+  }
+};
+
+inline void record_h(const Arguments& a, const Step& step, i64 sample) {
+  if (a.history)
+    memcpy(a.history + (step.row + sample) * a.fed_back, a.h + sample * a.fed_back, a.fed_back * sizeof(real));
+}
+
+template <bool forward>
+int run(const void* packed) {
+  Arguments a;
+  memcpy(&a, packed, sizeof a);
+  Packed recurrent{nullptr, forward ? a.fed_back : a.width, !a.recurrent ? 0 : forward ? a.width : a.fed_back};
+  Packed projection{nullptr, forward ? a.hidden : a.fed_back, !a.projection ? 0 : forward ? a.fed_back : a.hidden};
+  Scratch<vec> panels(recurrent.vectors() + projection.vectors());
+  if (!panels.data) return 1;
+  recurrent.data = panels.data;
+  projection.data = panels.data + recurrent.vectors();
+
+  in_parallel(a.pool, [&](Team team) {
+    recurrent.fill(a.recurrent, forward, team);
+    projection.fill(a.projection, forward, team);
+    team.wait();
+    const Team crew = a.shared ? team : Team{0, 1, nullptr};  // those who work on the same samples
+    for (i64 done = 0; done < a.steps; done++) {
+      const Step step(a, forward == !a.reverse ? done : a.steps - 1 - done, team);
+      const Rows h = step.of_samples(a.h, a.fed_back), product = step.of_rows(a.product, a.width);
+      const Rows unprojected = step.of_samples(a.unprojected, a.hidden);
+      if constexpr (forward) {
+        multiply(step.count, h, recurrent, product, a.add, a.bias, crew);
+        crew.wait();
+        step.each(crew, [&](i64 sample) {
+          record_h(a, step, sample);
+          cell<Forward>(a, step.row + sample, sample, team.rank);
+        });
+        crew.wait();
+        if (!a.projection) continue;
+        multiply(step.count, unprojected, projection, h, false, nullptr, crew);
+      } else {
+        if (a.projection) {
+          step.each(crew, [&](i64 sample) { record_h(a, step, sample); });
+          multiply(step.count, h, projection, unprojected, false, nullptr, crew);
+          crew.wait();
+        }
+        step.each(crew, [&](i64 sample) { cell<Backward>(a, step.row + sample, sample, team.rank); });
+        crew.wait();
+        multiply(step.count, product, recurrent, h, a.add, nullptr, crew);
+      }
+      crew.wait();
+    }
+  });
+  return 0;
+}
+
+extern "C" int forward(const void* arguments) { return run<true>(arguments); }
+extern "C" int backward(const void* arguments) { return run<false>(arguments); }

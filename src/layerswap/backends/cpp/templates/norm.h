@@ -1,0 +1,252 @@
+// A norm over x[N, C, S], or x[N, S, C] if `channels_last`, in chunks of samples.
+//
+// Contiguous: one thread does all sweeps of a channel together, so that later ones find it in cache, and
+// lanes run along S. Channels-last: lanes run along C, threads split the positions, and they meet after
+// each sweep.
+//
+// The generated header defines `element` (the type in memory), `inputs`, `is_side[]` (an input of shape
+// [N, S]), `Forward` and `Backward`, whose `per_sample[]` marks the slots that have a value for each sample.
+#pragma once
+#include "sweep.h"
+#include "threads.h"
+
+struct Arguments {
+  Pool pool;
+  i64 samples, channels, positions, chunk;
+  element* out;
+  real* results;  // [results, chunks, C]
+  struct {
+    real *of_chunk, *of_sample;  // [chunks, folds, C] and [N, folds, C]
+  } folds[2];                    // the forward's, then the backward's
+  Array<inputs, const void*> in;
+  Array<Forward::given - 2, Given> given;  // after the two sizes
+};
+
+// One chunk: the samples from `begin` to `end`.
+struct Chunk {
+  i64 index, begin, end;
+  Chunk(const Arguments& a, i64 index)
+      : index(index), begin(index * a.chunk), end(smaller(begin + a.chunk, a.samples)) {}
+};
+
+template <class Pass>
+INLINE real* fold_address(const Arguments& a, int slot, const Chunk& chunk, i64 sample) {
+  bool late = slot >= Forward::slots;
+  int first = late ? Forward::slots : Forward::given, count = (late ? Backward::slots : Forward::slots) - first;
+  return Pass::per_sample[slot] ? a.folds[late].of_sample + (sample * count + slot - first) * a.channels
+                                : a.folds[late].of_chunk + (chunk.index * count + slot - first) * a.channels;
+}
+
+// Reads the first `count` slots, for one channel or, channels-last, for `width` of them.
+template <class Pass, int count>
+INLINE void read_slots(const Arguments& a, vec* slot, const Chunk& chunk, i64 sample, i64 channel, int width) {
+  slot[0] = splat(chunk.end - chunk.begin);
+  slot[1] = splat(a.positions);
+  unroll<count - 2>([&](auto i) INLINED {
+    Given given{};
+    if constexpr (i + 2 < Forward::given) given = a.given[i];
+    else if (sample >= 0 || !Pass::per_sample[i + 2]) given.data = fold_address<Pass>(a, i + 2, chunk, sample);
+    slot[i + 2] = channels_last ? given.from(channel, width) : given.at(channel);
+  });
+}
+
+template <class Pass>
+INLINE void write_results(const Arguments& a, const Chunk& chunk, i64 channel, int width) {
+  vec slot[Pass::slots];
+  Array<Pass::results> result;
+  read_slots<Pass, Pass::slots>(a, slot, chunk, -1, channel, width);
+  Pass::finish(slot, result);
+  i64 chunks = divide_up(a.samples, a.chunk);
+  for (int i = 0; i < Pass::results; i++)
+    store(a.results + (i * chunks + chunk.index) * a.channels + channel, result[i], width);
+}
+
+// The inputs and the output, copied out of Arguments so that stores cannot be taken to change them.
+template <class Sweep>
+struct Streams {
+  Array<inputs, const void*> in;
+  element* out;
+
+  INLINE explicit Streams(const Arguments& a) : out(a.out) {
+    unroll<inputs>([&](auto i) INLINED { in[i] = a.in[i]; });
+  }
+
+  // One vector of elements at offset `at`, whose side inputs are at `side`.
+  INLINE void step(const vec* u, vec* partial, i64 at, i64 side, int count) const {
+    Array<inputs> value;
+    Array<Sweep::folds> term;
+    vec stored;
+    unroll<inputs>([&](auto i) INLINED {
+      if constexpr (!Sweep::reads[i]) return;
+      else if constexpr (!is_side[i]) value[i] = load((const element*)in[i] + at, count);
+      else if constexpr (channels_last) value[i] = splat(((const real*)in[i])[side]);
+      else value[i] = load((const real*)in[i] + side, count);
+    });
+    Sweep::element(u, value, term, &stored);
+    take_terms<Sweep>(partial, term, channels_last ? lanes : count);
+    if constexpr (Sweep::stores) store(out + at, stored, count);
+  }
+
+  INLINE void prefetch(i64 at) const {
+    unroll<inputs>([&](auto i) INLINED {
+      if constexpr (Sweep::reads[i] && !is_side[i]) __builtin_prefetch((const element*)in[i] + at);
+    });
+    if constexpr (Sweep::stores) __builtin_prefetch(out + at, 1);
+  }
+};
+
+template <class Pass, class Sweep>
+NOINLINE void sweep_channel(const Arguments& a, const Chunk& chunk, i64 channel) {
+  constexpr i64 block = 64 * lanes;  // elements summed in plain arithmetic
+  constexpr i64 lead = 2048 / sizeof(element);
+  const Streams<Sweep> streams(a);
+  const i64 positions = a.positions, pitch = a.channels * positions;
+  // Rows lie far apart, so the hardware cannot guess the next: fetch `lead` elements ahead, across rows.
+  const i64 skip = lead / positions * pitch + lead % positions, turn = positions - lead % positions;
+  vec slot[Pass::slots];
+  Array<Sweep::uniforms> u;
+  Array<Sweep::folds, Total> total;
+  for (i64 sample = chunk.begin; sample < chunk.end; sample++) {
+    if (sample == chunk.begin || Pass::by_sample) {
+      read_slots<Pass, Sweep::first>(a, slot, chunk, sample, channel, 1);
+      Sweep::prepare(slot, u);
+    }
+    unroll<Sweep::folds>([&](auto f) INLINED {
+      if (sample == chunk.begin || Pass::per_sample[Sweep::first + f]) total[f].start(Sweep::fold[f]);
+    });
+    const i64 row = sample * pitch + channel * positions, side = sample * positions;
+    for (i64 at = 0; at < positions;) {
+      Array<Sweep::folds> even, odd;
+      start_terms<Sweep>(even), start_terms<Sweep>(odd);
+      const i64 end = smaller(at + block, positions);
+      for (; at + 2 * lanes <= end; at += 2 * lanes) {
+        i64 ahead = row + at + skip + (at >= turn ? pitch - positions : 0);
+        streams.prefetch(ahead), streams.prefetch(ahead + lanes);
+        streams.step(u, even, row + at, side + at, lanes);
+        streams.step(u, odd, row + at + lanes, side + at + lanes, lanes);
+      }
+      for (; at < end; at += lanes) streams.step(u, even, row + at, side + at, smaller(lanes, end - at));
+      unroll<Sweep::folds>([&](auto f) INLINED {
+        total[f].take(Sweep::fold[f], combine(Sweep::fold[f], even[f], odd[f]));
+      });
+    }
+    unroll<Sweep::folds>([&](auto f) INLINED {
+      if (sample + 1 == chunk.end || Pass::per_sample[Sweep::first + f])
+        fold_address<Pass>(a, Sweep::first + f, chunk, sample)[channel] =
+            across_lanes(Sweep::fold[f], total[f].value())[0];
+    });
+  }
+}
+
+template <class Pass>
+int run_contiguous(const Arguments& a) {
+  in_parallel(a.pool, [&](Team team) {
+    i64 units = divide_up(a.samples, a.chunk) * a.channels;
+    for (i64 unit = team.begin(units); unit < team.end(units); unit++) {
+      Chunk chunk(a, unit / a.channels);
+      i64 channel = unit % a.channels;
+      unroll<Pass::sweeps>([&](auto i) { sweep_channel<Pass, SweepOf<Pass, i>>(a, chunk, channel); });
+      if constexpr (Pass::results > 0) write_results<Pass>(a, chunk, channel, 1);
+    }
+  });
+  return 0;
+}
+
+// What one thread keeps for one vector of channels.
+template <class Pass>
+struct Column {
+  Array<Pass::most_uniforms> u;
+  Array<Pass::slots - Pass::given, Total> total;
+};
+
+// The rows from `begin` to `end`, a few at a time, so that each column's values stay in registers.
+template <class Pass, class Sweep>
+NOINLINE void sweep_rows(const Arguments& a, Column<Pass>* columns, i64 begin, i64 end) {
+  const Streams<Sweep> streams(a);
+  const i64 channels = a.channels, height = larger(8, smaller(32, 4096 / sizeof(element) / channels));
+  for (i64 top = begin; top < end; top += height) {
+    const i64 bottom = smaller(top + height, end);
+    i64 ahead = (top + height) * channels;  // runs through the next rows in the order of memory
+    for (i64 channel = 0; channel < channels; channel += lanes) {
+      Column<Pass>& column = columns[channel / lanes];
+      Array<Sweep::uniforms> u;
+      Array<Sweep::folds> partial;
+      unroll<Sweep::uniforms>([&](auto i) INLINED { u[i] = column.u[i]; });
+      start_terms<Sweep>(partial);
+      auto rows = [&](int count) INLINED {
+        for (i64 row = top; row < bottom; row++, ahead += count) {
+          streams.prefetch(ahead);
+          streams.step(u, partial, row * channels + channel, row, count);
+        }
+      };
+      channel + lanes <= channels ? rows(lanes) : rows(channels - channel);
+      unroll<Sweep::folds>([&](auto f) INLINED { column.total[f].take(Sweep::fold[f], partial[f]); });
+    }
+  }
+}
+
+template <class Pass, class Sweep>
+void sweep_chunk(const Arguments& a, const Chunk& chunk, const Team& team, Column<Pass>* all) {
+  const i64 count = divide_up(a.channels, lanes), samples = chunk.end - chunk.begin;
+  Column<Pass>* columns = all + team.rank * count;
+  auto width = [&](i64 column) { return smaller(lanes, a.channels - column * lanes); };
+  for (i64 c = 0; c < count; c++)
+    for (int f = 0; f < Sweep::folds; f++) columns[c].total[f].start(Sweep::fold[f]);
+
+  auto span = [&](i64 sample, i64 begin, i64 end) {
+    for (i64 c = 0; c < count; c++) {
+      vec slot[Pass::slots];
+      read_slots<Pass, Sweep::first>(a, slot, chunk, sample, c * lanes, width(c));
+      Sweep::prepare(slot, columns[c].u);
+    }
+    sweep_rows<Pass, Sweep>(a, columns, sample * a.positions + begin, sample * a.positions + end);
+    for (int f = 0; f < Sweep::folds; f++)
+      for (i64 c = 0; c < count && Pass::per_sample[Sweep::first + f]; c++) {
+        real* to = fold_address<Pass>(a, Sweep::first + f, chunk, sample);
+        store(to + c * lanes, columns[c].total[f].value(), width(c));
+        columns[c].total[f].start(Sweep::fold[f]);
+      }
+  };
+  if constexpr (Pass::by_sample)
+    for (i64 i = team.begin(samples); i < team.end(samples); i++) span(chunk.begin + i, 0, a.positions);
+  else
+    span(chunk.begin, team.begin(samples * a.positions), team.end(samples * a.positions));
+
+  if (!Sweep::folds) return;
+  team.wait();
+  for (int f = 0; f < Sweep::folds; f++)
+    for (i64 c = team.begin(count); c < team.end(count) && !Pass::per_sample[Sweep::first + f]; c++) {
+      vec all_threads = identity(Sweep::fold[f]);
+      for (int rank = 0; rank < team.size; rank++)
+        all_threads = combine(Sweep::fold[f], all_threads, all[rank * count + c].total[f].value());
+      store(fold_address<Pass>(a, Sweep::first + f, chunk, 0) + c * lanes, all_threads, width(c));
+    }
+  team.wait();
+}
+
+template <class Pass>
+int run_channels_last(const Arguments& a) {
+  const i64 count = divide_up(a.channels, lanes);
+  Scratch<Column<Pass>> columns(a.pool.threads * count);
+  if (!columns.data) return 1;
+  in_parallel(a.pool, [&](Team team) {
+    for (i64 index = 0; index * a.chunk < a.samples; index++) {
+      Chunk chunk(a, index);
+      unroll<Pass::sweeps>([&](auto i) { sweep_chunk<Pass, SweepOf<Pass, i>>(a, chunk, team, columns.data); });
+      for (i64 c = team.begin(count); c < team.end(count) && Pass::results; c++)
+        write_results<Pass>(a, chunk, c * lanes, smaller(lanes, a.channels - c * lanes));
+    }
+  });
+  return 0;
+}
+
+template <class Pass>
+int run(const void* packed) {
+  Arguments a;
+  memcpy(&a, packed, sizeof a);
+  if constexpr (channels_last) return run_channels_last<Pass>(a);
+  else return run_contiguous<Pass>(a);
+}
+
+extern "C" int forward(const void* arguments) { return run<Forward>(arguments); }
+extern "C" int backward(const void* arguments) { return run<Backward>(arguments); }

@@ -1,0 +1,55 @@
+// Threads from the OpenMP runtime that PyTorch has loaded. Calling it through pointers needs no OpenMP
+// support in the compiler, and never starts a second pool that would compete with PyTorch's.
+#pragma once
+#include <sched.h>
+#include "vector.h"
+
+struct Pool {
+  void (*run)(void (*)(void*), void*, unsigned, unsigned);  // GOMP_parallel
+  int (*rank)();
+  int (*size)();
+  i64 threads;
+};
+
+struct Barrier {
+  alignas(64) int arrived = 0;
+  alignas(64) int round = 0;
+};
+
+struct Team {
+  int rank, size;
+  Barrier* barrier;
+
+  // This thread's share of `count` items is begin(count) up to end(count).
+  i64 begin(i64 count) const { return count * rank / size; }
+  i64 end(i64 count) const { return count * (rank + 1) / size; }
+
+  void wait() const {
+    if (size == 1) return;
+    int round = __atomic_load_n(&barrier->round, __ATOMIC_ACQUIRE);
+    if (__atomic_add_fetch(&barrier->arrived, 1, __ATOMIC_ACQ_REL) == size) {
+      __atomic_store_n(&barrier->arrived, 0, __ATOMIC_RELAXED);
+      __atomic_store_n(&barrier->round, round + 1, __ATOMIC_RELEASE);
+    }
+    for (i64 spins = 0; __atomic_load_n(&barrier->round, __ATOMIC_ACQUIRE) == round; spins++)
+      if (spins > 20000) sched_yield();  // the other thread may need this core
+  }
+};
+
+// Runs body(team) on at most pool.threads threads.
+template <class Body>
+void in_parallel(const Pool& pool, Body body) {
+  Barrier barrier;
+  if (pool.threads == 1) return body(Team{0, 1, &barrier});
+  auto member = [&] { body(Team{pool.rank(), pool.size(), &barrier}); };
+  pool.run([](void* call) { (*(decltype(member)*)call)(); }, &member, pool.threads, 0);
+}
+
+// Working memory for one call. Entry points return 1 if there is none.
+template <class T>
+struct Scratch {
+  T* data;
+  explicit Scratch(i64 count) : data((T*)aligned_alloc(64, (count * sizeof(T) / 64 + 1) * 64)) {}
+  Scratch(const Scratch&) = delete;
+  ~Scratch() { free(data); }
+};
