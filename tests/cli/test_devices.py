@@ -97,3 +97,15 @@ def test_rules_say_which_back_end_each_layer_would_use(devices):
     ]
     code, out, _ = devices(*arguments)
     assert out.split()[-2:] == ["cpu", "cpp"]
+
+
+@pytest.mark.filterwarnings("ignore::layerswap.LayerSwapWarning")
+def test_rules_say_why_a_formula_runs_eagerly(devices, tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "import layerswap as ls\nnorm = ls.batch_norm(lambda x, _: x - x.median())"
+    )
+    (tmp_path / "rules.yaml").write_text("rules: [{match: {kind: batch_norm}, use: 'mine.py:norm'}]")
+    _, out, _ = devices(LEAKY, "--rules", "rules.yaml", "--json")
+    (layer,) = json.loads(out)["layers"]
+    assert (layer["name"], layer["backend"]) == ("norm", "eager")
+    assert "median" in layer["reason"]

@@ -181,6 +181,13 @@ def test_swapped_layers_neither_run_nor_change(backend, to):
     torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
 
 
+def test_a_formula_that_runs_eagerly_is_not_counted():
+    with pytest.warns(ls.LayerSwapWarning):
+        model = ls.swap_layers(nn.BatchNorm1d(4), ls.batch_norm(lambda x, layer: x - x.median()))
+    assert run(model, torch.randn(3, 4)).problem is None
+    assert [(row.backend, row.calls) for row in ls.report(model)] == [(None, 0)]
+
+
 def test_a_mix_inside_a_swapped_layer():
     model = ls.swap_layers(models.Tagger(), "stock")
     forward = run(model, torch.ones(5, 2, dtype=torch.long))

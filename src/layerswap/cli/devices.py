@@ -83,21 +83,24 @@ def devices(
 
 def _layers(model: nn.Module, report: Placement) -> list[dict[str, str | None]]:
     """The back end that each swapped layer would use on the device of its tensors."""
-    import torch
-
     from layerswap import swap
     from layerswap.backends import expected_backend
     from layerswap.devices.tree import main_device
+    from layerswap.layers import settings_of
 
     owners: dict[str, str | None] = {}
     for tensor in report.tensors:
         owners.setdefault(tensor.name.rpartition(".")[0], tensor.device)
     usual = report.to or main_device(report.tensors) or "cpu"
+    modules = dict(model.named_modules())
     layers = []
     for row in swap.report(model):
         device = owners.get(row.name) or usual
-        backend = "eager" if row.reason else expected_backend(torch.device(device))
-        layers.append(dict(zip(_COLUMNS, (row.name, row.formula, device, backend, row.reason), strict=True)))
+        # The row's own reason also carries warnings that have no bearing on the back end.
+        settings = settings_of(modules[row.name]) if row.name in modules else None
+        reason = settings.binding.reason if settings else None
+        backend = None if settings is None else "eager" if reason else expected_backend(device)
+        layers.append(dict(zip(_COLUMNS, (row.name, row.formula, device, backend, reason), strict=True)))
     return layers
 
 
@@ -122,7 +125,7 @@ def _print(report: Placement, everything: bool, layers: list[dict[str, str | Non
         return
     alike: dict[tuple[str | None, ...], list[str]] = {}
     for index, layer in enumerate(layers):
-        key = (layer["formula"], layer["device"], layer["backend"], str(index) if everything else None)
+        key = (layer["formula"], layer["device"], layer["backend"] or "-", str(index) if everything else None)
         alike.setdefault(key, []).append(layer["name"] or "(model)")
     cells = [
         (names[0] + (f" and {len(names) - 1:,} more" if names[1:] else ""), *key[:3])
