@@ -7,6 +7,7 @@ import sys
 import typer
 
 from layerswap.cli.devices import devices
+from layerswap.cli.plan import plan
 from layerswap.cli.rules import rules
 from layerswap.errors import LayerSwapError
 
@@ -24,6 +25,7 @@ def _root() -> None:
 
 
 app.command()(devices)
+app.command()(plan)
 app.command()(rules)
 
 

@@ -1,0 +1,69 @@
+"""What finding yields: something that a rule might match."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import fx, nn
+
+from layerswap.find.flow import Flow, Step
+from layerswap.find.watch import Call
+from layerswap.formula import Kind
+from layerswap.layers.site import CallSite
+
+
+@dataclass
+class Site:
+    """Functional calls that share their weights, and so count as one layer."""
+
+    host: nn.Module  # whose forward makes them
+    path: str  # where in the host their `CallSite` goes
+    call: Call
+    nodes: list[fx.Node] = field(default_factory=list)  # if the host is a GraphModule
+
+
+@dataclass(eq=False)
+class Candidate:
+    """A module, or a functional call site."""
+
+    name: str
+    kind: Kind | None
+    module: Any  # for a site, an empty stock layer of the class that it resembles, or None
+    label: str  # its class or function, for tables
+    flow: Flow
+    aliases: list[str] = field(default_factory=list)
+    site: Site | None = None
+    # For an LSTM that a graph holds as nodes: the graph, the path of its parameters, and the nodes.
+    lifted: tuple[fx.GraphModule, str, list[fx.Node]] | None = None
+    claimed: bool = False  # it only holds the tensors of a graph's node, which is another candidate
+    # The modules whose own code calls a stock function with this layer's weights.
+    hosts: set[nn.Module] = field(default_factory=set)
+    refusal: str | None = None  # why this layer cannot be swapped, and the cure
+    doubt: str | None = None  # why something that looks like a layer is not taken for one
+    harmless: bool = False  # nobody would expect it to be swapped
+
+    @property
+    def after(self) -> list[Step]:
+        return self.flow.after(self._keys)
+
+    @property
+    def before(self) -> list[Step]:
+        return self.flow.before(self._keys)
+
+    @property
+    def _keys(self) -> list[object]:
+        if self.site:
+            return [*self.site.nodes, *((self.site.host, name) for name in self.site.call.origins or [""])]
+        return [*self.lifted[2]] if self.lifted else [self.module]
+
+    def attribute(self, key: str) -> Any:
+        holder = self.site.call if self.site else self.module
+        if isinstance(holder, Call | CallSite) and key in holder.attributes:
+            return holder.attributes[key]
+        if key == "dtype" and isinstance(self.module, nn.Module):
+            for tensor in (*self.module.parameters(), *self.module.buffers()):
+                return tensor.dtype
+        if key in getattr(self.module, "parametrizations", ()):
+            return True  # computing it could advance a spectral norm
+        return getattr(self.module, key)

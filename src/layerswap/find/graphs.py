@@ -1,0 +1,128 @@
+"""The layers of a `GraphModule` that are nodes and not modules: all of them, after `torch.export`."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from layerswap.find.watch import Call
+from layerswap.layers import settings_of
+from layerswap.layers.calls import STOCK_FUNCTIONS, Lineage, anchor, aten, name_arguments
+
+LSTM_OPS = (aten.lstm.input, aten.lstm.data, aten.lstm_cell.default)
+
+
+def graph_calls(host: fx.GraphModule) -> Iterator[Call]:
+    """Each node that calls a norm or a depthwise convolution."""
+    nodes = [
+        node for node in host.graph.nodes if node.op == "call_function" and node.target in STOCK_FUNCTIONS
+    ]
+    if not nodes:
+        return
+    values, lineage = _weights(host)
+
+    def origins(node: Any) -> tuple[str, ...]:
+        return tuple(map(str, lineage.origins.get(values.get(node), ())))
+
+    for node in nodes:
+        kind, named = name_arguments(node.target, node.args, node.kwargs)
+        arguments = fx.node.map_arg(named, lambda source: values.get(source, _noted(source)))
+        call = Call(
+            kind,
+            node.target.__name__.partition(".")[0],
+            dict(arguments),
+            origins(anchor(named)),
+            on_weights=bool(origins(named["input"])),
+            node=node,
+        )
+        if call.is_layer:
+            yield call
+
+
+def _noted(node: fx.Node) -> Any:
+    """What export recorded of a node's value, or the node."""
+    value = node.meta.get("val")
+    if isinstance(value, torch.Tensor):
+        return torch.empty(
+            [n if isinstance(n, int) else 0 for n in value.shape], dtype=value.dtype, device="meta"
+        )
+    return node
+
+
+def _weights(host: fx.GraphModule) -> tuple[dict[fx.Node, Any], Lineage]:
+    """The value, on the meta device, of each node that does not depend on the input."""
+    values: dict[fx.Node, Any] = {}
+    lineage = Lineage()
+    for node in host.graph.nodes:
+        if node.op == "get_attr":
+            value = operator.attrgetter(node.target)(host)
+            if isinstance(value, torch.Tensor):
+                values[node] = torch.empty(value.shape, dtype=value.dtype, device="meta")
+                lineage.add(values[node], node.target)
+        elif node.op.startswith("call_") and node.all_input_nodes and node.op != "call_module":
+            with suppress(Exception):  # it reads the input, or needs real values
+                args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+                function = getattr(type(args[0]), node.target) if node.op == "call_method" else node.target
+                values[node] = function(*args, **kwargs)
+                lineage.follow(function, args, kwargs, values[node])
+    return values, lineage
+
+
+def is_container(host: nn.Module, path: str) -> bool:
+    """Whether `path` names one of the bare modules in which a graph keeps the tensors of a former layer."""
+    return bool(path) and type(host.get_submodule(path)) is nn.Module
+
+
+def lifted_lstm(host: fx.GraphModule, node: fx.Node) -> tuple[str, nn.Module] | None:
+    """The stock layer that an LSTM node was exported from, on the graph's own parameters, and its path."""
+    is_cell = node.target is aten.lstm_cell.default
+    args: Any = node.args
+    if node.target is aten.lstm.data:
+        return None
+    weights = [weight for weight in (args[2:] if is_cell else args[2]) if weight is not None]
+    paths = {weight.target.rpartition(".")[0] if weight.op == "get_attr" else "" for weight in weights}
+    if len(paths) != 1 or not is_container(host, path := paths.pop()):
+        return None
+    own: Any = host.get_submodule(path)._parameters
+    names = [weight.target.rpartition(".")[2] for weight in weights]
+    if sorted(names) != sorted(own):
+        return None
+    (width, inputs), fed_back = own[names[0]].shape, own[names[1]].shape[1]
+    layer: nn.Module
+    if is_cell:
+        layer = nn.LSTMCell(inputs, width // 4, bias=len(names) == 4, device="meta")
+    else:
+        bias, depth, dropout, training, bidirectional, batch_first = args[3:]
+        projection = 0 if fed_back == width // 4 else fed_back
+        layer = nn.LSTM(
+            inputs, width // 4, depth, bias, batch_first, dropout, bidirectional, projection, "meta"
+        )
+        layer.train(training)
+    if names != list(layer._parameters):
+        return None
+    for name in names:
+        setattr(layer, name, own[name])
+    return path, layer
+
+
+def is_training(host: fx.GraphModule) -> bool:
+    """An exported graph says it is training whatever it was exported as, so ask its nodes."""
+    if not any("val" in node.meta for node in host.graph.nodes):
+        return host.training
+    modes = []
+    for node in host.graph.find_nodes(op="call_function", target=aten.dropout.default):
+        modes.append(node.args[2])
+    for node in host.graph.nodes:
+        if node.op == "call_function" and node.target in STOCK_FUNCTIONS:
+            _, arguments = name_arguments(node.target, node.args, node.kwargs)
+            modes.append(arguments.get("training") and arguments.get("running_mean") is not None)
+        elif node.target is aten.lstm.input:
+            modes.append(node.args[6])
+        elif node.op == "call_module" and settings_of(layer := host.get_submodule(node.target)):
+            modes.append(layer.training)
+    return any(modes)

@@ -1,0 +1,129 @@
+"""Record the calls of stock functions that a `forward` makes, in a trace or in a trial run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import fx, nn
+from torch.overrides import TorchFunctionMode
+
+from layerswap.formula import Kind
+from layerswap.layers.calls import STOCK_FUNCTIONS, Lineage, anchor, name_arguments
+
+
+@dataclass
+class Call:
+    """One call of `F.batch_norm` or of a depthwise convolution."""
+
+    kind: Kind
+    function: str
+    arguments: dict[str, Any]  # with tensors on the meta device, and a node for what a trace cannot know
+    # The attributes that its weight is computed from. None: it is computed from the input.
+    origins: tuple[str, ...] | None
+    on_weights: bool = False  # its input is itself a weight, as in weight standardisation
+    node: fx.Node | None = None
+    attributes: dict[str, Any] = field(init=False)
+
+    def __post_init__(self) -> None:
+        describe = _norm_attributes if self.kind == "batch_norm" else _conv_attributes
+        self.attributes = {k: v for k, v in describe(self.arguments).items() if _is_known(v)}
+
+    @property
+    def is_layer(self) -> bool:
+        """False for a convolution that is known not to be depthwise."""
+        if self.kind == "batch_norm":
+            return True
+        weight, groups = self.arguments["weight"], self.arguments["groups"]
+        if self.arguments.get("transposed") or (_is_known(groups) and groups == 1):
+            return False
+        return not isinstance(weight, torch.Tensor) or weight.shape[1] == 1
+
+
+def _is_known(value: object) -> bool:
+    if isinstance(value, list | tuple):
+        return all(map(_is_known, value))
+    return isinstance(value, bool | int | float | str | torch.dtype)
+
+
+def _norm_attributes(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    x, own = arguments["input"], anchor(arguments)
+    found = {
+        "eps": arguments["eps"],
+        "momentum": arguments["momentum"],
+        "affine": arguments["weight"] is not None,
+        "bias": arguments["bias"] is not None,
+        "track_running_stats": arguments.get("running_mean") is not None,
+    }
+    if isinstance(own, torch.Tensor):
+        found |= {"num_features": own.numel(), "dtype": own.dtype}
+    elif isinstance(x, torch.Tensor):
+        found |= {"num_features": x.shape[1], "dtype": x.dtype}
+    return found
+
+
+def _conv_attributes(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    weight, groups = arguments["weight"], arguments["groups"]
+    found = {"groups": groups, "in_channels": groups, "bias": arguments["bias"] is not None}
+    if isinstance(weight, torch.Tensor):
+        found |= {"out_channels": len(weight), "kernel_size": tuple(weight.shape[2:]), "dtype": weight.dtype}
+        for name in ("stride", "padding", "dilation"):
+            value = arguments[name]
+            if isinstance(value, int):
+                value = (value,) * (weight.dim() - 2)
+            found[name] = tuple(value) if isinstance(value, list) else value
+    return found
+
+
+def named_tensors(model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+    """Parameters, buffers and tensors in plain attributes, under every name they have."""
+    for prefix, module in model.named_modules(remove_duplicate=False):
+        for table in (module._parameters, module._buffers, vars(module)):
+            for name, value in table.items():
+                if isinstance(value, torch.Tensor):
+                    yield join(prefix, name), value
+
+
+def join(*names: str) -> str:
+    return ".".join(filter(None, names))
+
+
+class Watch(TorchFunctionMode):
+    """Appends to `calls`, which the user of this class may point elsewhere as the forward goes on."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.calls: list[Call] = []
+        self.lineage = Lineage()
+        for name, tensor in named_tensors(model):
+            self.lineage.add(tensor, name)
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        if func in STOCK_FUNCTIONS:
+            kind, arguments = name_arguments(func, args, kwargs)
+            own = anchor(arguments)
+            origins = () if own is None else self.lineage.origins.get(own) or None
+            call = Call(
+                kind,
+                func.__name__,
+                {name: _outline(value) for name, value in arguments.items()},
+                None if origins is None else tuple(map(str, origins)),
+                on_weights=bool(self.lineage.origins.get(arguments["input"])),
+                node=result.node if isinstance(result, fx.Proxy) else None,
+            )
+            if call.is_layer:
+                self.calls.append(call)
+        self.lineage.follow(func, args, kwargs, result)
+        return result
+
+
+def _outline(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return torch.empty(value.shape, dtype=value.dtype, device="meta")
+    return value.node if isinstance(value, fx.Proxy) else value

@@ -1,0 +1,185 @@
+"""What a module's code can reach, read from its bytecode without running it.
+
+This errs toward finding too much. It tells which few modules need a trace, and which methods need watching.
+"""
+
+from __future__ import annotations
+
+import dis
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
+from inspect import getattr_static
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+import torch
+from torch import nn
+
+from layerswap.formula import Kind
+
+_NAMES: dict[str, Kind] = {
+    **dict.fromkeys(("conv1d", "conv2d", "conv3d", "convolution"), "depthwise_conv"),
+    **dict.fromkeys(("lstm", "lstm_cell"), "lstm"),
+    "batch_norm": "batch_norm",
+}
+_LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "layerswap"}
+_DEPTH = 8
+
+
+@dataclass
+class Reach:
+    kinds: set[Kind] = field(default_factory=set)  # of the stock functions that are called
+    attributes: set[tuple[str, ...]] = field(default_factory=set)  # ("a", "b") for self.a.b
+    names: set[str] = field(default_factory=set)  # attributes read from anything else, and "super"
+    defined: bool = False  # whether there is any code but torch's own
+    callees: list[FunctionType] = field(default_factory=list)
+
+
+def users_class(module: nn.Module) -> Any:
+    """The class that `module` had before any swap."""
+    parts = getattr(type(module), "_layerswap_parts", None)
+    while parts and hasattr(parts[0], "_layerswap_parts"):
+        parts = parts[0]._layerswap_parts
+    return parts[0] if parts else type(module)
+
+
+def reach_of(module: nn.Module) -> Reach:
+    """What `forward` reaches, through the class's methods and through functions that `module` holds."""
+    cls = users_class(module)
+    reach = method_reach(cls, "forward", "_conv_forward")
+    held = [vars(module)[path[0]] for path in reach.attributes if callable(vars(module).get(path[0]))]
+    if not held:
+        return reach
+    extra = Reach()
+    for value in held:
+        _note(value, extra)
+    kinds = reach.kinds | extra.kinds | _gather(cls, extra.callees).kinds
+    return Reach(kinds, reach.attributes, reach.names, defined=True)
+
+
+@lru_cache(maxsize=4096)
+def method_reach(cls: type, *names: str) -> Reach:
+    return _gather(cls, [function for name in names for function in _definitions(cls, name)])
+
+
+@lru_cache(maxsize=4096)
+def methods(cls: type) -> list[str]:
+    """The plain methods that `cls` adds to torch's own."""
+    bases = [base for base in cls.__mro__ if not (_is_stock(base) or _is_ours(base))]
+    names = {name for base in bases for name in vars(base) if not name.startswith("__")}
+    return sorted(name for name in names if isinstance(getattr_static(cls, name), FunctionType))
+
+
+def methods_that_call(cls: type) -> list[str]:
+    return [name for name in methods(cls) if method_reach(cls, name).kinds]
+
+
+def _gather(cls: type, functions: list[FunctionType]) -> Reach:
+    total, seen = Reach(defined=bool(functions)), set(functions)
+    for _ in range(_DEPTH):
+        found: list[FunctionType] = []
+        for reach in map(_read, functions):
+            total.kinds |= reach.kinds
+            total.attributes |= reach.attributes
+            total.names |= reach.names
+            methods = {path[0] for path in reach.attributes} | (
+                reach.names if "super" in reach.names else set()
+            )
+            found += [*reach.callees, *(f for method in methods for f in _definitions(cls, method))]
+        functions = list(set(found) - seen)
+        seen.update(functions)
+    return total
+
+
+def _definitions(cls: type, name: str) -> list[FunctionType]:
+    """The method, and those that it overrides for as long as each calls `super`."""
+    found = []
+    for base in cls.__mro__:
+        value = vars(base).get(name)
+        value = value.fget if isinstance(value, property) else getattr(value, "__func__", value)
+        if isinstance(value, FunctionType) and not _is_ours(base):
+            if _is_stock(base):
+                break
+            found.append(value)
+            if "super" not in _read(value).names and not hasattr(value, "__wrapped__"):
+                break
+    return found
+
+
+def _is_ours(cls: type) -> bool:
+    return "_layerswap_parts" in vars(cls) or cls.__module__.startswith("layerswap.layers.")
+
+
+def _is_stock(cls: type) -> bool:
+    return cls.__module__.startswith("torch.nn.modules.")
+
+
+@lru_cache(maxsize=16384)
+def _read(function: FunctionType) -> Reach:
+    reach = Reach()
+    scope = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # an empty cell
+            scope[name] = cell.cell_contents
+    for value in (*scope.values(), *(function.__defaults__ or ()), getattr(function, "__wrapped__", None)):
+        _note(value, reach)
+    for root, *path in _chains(function.__code__):
+        if root == "self":
+            reach.attributes.update([tuple(path)] if path else [])
+            continue
+        reach.names.update(["super"] if root == "super" else [], path)
+        value = scope.get(root, function.__globals__.get(root))
+        if value is None and root in ("F", "torch", "nn", "functional") and path:  # imported in the function
+            value = getattr(nn.functional, path.pop(), None)
+        for name in path:
+            if isinstance(value, ModuleType | type):
+                value = _peek(value, name)
+        _note(value, reach)
+    return reach
+
+
+def _peek(owner: ModuleType | type, name: str) -> object:
+    if owner is getattr(torch, "_VF", None):
+        return getattr(torch, name, None)
+    # Not getattr: a lazy package would import whatever is asked of it.
+    return next((vars(o)[name] for o in getattr(owner, "__mro__", [owner]) if name in vars(o)), None)
+
+
+def _note(value: object, reach: Reach) -> None:
+    value = value.func if isinstance(value, partial) else value
+    if isinstance(value, FunctionType | type(torch.conv2d)):
+        package = (value.__module__ or "torch").partition(".")[0]
+        if package == "torch" and value.__name__ in _NAMES:
+            reach.kinds.add(_NAMES[value.__name__])
+        elif isinstance(value, FunctionType) and (package not in _LIBRARIES or _is_stock_forward(value)):
+            reach.callees.append(value)
+
+
+def _is_stock_forward(function: FunctionType) -> bool:
+    """Called as `nn.BatchNorm2d.forward(self, x)`, these go around the swapped class."""
+    stock = (nn.BatchNorm2d, nn.SyncBatchNorm, nn.LSTM, nn.LSTMCell)
+    return any(function is cls.forward for cls in stock)
+
+
+def _chains(code: CodeType) -> Iterator[list[str]]:
+    """Each dotted name in the code, as its parts. One that starts from an expression starts with ''."""
+    chain = [""]
+    for instruction in dis.get_instructions(code):
+        op, value = instruction.opname, instruction.argval
+        if op in ("LOAD_ATTR", "LOAD_METHOD"):
+            chain.append(value)
+        elif op != "EXTENDED_ARG":
+            if chain != [""]:
+                yield chain
+            if op == "LOAD_SUPER_ATTR":
+                chain = ["", value]
+            elif "LOAD_FAST" in op or op in ("LOAD_GLOBAL", "LOAD_DEREF"):
+                chain = [value[-1] if isinstance(value, tuple) else value]
+            else:
+                chain = [""]
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _chains(constant)

@@ -1,0 +1,93 @@
+"""A functional call as a layer: the module that holds its formula, options and extra tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from layerswap.formula import Formula, Kind
+from layerswap.layers import functional
+from layerswap.layers.base import Settings, Swapped, settings_of
+from layerswap.layers.calls import STOCK_FUNCTIONS, name_arguments, tensors_in
+from layerswap.layers.extras import Exchange, Extra, add_extras, extras_for, remove_extras
+
+
+def spelling(function: Any) -> str:
+    """A name for one of the stock functions that can be pickled, as ATen's ops cannot."""
+    is_aten = "." in function.__name__
+    return str(function) if is_aten else f"{function.__module__}.{function.__name__}"
+
+
+FUNCTIONS = {spelling(function): function for function in STOCK_FUNCTIONS}
+
+
+# Saved graphs name this function: keep its name and arguments.
+def run_call(owner: nn.Module, kind: Kind, arguments: Mapping[str, Any]) -> Any:
+    """What a stock function would return for `arguments` if it did the maths of `owner`'s formula."""
+    for value in tensors_in([owner, *arguments.values()]):
+        if isinstance(value, fx.Proxy):
+            return value.tracer.create_proxy("call_function", run_call, (owner, kind, dict(arguments)), {})
+    settings = owner._layerswap
+    assert isinstance(settings, Settings)
+    if kind == "depthwise_conv":
+        names = ("input", "weight", "bias", "stride", "padding", "dilation")
+        return functional.depthwise_conv(settings, owner, *[arguments[name] for name in names])
+    statistics = arguments.get("running_mean"), arguments.get("running_var")
+    rest = [arguments[name] for name in ("weight", "bias", "training", "momentum", "eps")]
+    return functional.batch_norm(settings, owner, arguments["input"], *statistics, *rest)
+
+
+class CallSite(Swapped):
+    """Stands for the calls of a stock function that are made with one set of weights.
+
+    In a graph it is called in the function's place. Elsewhere its parent intercepts the calls and finds it
+    by `anchors`, the parent's attributes that the weights come from.
+    """
+
+    kind: Kind
+    attributes: dict[str, Any]  # what a rule can test, named as on the stock layer
+    anchors: tuple[str, ...]
+    function: str | None  # the spelling of the function whose node it took
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if self.function is None:  # a parent that runs all its children in turn
+            return args[0]
+        kind, arguments = name_arguments(FUNCTIONS[self.function], args, kwargs)
+        if "_native_batch_norm" not in self.function:
+            return run_call(self, kind, arguments)
+        if "functional" in self.function:  # it returns the statistics, and the graph stores them
+            arguments |= {name: arguments[name].clone() for name in ("running_mean", "running_var")}
+        y = run_call(self, kind, arguments)
+        return y, None, None, arguments.get("running_mean"), arguments.get("running_var")
+
+    @staticmethod
+    def _extras(layer: Any, formula: Formula) -> list[Extra]:
+        return site_extras(layer.attributes, formula)
+
+    def reset_parameters(self) -> None:
+        for extra in self._own_extras():
+            extra.fill(getattr(self, extra.name))
+
+    def extra_repr(self) -> str:
+        return self.kind + super().extra_repr()
+
+
+def site_extras(attributes: Mapping[str, Any], formula: Formula) -> list[Extra]:
+    return extras_for(formula, attributes.get("num_features") or attributes.get("out_channels", 0))
+
+
+def configure(site: CallSite, settings: Settings, like: Tensor) -> list[Exchange]:
+    """Give `site` a formula, as `convert` does a layer. Added tensors take the dtype and device of `like`."""
+    before = settings_of(site)
+    formula = settings.binding.formula
+    exchanged: list[Exchange] = []
+    if before is None or before.binding.formula is not formula:
+        exchanged = remove_extras(site, site._own_extras()) if before else []
+        site.register_buffer("_like", torch.empty(0, dtype=like.dtype, device=like.device))
+        exchanged += add_extras(site, site._extras(site, formula))
+        del site._like
+    vars(site)["_layerswap"] = settings
+    return exchanged

@@ -1,0 +1,138 @@
+"""Carrying out a plan. Everything was checked while planning, so nothing here fails halfway."""
+
+from __future__ import annotations
+
+import warnings
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import TypeVar
+
+import torch
+from torch import fx, nn
+
+from layerswap import layers
+from layerswap.errors import LayerSwapWarning, RuleError
+from layerswap.find import Candidate, Site
+from layerswap.layers.classes import add_mixin
+from layerswap.layers.extras import Exchange, template_of
+from layerswap.layers.intercept import Intercepting
+from layerswap.layers.site import CallSite, configure
+from layerswap.swap import factories, fold, nodes, optimizers, records
+from layerswap.swap.planning import Decision, decide
+from layerswap.swap.tables import require_model, shown
+from layerswap.text import printable
+
+Model = TypeVar("Model", bound=nn.Module)
+_NAMED = 3
+
+
+def swap_layers(
+    model: Model,
+    rules: object,
+    *,
+    optimizer: torch.optim.Optimizer | None = None,
+    example_inputs: object = None,
+    backend: str = "auto",
+    strict: bool = False,
+) -> Model:
+    """Give the layers that `rules` match their formulas, in place, and return `model`.
+
+    Either all of them are swapped, or an error leaves the model as it was. Parameters that a formula adds or
+    resizes reach `optimizer`. `example_inputs` show what the code alone does not: functional calls in a
+    `forward` that will not trace, and the shapes that a module factory needs.
+    """
+    require_model(model, "swap_layers")
+    optimizers.require(optimizer)
+    decisions = decide(model, rules, example_inputs, backend, strict)
+    _raise_unless_sound(decisions)
+    # Before any change, since warnings may be errors.
+    for line in _grouped(
+        (d, f"{'' if d.settings else 'not swapped: '}{d.warning}") for d in decisions if d.warning
+    ):
+        warnings.warn(line, LayerSwapWarning, stacklevel=2)
+
+    exchanged: list[Exchange] = []
+    graphs: set[fx.GraphModule] = set()
+    for decision in decisions:
+        if decision.replacement:
+            exchanged += factories.install(model, decision.found, decision.replacement)
+        elif decision.settings:
+            exchanged += _swap(model, decision, decision.settings, graphs)
+    for graph in graphs:
+        graph.recompile()
+    optimizers.exchange(optimizer, model, exchanged)
+    return model
+
+
+def _raise_unless_sound(decisions: list[Decision]) -> None:
+    if refused := [(d, str(d.reason)) for d in decisions if d.action == "refuse"]:
+        match = "{name: " + repr(refused[0][0].found.name) + "}"
+        cure = f"To leave a layer alone, put a rule for it first, as in `match: {match}` with `use: keep`."
+        raise RuleError(
+            "\n".join(["The rules match layers that cannot be swapped:", *_grouped(refused), cure])
+        )
+    if not any(d.action in ("swap", "replace") for d in decisions):
+        lines = _grouped((d, str(d.row.reason)) for d in decisions)
+        why = lines or ["The model has no BatchNorm, LSTM or depthwise convolution."]
+        raise RuleError("\n".join(["The rules swap nothing in this model.", *why]))
+
+
+def _grouped(reasons: Iterable[tuple[Decision, str]]) -> list[str]:
+    """One line for each reason, with the first few layers that it holds for."""
+    names = defaultdict(list)
+    for decision, reason in reasons:
+        names[reason].append(shown(decision.found.name))
+    lines = []
+    for reason, some in names.items():
+        more = f" and {len(some) - _NAMED} more" if len(some) > _NAMED else ""
+        lines.append(printable(f"{', '.join(some[:_NAMED])}{more}: {reason}"))
+    return lines
+
+
+def _swap(
+    model: nn.Module, decision: Decision, settings: layers.Settings, graphs: set[fx.GraphModule]
+) -> list[Exchange]:
+    found = decision.found
+    layer = found.module
+    graphs.update(fold.unfold(model, layer))
+    if found.site:
+        layer = _open_site(found.site, graphs)
+    elif found.lifted:
+        nodes.call_lstm(*found.lifted, layer)
+        graphs.add(found.lifted[0])
+    if decision.folding:
+        layer = fold.apply(decision.folding, layer)
+        graphs.add(decision.folding.graph)
+    if isinstance(layer, CallSite):
+        exchanged = configure(layer, settings, _like(model, found))
+    else:
+        exchanged = layers.convert(layer, settings)
+    for host in found.hosts:
+        add_mixin(host, Intercepting)
+    records.note(model, found.name, layer, decision.warning)
+    return exchanged
+
+
+def _open_site(site: Site, graphs: set[fx.GraphModule]) -> CallSite:
+    if isinstance(site.host, fx.GraphModule):
+        layer = nodes.call_site(site.host, site.path, site.nodes)
+        graphs.add(site.host)
+    else:
+        layer = CallSite().train(site.host.training)
+        layer.function = None
+        site.host.add_module(site.path, layer)
+        add_mixin(site.host, Intercepting)
+    layer.kind, layer.attributes, layer.anchors = (
+        site.call.kind,
+        site.call.attributes,
+        site.call.origins or (),
+    )
+    return layer
+
+
+def _like(model: nn.Module, found: Candidate) -> torch.Tensor:
+    """The nearest floating-point tensor to a call site."""
+    path = found.name
+    while not (like := template_of(model.get_submodule(path))).numel() and path:
+        path = path.rpartition(".")[0]
+    return like

@@ -1,0 +1,186 @@
+"""Folding the activation that follows a layer into its formula, where the graph is ours to rewrite."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import fx, nn
+
+from layerswap.errors import RuleError
+from layerswap.find import Candidate
+from layerswap.find.flow import function_name
+from layerswap.formula import Formula
+from layerswap.layers.calls import aten
+from layerswap.layers.site import CallSite
+from layerswap.swap import nodes
+
+# Each activation's name in torch.nn.functional, its module, and its arguments in order.
+_ACTIVATIONS: dict[str, tuple[type[nn.Module], tuple[str, ...]]] = {
+    "relu6": (nn.ReLU6, ()),
+    "relu": (nn.ReLU, ()),
+    "leaky_relu": (nn.LeakyReLU, ("negative_slope",)),
+    "hardtanh": (nn.Hardtanh, ("min_val", "max_val")),
+    "elu": (nn.ELU, ("alpha",)),
+    "gelu": (nn.GELU, ("approximate",)),
+    "silu": (nn.SiLU, ()),
+    "mish": (nn.Mish, ()),
+    "hardswish": (nn.Hardswish, ()),
+    "hardsigmoid": (nn.Hardsigmoid, ()),
+    "sigmoid": (nn.Sigmoid, ()),
+    "tanh": (nn.Tanh, ()),
+}
+Activation = tuple[str, tuple[tuple[str, Any], ...]]  # its name and its keyword arguments
+
+
+class Folded(nn.Module):
+    """Stands where an activation was, and remembers it for `restore`."""
+
+    def __init__(self, op: str, target: str, module: nn.Module | None) -> None:
+        super().__init__()
+        self.was = (op, target, module)
+
+    def forward(self, x: Any, *args: Any, **kwargs: Any) -> Any:
+        return x
+
+
+@dataclass
+class Folding:
+    graph: fx.GraphModule
+    path: str  # of the layer, in the graph
+    formula: Formula
+
+
+def prepare(model: nn.Module, found: Candidate, formula: Formula) -> tuple[Folding | None, str]:
+    """How to fold the activation after a layer, if that is safe, and a line for the plan."""
+    if found.site:
+        calls: list[Any] = [(found.site.host, node) for node in found.site.nodes]
+    else:
+        calls = list(nodes.callers(model, found.module))
+    if not calls:
+        raise RuleError(
+            "fold: needs a graph to rewrite; pass torch.fx.symbolic_trace(model), or an exported model"
+        )
+    graph, node = calls[0]
+    if len(calls) > 1 or found.hosts or (found.aliases and not found.site):
+        return None, "not folded: the layer is used more than once"
+    if not found.site and not type(found.module).forward.__module__.startswith(("torch.nn.", "layerswap.")):
+        return None, "not folded: the layer has a forward of its own"
+    follower = _follower(node)
+    if follower is None:
+        return None, "not folded: more than one node reads its result"
+    module = graph.get_submodule(follower.target) if follower.op == "call_module" else None
+    activation = _activation(follower, module)
+    if activation is None:
+        return None, "not folded: no activation follows"
+    if _is_hooked(found.module) or _is_hooked(module):
+        return None, "not folded: a hook reads the value between"
+    path = found.site.path if found.site else node.target
+    return Folding(graph, path, _composed(formula, activation)), f"with the {activation[0]} that follows"
+
+
+def _follower(node: fx.Node) -> Any:
+    """The one node that reads a layer's result."""
+    users = list(node.users)
+    if "native_batch_norm" in node.name:  # the result is the first of several
+        return next((_follower(user) for user in users if user.args[1] == 0), None)
+    return users[0] if len(users) == 1 else None
+
+
+def _activation(node: fx.Node, module: nn.Module | None) -> Activation | None:
+    op, target = node.op, node.target
+    if isinstance(module, Folded):
+        op, target, module = module.was
+    if module is not None:
+        for name, (cls, keys) in _ACTIVATIONS.items():
+            if type(module) is cls:
+                return name, tuple((key, getattr(module, key)) for key in keys)
+        return None
+    if not op.startswith("call_") or len(node.all_input_nodes) != 1 or not node.args:
+        return None
+    if node.op == "call_function" and _functions().get(_spelling(target)) is not target:
+        return None  # the user's own function, whatever its name
+    name = function_name(node) if node.op == op else str(target).rpartition(":")[2].strip("_")
+    if name not in _ACTIVATIONS:
+        return None
+    keys = _ACTIVATIONS[name][1]
+    rest = [value for value in node.args[1 + len(keys) :] if not isinstance(value, bool)]  # but `inplace`
+    given = dict(zip(keys, node.args[1:], strict=False)) | dict(node.kwargs)
+    given.pop("inplace", None)
+    return None if rest or given.keys() - set(keys) else (name, tuple(given.items()))
+
+
+@functools.cache
+def _functions() -> dict[str, Any]:
+    """Every function that is one of the activations, by a name that can be pickled."""
+    names = [name + suffix for name in _ACTIVATIONS for suffix in ("", "_")]
+    found = [getattr(home, name) for home in (torch, F) for name in names if hasattr(home, name)]
+    found += [getattr(aten, name).default for name in names if hasattr(aten, name)]
+    return {_spelling(function): function for function in found}
+
+
+def _spelling(function: Any) -> str:
+    return f"{function.__module__}:{function.__name__.partition('.')[0]}"
+
+
+def _is_hooked(module: Any) -> bool:
+    tables = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+    return any(getattr(module, table, None) for table in tables)
+
+
+@functools.lru_cache(maxsize=256)
+def _composed(formula: Formula, activation: Activation) -> Formula:
+    name, arguments = activation
+
+    @functools.wraps(formula.fn)
+    def composed(x: Any, layer: Any, **options: Any) -> Any:
+        return getattr(F, name)(formula(x, layer, **options), **dict(arguments))
+
+    return replace(formula, fn=composed, name=f"{formula.name}+{name}")
+
+
+def apply(folding: Folding, layer: nn.Module) -> nn.Module:
+    """Take the activation out of the graph. Returns the layer that is to get the composed formula."""
+    graph = folding.graph
+    if not isinstance(layer, CallSite):
+        # A traced graph shares its layers with the model, whose forward still applies the activation.
+        layer = copy.copy(layer)
+        vars(layer).update({k: copy.copy(v) for k, v in vars(layer).items() if isinstance(v, dict | set)})
+        graph.set_submodule(folding.path, layer)
+    node = _follower(next(node for _, node in nodes.callers(graph, layer)))
+    module = graph.get_submodule(node.target) if node.op == "call_module" else None
+    target = _spelling(node.target) if node.op == "call_function" else node.target
+    name = f"folded_{node.name}"
+    while hasattr(graph, name):
+        name += "_"
+    graph.add_module(name, Folded(node.op, target, module))
+    nodes.retarget(node, "call_module", name)
+    return layer
+
+
+def unfold(model: nn.Module, layer: nn.Module) -> list[fx.GraphModule]:
+    """Put back the activation that was folded into `layer`, if any. Returns the graphs to recompile."""
+    changed = []
+    for graph, call in list(nodes.callers(model, layer)) if is_folded(layer) else ():
+        node = _follower(call)
+        if (
+            node
+            and node.op == "call_module"
+            and isinstance(folded := graph.get_submodule(node.target), Folded)
+        ):
+            op, target, module = folded.was
+            delattr(graph, node.target)
+            if module is not None:  # a copy of the graph drops the modules that it does not call
+                graph.add_submodule(target, module)
+            nodes.retarget(node, op, _functions()[target] if op == "call_function" else target)
+            changed.append(graph)
+    return changed
+
+
+def is_folded(layer: Any) -> bool:
+    settings = getattr(layer, "_layerswap", None)
+    return settings is not None and "+" in settings.binding.formula.name

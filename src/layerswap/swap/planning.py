@@ -1,0 +1,208 @@
+"""Deciding what a swap would do, and checking all of it, before anything changes."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch
+from torch import nn
+
+from layerswap import layers, ops
+from layerswap.errors import RuleError
+from layerswap.find import Candidate, Trial, find, run_trial
+from layerswap.formula import Formula
+from layerswap.layers.extras import check_extras
+from layerswap.layers.reach import reach_of
+from layerswap.layers.site import CallSite, site_extras
+from layerswap.rules import KEEP, Rule, load_rules, nearest_misses
+from layerswap.swap import factories, fold
+from layerswap.swap.tables import Rows, require_model, shown
+from layerswap.text import table
+
+Action = Literal["swap", "replace", "keep", "skip", "refuse"]
+
+
+@dataclass(frozen=True)
+class PlanRow:
+    """One layer or functional call site.
+
+    `action` is "swap" for a formula, "replace" for another module, "keep" where the rules leave it alone,
+    "skip" for what only looks like a layer, and "refuse" for a layer that makes `swap_layers` raise.
+    """
+
+    name: str
+    kind: str
+    type: str
+    action: Action
+    formula: str | None
+    reason: str | None
+
+
+class Plan(Rows[PlanRow]):
+    @property
+    def ok(self) -> bool:
+        """Whether `swap_layers` would go through."""
+        actions = {row.action for row in self}
+        return "refuse" not in actions and bool(actions & {"swap", "replace"})
+
+    def __str__(self) -> str:
+        if not self.rows:
+            return "The model has no BatchNorm, LSTM or depthwise convolution."
+        cells = [(shown(r.name), r.kind, r.type, r.action, r.formula or "-", r.reason or "") for r in self]
+        totals = ", ".join(f"{n} to {action}" for action, n in Counter(row.action for row in self).items())
+        return f"{table(('layer', 'kind', 'type', 'action', 'formula', 'reason'), cells)}\n\n{totals}"
+
+
+@dataclass
+class Decision:
+    """A row of the plan, with what it takes to carry it out."""
+
+    found: Candidate
+    action: Action
+    rule: Rule | None = None
+    reason: str | None = None
+    warning: str | None = None
+    settings: layers.Settings | None = None
+    folding: fold.Folding | None = None
+    replacement: factories.Replacement | None = field(default=None, repr=False)
+
+    @property
+    def row(self) -> PlanRow:
+        formula = None
+        if self.settings:
+            formula = self.settings.binding.formula.name
+        elif self.replacement:
+            formula = self.replacement.name
+        reason = "; ".join(filter(None, dict.fromkeys((self.reason, self.warning)))) or None
+        found = self.found
+        return PlanRow(found.name, found.kind or "module", found.label, self.action, formula, reason)
+
+
+def plan(model: nn.Module, rules: object, *, example_inputs: object = None) -> Plan:
+    """What `swap_layers` would swap, what not, and why. Changes nothing.
+
+    A bad rule raises, as it does there. A layer that cannot be swapped is a row with the reason.
+    """
+    require_model(model, "plan")
+    # Factories draw their first weights, and a plan must not move the generator.
+    with torch.random.fork_rng(devices=[]):
+        return Plan(decision.row for decision in decide(model, rules, example_inputs))
+
+
+def decide(
+    model: nn.Module, rules: object, example_inputs: object, backend: str = "auto", strict: bool = False
+) -> list[Decision]:
+    loaded = load_rules(rules)
+    trial = None if example_inputs is None else run_trial(model, example_inputs)
+    candidates = [found for found in find(model, trial) if not found.claimed]
+    decisions: list[Decision] = []
+    matched: set[int] = set()
+    replaced: set[nn.Module] = set()
+    for found in candidates:
+        index = next((i for i, rule in enumerate(loaded) if rule.match.miss(found) is None), None)
+        if index is not None:
+            matched.add(index)
+        if (found.site.host if found.site else found.module) in replaced:
+            if found.kind:
+                decisions.append(Decision(found, "keep", reason="a module around it is replaced"))
+        elif index is not None:
+            decisions.append(_decide(model, found, loaded[index], trial, backend, strict))
+            if decisions[-1].replacement:
+                replaced.update(found.module.modules())
+        elif found.kind:
+            action: Action = "skip" if found.doubt else "keep"
+            decisions.append(Decision(found, action, reason=found.doubt or _no_rule(found, loaded)))
+    unmatched = [rule for i, rule in enumerate(loaded) if i not in matched and not rule.optional]
+    if unmatched:
+        raise RuleError("\n\n".join(nearest_misses(rule, candidates) for rule in unmatched))
+    return [decision for decision in decisions if decision.found.kind or decision.action != "keep"]
+
+
+def _no_rule(found: Candidate, rules: Sequence[Rule]) -> str:
+    misses = (rule.match.miss(found) for rule in rules if rule.match.kind == found.kind)
+    return "no rule matches" + next((f": {miss}" for miss in misses), "")
+
+
+def _decide(
+    model: nn.Module, found: Candidate, rule: Rule, trial: Trial | None, backend: str, strict: bool
+) -> Decision:
+    if rule.use is KEEP:
+        return Decision(found, "keep", rule, "the rule says so")
+    try:
+        if not isinstance(rule.use, Formula):
+            replacement = factories.build(model, found, rule, trial, backend, strict)
+            if replacement is None:
+                reason = "it is not called on example_inputs, so its shapes are unknown"
+                return Decision(found, "skip", rule, warning=reason)
+            return Decision(found, "replace", rule, replacement.note, replacement=replacement)
+        if found.doubt:
+            return Decision(found, "skip", rule, found.doubt, None if found.harmless else found.doubt)
+        if found.refusal:
+            raise RuleError(found.refusal)
+        decision = Decision(found, "swap", rule, _route(found), _padding_warning(model, found, rule.use))
+        formula = rule.use
+        if rule.fold:
+            decision.folding, decision.reason = fold.prepare(model, found, formula)
+            formula = decision.folding.formula if decision.folding else formula
+        binding = ops.Binding(formula, rule.options, backend=backend, strict=strict)
+        decision.settings = layers.Settings(binding, rule.restart_states, rule.sync)
+        _check(found, decision.settings)
+    except RuleError as error:
+        return Decision(found, "refuse", rule, str(error))
+    return decision
+
+
+def _route(found: Candidate) -> str | None:
+    parents = sorted({type(host).__name__ for host in found.hosts if host is not found.module})
+    return f"also where {' and '.join(parents)} passes its weights to a stock function" if parents else None
+
+
+def _padding_warning(model: nn.Module, found: Candidate, formula: Formula) -> str | None:
+    if formula.pad_value == 0 and formula.padding is None:
+        return None
+    parent = model.get_submodule(found.name.rpartition(".")[0])
+    code = [found.site.host] if found.site else [found.module, parent, *found.hosts]
+    try:
+        padding = found.attribute("padding")
+    except AttributeError:
+        padding = ()
+    if (padding != "valid" and any(padding)) or not any("pad" in reach_of(module).names for module in code):
+        return None
+    effect = (
+        "causal padding comes on top of"
+        if formula.padding
+        else f"pad_value={formula.pad_value} does not fill"
+    )
+    return f"its input is padded before the convolution, and {effect} that padding"
+
+
+def _check(found: Candidate, settings: layers.Settings) -> None:
+    if not (found.site or isinstance(found.module, CallSite)):
+        layers.check(found.module, settings)
+        return
+    attributes = found.site.call.attributes if found.site else found.module.attributes
+    formula = settings.binding.formula
+    extras = site_extras(attributes, formula)
+    if any(extra.shape[0] == 0 for extra in extras):
+        raise RuleError(
+            f"{formula.name} adds tensors, but the number of channels is unknown; give example_inputs"
+        )
+    if found.site:
+        holder = dict(found.site.host.named_modules()).get(found.site.path, nn.Module())
+        check_extras(holder, formula, extras, ())
+    else:
+        check_extras(found.module, formula, extras, found.module._own_extras())
+    present = {"bias": attributes["bias"]}
+    if formula.kind == "batch_norm":
+        present |= dict.fromkeys(("running_mean", "running_var"), attributes["track_running_stats"])
+        present["weight"] = attributes["affine"]
+    elif "kernel_size" not in attributes:
+        return  # the first call traces it
+    settings.binding.prepare(
+        dtype=attributes.get("dtype", torch.float32),
+        absent=frozenset(name for name, there in present.items() if not there),
+        kernel_size=attributes.get("kernel_size", ()),
+    )

@@ -1,0 +1,70 @@
+"""A record of each swap, kept outside the layer too, so that `report` can tell when the layer is lost.
+
+The layer, its parent and the swapped model hold the same plain dict, and copies and pickles keep that so.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+
+from layerswap import layers
+
+_OWN = "_layerswap_record"
+_BELOW = "_layerswap_records"
+
+Record = dict[str, Any]
+
+
+def note(model: nn.Module, name: str, layer: nn.Module, warning: str | None) -> None:
+    settings = layers.settings_of(layer)
+    assert settings is not None
+    formula = settings.binding.formula
+    forget(layer)
+    record = vars(layer)[_OWN] = {"kind": formula.kind, "formula": formula.name, "warning": warning}
+    if not name:
+        return
+    path, _, child = name.rpartition(".")
+    parent = model.get_submodule(path)
+    vars(model).setdefault(_BELOW, {})[name] = record
+    vars(parent).setdefault(_BELOW, {})[child] = record
+    siblings = list(parent._modules)
+    for sibling in siblings[siblings.index(child) + 1 :][:1]:
+        if formula.kind == "depthwise_conv" and isinstance(
+            parent._modules[sibling], nn.modules.batchnorm._BatchNorm
+        ):
+            record["norm"] = sibling
+
+
+def of(layer: nn.Module) -> Record:
+    return vars(layer).get(_OWN, {})  # type: ignore[no-any-return]
+
+
+def forget(layer: nn.Module) -> None:
+    """The layer is stock again, or gone, on purpose. Emptying the record tells all who hold it."""
+    vars(layer).pop(_OWN, {}).clear()
+
+
+def forget_below(module: nn.Module) -> None:
+    for record in vars(module).pop(_BELOW, {}).values():
+        record.clear()
+
+
+def lost(model: nn.Module) -> Iterator[tuple[str, Record]]:
+    """The name and record of each layer that was swapped, and is no longer in the model as such."""
+    seen = {id(of(module)) for module in model.modules() if layers.settings_of(module)}
+    for prefix, module in model.named_modules():
+        for name, record in vars(module).get(_BELOW, {}).items():
+            name = f"{prefix}.{name}" if prefix else name
+            if record and id(record) not in seen and not _is_swapped(model, name):
+                seen.add(id(record))
+                yield name, record
+
+
+def _is_swapped(model: nn.Module, name: str) -> bool:
+    try:
+        return layers.settings_of(model.get_submodule(name)) is not None
+    except AttributeError:
+        return False

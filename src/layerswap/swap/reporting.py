@@ -1,0 +1,77 @@
+"""What each swapped layer ran on, and how often."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from torch import nn
+
+from layerswap import layers
+from layerswap.swap import factories, records
+from layerswap.swap.tables import Rows, require_model, shown
+from layerswap.text import table
+
+
+@dataclass(frozen=True)
+class ReportRow:
+    """One swapped layer or functional call site.
+
+    `backend` is what ran last, and None if nothing has. `reason` says why the formula runs eagerly, or what
+    else is amiss. A layer that is `lost` was swapped, but something has since taken its place.
+    """
+
+    name: str
+    kind: str
+    formula: str
+    backend: str | None
+    calls: int
+    reason: str | None = None
+    lost: bool = False
+
+
+class Report(Rows[ReportRow]):
+    def __str__(self) -> str:
+        if not self.rows:
+            return "No layer is swapped."
+        header = ("layer", "kind", "formula", "back end", "calls", "note")
+        width = len(header) - (not any(row.reason for row in self))
+        cells = [(shown(r.name), r.kind, r.formula, _backend(r), r.calls, r.reason or "") for r in self]
+        return table(header[:width], [row[:width] for row in cells])
+
+
+def _backend(row: ReportRow) -> str:
+    if row.lost:
+        return "LOST"
+    return row.backend or ("-" if row.kind == "module" else "never ran")
+
+
+def report(model: nn.Module) -> Report:
+    """A row for each swapped layer and functional call site in `model`, and for each that has been lost."""
+    require_model(model, "report")
+    modules = dict(model.named_modules(remove_duplicate=False))
+    rows = []
+    for name, module in model.named_modules():
+        if settings := layers.settings_of(module):
+            binding, record = settings.binding, records.of(module)
+            notes = (binding.reason, record.get("warning"), _folded_norm(modules, name, record))
+            formula, reason = binding.formula, "; ".join(filter(None, notes)) or None
+            rows.append(
+                ReportRow(name, formula.kind, formula.name, binding.last_backend, binding.calls, reason)
+            )
+        elif (was := factories.replaced(module)) and not any(map(layers.settings_of, module.modules())):
+            reason = f"in the place of {type(was[0]).__name__}; its calls are not counted"
+            rows.append(ReportRow(name, "module", was[1], None, 0, reason))
+    for name, record in records.lost(model):
+        what = (
+            f"a stock {type(modules[name]).__name__} took its place" if name in modules else "it was removed"
+        )
+        reason = f"lost: {what}, so the formula no longer runs; convert or fold first, then swap"
+        rows.append(ReportRow(name, record["kind"], record["formula"], None, 0, reason, lost=True))
+    return Report(rows)
+
+
+def _folded_norm(modules: dict[str, nn.Module], name: str, record: records.Record) -> str | None:
+    parent = modules[name.rpartition(".")[0]]
+    if name and "norm" in record and isinstance(parent._modules.get(record["norm"]), nn.Identity):
+        return "the norm after it is gone; folding a norm into its weights is right only for a linear formula"
+    return None

@@ -1,0 +1,116 @@
+"""Back to stock: the layers, or a checkpoint that was saved from them."""
+
+from __future__ import annotations
+
+import copy
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import torch
+from torch import fx, nn
+
+from layerswap import layers
+from layerswap.errors import LayerSwapError
+from layerswap.layers.classes import remove_mixin
+from layerswap.layers.conversion import _check_replaceable, _extra_changes
+from layerswap.layers.extras import Exchange, remove_extras, template_of
+from layerswap.layers.intercept import Intercepting
+from layerswap.layers.site import FUNCTIONS, CallSite
+from layerswap.swap import factories, fold, nodes, optimizers, records
+from layerswap.swap.tables import require_model
+
+Model = TypeVar("Model", bound=nn.Module)
+_SITE_STATE = ("_layerswap", "kind", "attributes", "anchors", "function")
+
+
+def restore(model: Model, *, optimizer: torch.optim.Optimizer | None = None) -> Model:
+    """Make every layer stock again, in place, and return `model`.
+
+    Trained stock weights are kept and added tensors are removed, from `optimizer` too.
+    """
+    require_model(model, "restore")
+    optimizers.require(optimizer)
+    for module in model.modules():
+        if layers.settings_of(module) and not isinstance(module, CallSite):
+            _check_replaceable(module, None, _extra_changes(module, None)[0], adding=False)
+        stands_alone = isinstance(module, CallSite) or fold.is_folded(module)
+        if stands_alone and not _is_reachable(model, module):
+            raise LayerSwapError("part of this swap lies in the module around it; restore the whole model")
+
+    exchanged = _put_originals_back(model)
+    for name, module in list(model.named_modules()):
+        fold.unfold(model, module)
+        records.forget(module)
+        records.forget_below(module)
+        if isinstance(module, CallSite):
+            exchanged += _close_site(model, name, module)
+        else:
+            remove_mixin(module, Intercepting)
+            exchanged += layers.revert(module)
+    for module in model.modules():
+        if isinstance(module, fx.GraphModule):
+            module.recompile()
+    optimizers.exchange(optimizer, model, exchanged)
+    return model
+
+
+def _is_reachable(model: nn.Module, layer: nn.Module) -> bool:
+    if isinstance(layer, CallSite) and layer.function is None:
+        return layer is not model
+    return any(nodes.callers(model, layer))
+
+
+def _put_originals_back(model: nn.Module) -> list[Exchange]:
+    names = defaultdict(list)
+    for name, module in model.named_modules(remove_duplicate=False):
+        if name and factories.replaced(module):
+            names[module].append(name)
+    exchanged = []
+    for module, places in reversed(names.items()):  # the innermost first
+        original, _ = factories.replaced(module)  # type: ignore[misc]
+        if (like := template_of(model)).numel() and not like.is_meta:  # it has not moved with the model
+            original.to(like.device, like.dtype)
+        exchanged += factories.put(model, places, module, original.train(module.training))
+    return exchanged
+
+
+def _close_site(model: nn.Module, name: str, site: CallSite) -> list[Exchange]:
+    exchanged = remove_extras(site, site._own_extras())
+    if site.function is not None:
+        for _, node in list(nodes.callers(model, site)):
+            nodes.retarget(node, "call_function", FUNCTIONS[site.function])
+    for key in _SITE_STATE:
+        del vars(site)[key]
+    site.__class__ = nn.Module  # type: ignore[assignment]
+    if not (
+        site._parameters or site._buffers or site._modules or any(map(torch.is_tensor, vars(site).values()))
+    ):
+        parent, _, child = name.rpartition(".")
+        delattr(model.get_submodule(parent), child)
+    return exchanged
+
+
+def load_stock_state(model: nn.Module, state_dict: Mapping[str, Any]) -> Any:
+    """Load a checkpoint from before the swap. Tensors and gates that it lacks keep their present values.
+
+    Any other missing or unexpected key, or a wrong shape, is an error that leaves the model as it was.
+    """
+    require_model(model, "load_stock_state")
+    if not isinstance(state_dict, Mapping):
+        raise LayerSwapError(f"ls.load_stock_state takes a state dict, not a {type(state_dict).__name__}")
+    state: Any = copy.copy(state_dict) if isinstance(state_dict, dict) else dict(state_dict)
+    for name, module in model.named_modules(remove_duplicate=False):
+        prefix = f"{name}." if name else ""
+        if was := factories.replaced(module):
+            own = module.state_dict(prefix=prefix)
+            for key in was[0].state_dict(prefix=prefix).keys() - own.keys():
+                state.pop(key, None)
+            state.update({key: value for key, value in own.items() if key not in state})
+        layers.adapt_stock_state(module, prefix, state)
+    before = copy.deepcopy(model.state_dict())
+    try:
+        return model.load_state_dict(state)
+    except RuntimeError as error:  # by now it has loaded whatever did fit
+        model.load_state_dict(before)
+        raise LayerSwapError(f"the checkpoint does not fit the stock model. {error}") from None
