@@ -73,3 +73,8 @@ def cdiv(count: int, step: int) -> int:
 def power_of_two(count: int) -> int:
     """The smallest that is at least `count`."""
     return 1 << max(count - 1, 0).bit_length()
+
+
+def uses_tf32(dtype: torch.dtype) -> bool:
+    """Whether PyTorch's switch lets matrix products of `dtype` round their operands to TF32."""
+    return dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
