@@ -92,6 +92,7 @@ def plan(model: nn.Module, rules: object, *, example_inputs: object = None) -> P
         return Plan(decision.row for decision in decide(model, rules, example_inputs))
 
 
+@ops.read_once()
 def decide(
     model: nn.Module, rules: object, example_inputs: object, backend: str = "auto", strict: bool = False
 ) -> list[Decision]:
