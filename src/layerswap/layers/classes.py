@@ -14,7 +14,7 @@ _FORMAT = 1
 
 
 @cache
-def swapped_class(base: type[Any], mixin: type[Any]) -> type[Any]:
+def swapped_class(base: type, mixin: type) -> type:
     """A subclass of `base` with the methods of `mixin`.
 
     A mixin that derives from a stock layer goes just above that layer in the MRO, so a subclass's own
@@ -33,9 +33,9 @@ def swapped_class(base: type[Any], mixin: type[Any]) -> type[Any]:
     return type(base.__name__, bases, namespace)
 
 
-def add_mixin(module: nn.Module, mixin: type[Any]) -> None:
+def add_mixin(module: nn.Module, mixin: type) -> None:
     """Give `module` the methods of `mixin`, unless it has them."""
-    cls = type(module)
+    cls: Any = type(module)
     if issubclass(cls, mixin):
         return
     if parametrize.is_parametrized(module):
@@ -45,21 +45,21 @@ def add_mixin(module: nn.Module, mixin: type[Any]) -> None:
         module.__class__ = swapped_class(cls, mixin)
 
 
-def remove_mixin(module: nn.Module, mixin: type[Any]) -> None:
+def remove_mixin(module: nn.Module, mixin: type) -> None:
     """Take away `mixin`, or a mixin derived from it, and keep what has been put on top since."""
     module.__class__ = _without(type(module), mixin)
 
 
-def _without(cls: type[Any], mixin: type[Any]) -> type[Any]:
+def _without(cls: type, mixin: type) -> type:
     if not issubclass(cls, mixin):
         return cls
     if parts := vars(cls).get("_layerswap_parts"):
         base, own = parts
-        return base if issubclass(own, mixin) else swapped_class(_without(base, mixin), own)  # type: ignore[no-any-return]
+        return base if issubclass(own, mixin) else swapped_class(_without(base, mixin), own)
     return _with_bases(cls, tuple(_without(base, mixin) for base in cls.__bases__))
 
 
-def _with_bases(cls: type[Any], bases: tuple[type[Any], ...]) -> type[Any]:
+def _with_bases(cls: type, bases: tuple[type, ...]) -> type:
     """A copy of a class that torch made at run time, for a parametrization or for FSDP."""
     return type(cls.__name__, bases, dict(vars(cls)))
 
@@ -73,7 +73,7 @@ def _reduce(module: Any, protocol: int) -> tuple[Any, ...]:
 
 
 # Saved models name this function and the mixins: keep their names, modules and arguments.
-def rebuild(version: int, base: type[Any], *mixins: type[Any]) -> Any:
+def rebuild(version: int, base: type, *mixins: type) -> Any:
     """An empty swapped module, for pickle to fill."""
     if version > _FORMAT:
         raise LayerSwapError(

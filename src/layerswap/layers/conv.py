@@ -12,7 +12,7 @@ from layerswap.layers.base import Swapped
 class _Conv(Swapped, _ConvNd):
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if isinstance(input, fx.Proxy):
-            return self._record(input, weight, bias)  # type: ignore[no-any-return]
+            return self._record(input, weight, bias)
         if input.dim() - weight.dim() in (0, -1) and input.shape[1 - weight.dim()] != self.groups:
             raise RuntimeError(
                 f"Given groups={self.groups}, weight of size {list(weight.shape)}, expected "

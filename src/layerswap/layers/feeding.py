@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from layerswap.errors import LayerSwapError
-from layerswap.layers.base import Settings, settings_of
-from layerswap.layers.side_inputs import Block, Values
+from layerswap.layers.base import Settings, Swapped
+from layerswap.layers.side_inputs import EVERY_FEED, Block, Values
 from layerswap.text import suggest
 
 
@@ -34,20 +34,21 @@ def feed(model: nn.Module, /, **values: Tensor | PackedSequence) -> Iterator[Non
                 settings.fed.now = now
         return
     block = Block(values)
-    for settings in layers:
-        settings.fed.enter(block)
+    takers = [EVERY_FEED, *(settings.fed for settings in layers)]
+    for fed in takers:
+        fed.enter(block)
     try:
         yield
     finally:
         block.close()
-        for settings in layers:
-            settings.fed.leave(block)
+        for fed in takers:
+            fed.leave(block)
 
 
 def _takers(model: nn.Module, values: Values) -> list[Settings]:
     if not isinstance(model, nn.Module):
         raise LayerSwapError(f"ls.feed takes a model first, not a {type(model).__name__}")
-    layers = [settings for module in model.modules() if (settings := settings_of(module)) is not None]
+    layers = [module._layerswap for module in model.modules() if isinstance(module, Swapped)]
     known = sorted({name for settings in layers for name in settings.binding.formula.inputs})
     for name, value in values.items():
         if name not in known:

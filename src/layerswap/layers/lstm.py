@@ -15,7 +15,7 @@ from layerswap.errors import LayerSwapError
 from layerswap.formula import Formula
 from layerswap.layers.base import Swapped, autocast_dtype, empty_result
 from layerswap.layers.extras import Extra
-from layerswap.layers.side_inputs import Value, declared, fit, keep_alive
+from layerswap.layers.side_inputs import Value, fit, keep_alive
 from layerswap.layers.state import State
 
 Hidden = tuple[Tensor, Tensor] | State
@@ -125,9 +125,9 @@ class _Recurrent(Swapped):
         )
         return F.linear(y, tensors["weight_hr"]) if projected else y, final
 
-    def _fed(self) -> dict[str, Value]:
+    def _fed(self, x: Tensor) -> dict[str, Value]:
         inputs = self._layerswap.binding.formula.inputs
-        return declared(self._layerswap.fed.read(), inputs) if inputs else {}
+        return self._layerswap.fed.read(inputs, x.device) if inputs else {}
 
 
 class LSTM(_Recurrent, nn.LSTM):
@@ -140,7 +140,7 @@ class LSTM(_Recurrent, nn.LSTM):
             x, batch_sizes = input.data, input.batch_sizes
             if x.dim() != 2:
                 raise RuntimeError(f"input must have 2 dimensions, got {x.dim()}")
-            steps, batch = batch_sizes.shape[0], (int(batch_sizes[0]),)
+            steps, batch = batch_sizes.shape[0], (batch_sizes[0].item(),)  # int() would stop an export
         elif input.dim() in (2, 3):
             x = input.transpose(0, 1) if self.batch_first and input.dim() == 3 else input
             steps, batch = x.shape[0], tuple(x.shape[1:-1])
@@ -158,7 +158,7 @@ class LSTM(_Recurrent, nn.LSTM):
             start = [tensor.unsqueeze(1) for tensor in start]
         elif packed and hx is not None and input.sorted_indices is not None:
             start = [tensor.index_select(1, input.sorted_indices) for tensor in start]
-        fed = self._fed()
+        fed = self._fed(x)
         side = {name: self._per_row(name, value, input) for name, value in fed.items()}
 
         finals, outputs = [], []
@@ -191,7 +191,7 @@ class LSTM(_Recurrent, nn.LSTM):
         if isinstance(input, Tensor):
             rows = fit(name, _without_features(value, input.dim()), tuple(input.shape[:-1]), axes)
             return (rows.t() if self.batch_first else rows).flatten()
-        batch = int(input.batch_sizes[0])
+        batch: Any = input.batch_sizes[0].item()
         lengths = (input.batch_sizes > torch.arange(batch, device="cpu")[:, None]).sum(1)
         if isinstance(value, PackedSequence):  # its samples may be sorted in another order than the input's
             value, own = pad_packed_sequence(value, batch_first=self.batch_first)
@@ -200,7 +200,7 @@ class LSTM(_Recurrent, nn.LSTM):
                 raise LayerSwapError(f"the side input {name!r} is packed with other lengths than the input")
         value = _without_features(value, 3)
         assert isinstance(value, Tensor)
-        steps = len(input.batch_sizes)
+        steps = input.batch_sizes.shape[0]
         if value.dim() == 2:  # it may be padded beyond the longest sequence
             steps = max(steps, value.shape[self.batch_first])
         padded = fit(name, value, (batch, steps) if self.batch_first else (steps, batch), axes)
@@ -212,7 +212,7 @@ class LSTM(_Recurrent, nn.LSTM):
         """Nothing to do: only cuDNN wants the weights in one block."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
         torch_private.allow_rnn()
 
 
@@ -227,7 +227,7 @@ class LSTMCell(_Recurrent, nn.LSTMCell):
         start = self._start(hx, x, batch, self.hidden_size)
         if not batch:
             x, start = x[None], [tensor[None] for tensor in start]
-        fed = self._fed()
+        fed = self._fed(x)
         side = {
             name: fit(name, _without_features(value, input.dim()), batch, "one value per sample").flatten()
             for name, value in fed.items()

@@ -12,8 +12,8 @@ from layerswap.layers.base import Swapped
 class BatchNorm(Swapped, _BatchNorm):
     def forward(self, input: Tensor) -> Tensor:
         if isinstance(input, fx.Proxy):
-            return self._record(input)  # type: ignore[no-any-return]
-        self._check_input_dim(input)
+            return self._record(input)
+        self._check_input_dim(input)  # type: ignore[no-untyped-call]
         mean, var = self.running_mean, self.running_var
         track = self.training and self.track_running_stats
         if track and (count := self.num_batches_tracked) is not None:

@@ -39,6 +39,11 @@ class _Weak:
         tensors = value if isinstance(value, PackedSequence) else (value,)
         self.parts = [None if t is None else (weakref.ref(t), _version(t)) for t in tensors]
 
+    def backs(self, value: Tensor | None) -> bool:
+        """Whether `value` is this tensor or an alias of it."""
+        tensor = self.parts[0] and self.parts[0][0]()
+        return tensor is not None and value is not None and tensor.data_ptr() == value.data_ptr()
+
     def get(self, name: str) -> Value:
         tensors: list[Any] = [part and part[0]() for part in self.parts]
         for tensor, part in zip(tensors, self.parts, strict=True):
@@ -55,7 +60,7 @@ def _version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def _context() -> tuple[object, bool]:
+def checkpoint_context() -> tuple[object, bool]:
     """What changes on entering a checkpoint, of either sort."""
     return torch_private.saved_tensor_hook(), torch.is_grad_enabled()
 
@@ -69,9 +74,9 @@ class Block:
         self.weak = {name: _Weak(value) for name, value in values.items()}
         self.thread = threading.get_ident()
         self.task = torch_private.backward_task()
-        self.context = _context()
+        self.context = checkpoint_context()
         # A block inside a checkpoint is entered again by the recomputation, and needs no recalling.
-        self.recall = self.context[0] is None
+        self.recall = self.context == (None, True)
         self.start = torch_private.next_node_number()
         self.end = math.inf
 
@@ -97,51 +102,62 @@ class SideInputs:
     """What has been fed to one layer or call site."""
 
     def __init__(self) -> None:
-        self.now: Values = {}  # all that compiled code looks at
+        self.now: Values = {}  # compiled code looks at these two alone
+        self.used = False
         self.open: list[Block] = []
         self.ended: deque[Block] = deque(maxlen=_REMEMBERED)
+        self.threads: set[int] = set()
         self.replays: list[weakref.ref[_Replay]] = []
 
     def enter(self, block: Block) -> None:
         self.open.append(block)
-        self.now = _merge(self.open)
+        self.now, self.used = _merge(self.open), True
 
     def leave(self, block: Block) -> None:
         self.open.remove(block)
         self.now = _merge(self.open)
         if block.recall and block.task is None:
             self.ended.append(block)
+            self.threads.add(block.thread)
 
-    def read(self) -> Values:
-        """The values for the call being made."""
-        if torch.compiler.is_compiling():
-            return self.now
-        node = torch_private.running_node_number()
-        if node is not None:
-            return self._recall(node)
+    def read(self, inputs: Mapping[str, float], device: torch.device) -> Values:
+        """The values of a formula's `inputs` for the call being made."""
+        if not torch.compiler.is_compiling():
+            node = torch_private.running_node_number()
+            values = self._current() if node is None else self._recall(node)
+        elif self.used and not torch.compiler.is_exporting():
+            return {name: _guarded(name, self.now.get(name), start, device) for name, start in inputs.items()}
+        else:
+            values = self.now
+        return {name: values[name] for name in inputs if name in values}
+
+    def _current(self) -> Values:
         mine = [block for block in self.open if block.thread == threading.get_ident()]
         if self.open and not mine:
             raise LayerSwapError(
                 "ls.feed was entered in another thread; feed in the one that calls the model"
             )
         for block in mine:
-            block.recall |= block.context != _context()
+            block.recall |= block.context != checkpoint_context()
         return _merge(mine)
+
+    def open_at(self, node: int) -> list[Block]:
+        """The blocks that were open when `node` was made, outermost first."""
+        blocks = [block for block in self.open if block.recall and block.task is None]
+        blocks += itertools.takewhile(
+            lambda block: node < block.end or len(self.threads) > 1, reversed(self.ended)
+        )
+        return sorted((block for block in blocks if block.start <= node < block.end), key=lambda b: b.order)
 
     def _recall(self, node: int) -> Values:
         task = torch_private.backward_task()
         assert task is not None
-        if len(self.ended) == _REMEMBERED and node < self.ended[0].start:
-            raise LayerSwapError(
-                f"checkpointing needs side inputs from over {_REMEMBERED} feeds ago. {_CURE}"
-            )
-        past = [block for block in (*self.ended, *self.open) if block.recall and block.task is None]
-        then = [block for block in past if block.start <= node < block.end]
+        if len(self.ended) == _REMEMBERED and node < self.ended[0].end and len(self.threads) == 1:
+            raise LayerSwapError(f"checkpointing needs side inputs from {_REMEMBERED} feeds ago. {_CURE}")
+        inside, then = [block for block in self.open if block.task == task], self.open_at(node)
         # Each thread numbers its own nodes, so the spans of two threads cannot be told apart.
-        if then and len({block.thread for block in past}) > 1:
+        if then and len(self.threads | {block.thread for block in self.open if block.task is None}) > 1:
             raise LayerSwapError(f"checkpointing cannot tell which thread's side inputs it needs. {_CURE}")
-        then.sort(key=lambda block: block.order)
-
         running = [replay for ref in self.replays if (replay := ref())]
         outer = [replay for replay in running if replay.task != task]
         values: Values = {}
@@ -151,7 +167,7 @@ class SideInputs:
             values.update(outer[-1].values)
         weak = {name: value for block in then for name, value in block.weak.items()}
         values.update({name: value.get(name) for name, value in weak.items()})
-        values.update(_merge(block for block in self.open if block.task == task))
+        values.update(_merge(inside))
 
         replay = next((replay for replay in running if replay.task == task), None)
         if replay is None:
@@ -181,8 +197,36 @@ def keep_alive(values: Values, result: Tensor) -> None:
             node.metadata["layerswap.fed"] = values  # type: ignore[index]
 
 
-def declared(values: Values, inputs: Mapping[str, float]) -> Values:
-    return {name: value for name, value in values.items() if name in inputs}
+EVERY_FEED = SideInputs()
+
+
+def _guarded(name: str, value: Value | None, default: float, device: torch.device) -> Value:
+    """What compiled code reads. It cannot recall, so a checkpoint around it must find the same feed open."""
+    if value is None:
+        return torch.tensor(default, dtype=torch.float64).add(_check_feed(name, None)).to(device)
+    if isinstance(value, PackedSequence) or value.requires_grad:
+        return value
+    return value.add(_check_feed(name, value))
+
+
+@torch.library.custom_op("layerswap::check_feed", mutates_args=())
+def _check_feed(name: str, value: Tensor | None) -> Tensor:
+    """False, to be added to the value so that no compiler drops the check."""
+    node = torch_private.running_node_number()
+    if node is not None and not any(block.task is not None for block in EVERY_FEED.open):
+        then = [block.weak[name] for block in EVERY_FEED.open_at(node) if name in block.weak]
+        now = [block.weak[name] for block in EVERY_FEED.open if name in block.weak]
+        if not any(fed.backs(value) for fed in then) and (then or any(fed.backs(value) for fed in now)):
+            raise LayerSwapError(
+                f"a checkpoint around compiled code cannot recall the side input {name!r}. "
+                "Run backward inside the ls.feed block, or put the checkpoint inside the compiled code."
+            )
+    return torch.zeros((), dtype=torch.bool, device="cpu")
+
+
+@_check_feed.register_fake
+def _fake_check_feed(name: str, value: Tensor | None) -> Tensor:
+    return torch.zeros((), dtype=torch.bool, device="cpu")
 
 
 def fit(name: str, value: Value, shape: tuple[int, ...], axes: str) -> Tensor:
