@@ -11,6 +11,7 @@ from threading import RLock
 from typing import Any, TypeVar
 
 import torch
+from torch.utils._pytree import tree_flatten as tree_flatten
 from torch.utils._pytree import tree_leaves as tree_leaves
 
 T = TypeVar("T")
@@ -188,3 +189,8 @@ def recomputed_region() -> tuple[object, bool]:
 def extension_path() -> str:
     """The library through which all that PyTorch links, such as its OpenMP runtime, can be looked up."""
     return torch._C.__file__
+
+
+def assume(condition: Any) -> None:
+    """Tell the exporter a fact about sizes that it cannot derive."""
+    torch._check(condition)

@@ -13,7 +13,7 @@ from torch import Tensor
 from layerswap import backends, torch_private
 from layerswap.backends import eager
 from layerswap.backends.call import Call, Kernel, Tensors
-from layerswap.errors import BackendError
+from layerswap.errors import BackendError, ExportError
 from layerswap.ops.binding import Binding
 
 T = TypeVar("T")
@@ -46,6 +46,15 @@ def forced(backend: str | None) -> AbstractContextManager[None]:
 def intercepted(handler: Interceptor | None) -> AbstractContextManager[None]:
     """Hand every call in this block to `handler`, which returns its outputs."""
     return _setting(interceptor, handler)
+
+
+def refuse_plain_onnx(formula: str) -> None:
+    """torch's exporters cannot translate the ops, and would freeze the length of an eager loop."""
+    if torch.onnx.is_in_onnx_export():
+        raise ExportError(
+            f"torch.onnx.export cannot translate the formula {formula}; "
+            "use layerswap.export_onnx(model, example_inputs, path) on the module instead"
+        )
 
 
 def count(binding: Binding | None, backend: str) -> None:

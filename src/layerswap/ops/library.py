@@ -12,7 +12,7 @@ from layerswap.backends import eager
 from layerswap.backends.call import Call, dense, empty, empty_outputs, empty_saved
 from layerswap.formula import Kind
 from layerswap.ops.binding import SITES
-from layerswap.ops.execute import choose, count, differentiable_outputs, eager_gradients
+from layerswap.ops.execute import choose, count, differentiable_outputs, eager_gradients, refuse_plain_onnx
 from layerswap.trace.program import program_for
 
 # `names` names the tensors, with commas. `scalars` holds `eps` and the float options, on the CPU; as a
@@ -48,6 +48,7 @@ def _fake_forward(
     program: str, site: str, names: str, tensors: list[Tensor], scalars: Tensor, geometry: list[int]
 ) -> list[Tensor]:
     call = _call(program, names, tensors, None, geometry)
+    refuse_plain_onnx(call.program.formula.name)
     return [*empty_outputs(call).values(), *empty_saved(call)]
 
 

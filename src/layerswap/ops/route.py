@@ -12,7 +12,7 @@ from layerswap import torch_private
 from layerswap.backends.call import Call, Tensors
 from layerswap.errors import LayerSwapError, PlacementError
 from layerswap.ops.binding import SITES, Binding
-from layerswap.ops.execute import execute, interceptor, run_eagerly
+from layerswap.ops.execute import execute, interceptor, refuse_plain_onnx, run_eagerly
 from layerswap.ops.sync import synchronised
 
 _FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
@@ -82,6 +82,8 @@ def _route(
     call = Call(program, tensors, scalars, geometry)
     if handler := interceptor.get():
         return handler(binding, call)
+    if not plain or torch_private.jit_tracing():
+        refuse_plain_onnx(binding.formula.name)
     only_eager = only_eager or program.trace is None
     if group is not None:
         return synchronised(binding, call, group, only_eager)
