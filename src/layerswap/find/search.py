@@ -91,7 +91,7 @@ class _Search:
             delegates = delegates or (host.kind == "depthwise_conv" and "forward" in reach.names)
             if bypassed or not delegates:
                 host.refusal = f"its forward {_OWN_MATHS}; have it call super().forward"
-        if not (all(t.finished for t in traces) or (self.trial and host.name in self.trial.visits)):
+        if not (all(t.finished for t in traces) or self._was_visited(host)):
             self._doubt_untraced(host, reach.kinds - {"lstm"})
 
     def _seen_in_trial(self, host: Candidate) -> list[Call]:
@@ -117,15 +117,24 @@ class _Search:
                     if layer.kind in reach.kinds - {"lstm"}:
                         layer.hosts.add(module)
         for path in reaches[0].attributes:
-            child = module._modules.get(path[0])
-            if child is None or not self.modules[child].kind or len(path) < 2 or path[-1] in _ABOUT_A_TENSOR:
+            reads = [depth for depth, name in enumerate(path) if name.startswith(("weight", "running_"))]
+            if not reads or not reads[0] or _ABOUT_A_TENSOR & set(path[reads[0] + 1 :][:1]):
                 continue
-            layer = self.modules[child]
-            called = {path[:1], (path[0], "forward"), (path[0], "_conv_forward")} & named or (
-                self.trial and layer.name in self.trial.visits
-            )
-            if path[1].startswith(("weight", "running_")) and not (called or layer.hosts or layer.aliases):
-                layer.refusal = _bypass(host)
+            path = path[: reads[0]]
+            called = any(path[:depth] in named for depth in range(1, len(path) + 1))
+            called = called or bool({(*path, "forward"), (*path, "_conv_forward")} & named)
+            for layer in self._layers_along(module, path):
+                if layer.module is module or not layer.kind:
+                    continue
+                if not (called or layer.hosts or layer.aliases or self._was_visited(layer)):
+                    layer.refusal = _bypass(host)
+                elif (
+                    layer.kind != "lstm"
+                ):  # the code may get to a stock function in a way that cannot be read
+                    layer.hosts.add(module)
+
+    def _was_visited(self, found: Candidate) -> bool:
+        return self.trial is not None and found.name in self.trial.visits
 
     def _layers_along(self, module: nn.Module, path: tuple[str, ...]) -> list[Candidate]:
         for name in path:

@@ -132,9 +132,10 @@ def _plain_class(module: nn.Module) -> Any:
         return nn.Module
     cls = users_class(module)
     if parametrize.is_parametrized(module) and cls is not type(module):  # its weights are properties
-        return type(
-            cls.__name__, (cls,), {name: vars(type(module))[name] for name in module.parametrizations}
-        )
+        properties = {
+            name: value for name, value in vars(type(module)).items() if isinstance(value, property)
+        }
+        return type(cls.__name__, (cls,), properties)
     return cls
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import random
 from collections import defaultdict
 from collections.abc import Hashable
 from contextlib import ExitStack
@@ -57,9 +58,15 @@ def run_trial(model: nn.Module, example_inputs: object) -> Trial:
 def _stand_in(model: nn.Module) -> nn.Module:
     """A copy that shares the weights, so that the forward's side effects fall elsewhere."""
     buffers = set(model.buffers())
-    tensors = (t for _, t in named_tensors(model) if t not in buffers and not nn.parameter.is_lazy(t))
+    memo: dict[int, Any] = {}
+    for _, tensor in named_tensors(model):
+        if nn.parameter.is_lazy(tensor):
+            lazy: Any = type(tensor)  # these cannot be copied
+            memo[id(tensor)] = lazy(tensor.requires_grad, tensor.device, tensor.dtype)
+        elif tensor not in buffers:
+            memo[id(tensor)] = tensor
     try:
-        return copy.deepcopy(model, {id(tensor): tensor for tensor in tensors})
+        return copy.deepcopy(model, memo)
     except Exception as error:  # it holds a lock or a process group; `preserved` must do
         if any(map(nn.parameter.is_lazy, model.parameters())):
             raise LayerSwapError("it would initialise the lazy modules; run one forward first") from error
@@ -85,6 +92,7 @@ def _run(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], *, eva
 
     with ExitStack() as undo:
         undo.enter_context(preserved(model))
+        undo.callback(random.setstate, random.getstate())
         for name, module in model.named_modules():
             if not isinstance(module, torch.jit.ScriptModule):
                 undo.enter_context(module.register_forward_pre_hook(partial(enter, name), with_kwargs=True))

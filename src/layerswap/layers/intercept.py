@@ -142,8 +142,8 @@ class _Interceptor(TorchFunctionMode):
                 name = next(name for name, module in self.host.named_modules() if module is layer)
                 warnings.warn(
                     f"{type(self.host).__name__} used the weights of {name or 'its own layer'}, but "
-                    f"{binding.formula.name} did not run: they went to code other than the layer and the stock "
-                    "function, such as a fused extension. Turn that path off.",
+                    f"{binding.formula.name} did not run: they went to code other than the layer and the "
+                    "stock function, such as a fused extension. Turn that path off.",
                     LayerSwapWarning,
                     stacklevel=2,
                 )

@@ -30,9 +30,9 @@ class PerCall(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if self.turn >= len(self._modules):
             raise LayerSwapError(
-                f"this layer was called {len(self._modules)} times on example_inputs and got a replacement for "
-                "each, but is now called again. Call the enclosing module as module(x), not module.forward(x), "
-                "and checkpoint it whole, not a part of its forward."
+                f"this layer was called {len(self._modules)} times on example_inputs and got a replacement "
+                "for each, but is now called again. Call the enclosing module as module(x), not as "
+                "module.forward(x), and checkpoint it whole, not a part of its forward."
             )
         module = getattr(self, str(self.turn))
         self.turn += 1

@@ -12,7 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from inspect import getattr_static
-from types import CodeType, FunctionType, ModuleType
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
@@ -50,7 +50,9 @@ def reach_of(module: nn.Module) -> Reach:
     """What `forward` reaches, through the class's methods and through functions that `module` holds."""
     cls = users_class(module)
     reach = method_reach(cls, "forward", "_conv_forward")
-    held = [vars(module)[path[0]] for path in reach.attributes if callable(vars(module).get(path[0]))]
+    held = [
+        vars(module)[path[0]] for path in reach.attributes if callable(vars(module).get(path[0]))
+    ]  # no children
     if not held:
         return reach
     extra = Reach()
@@ -150,7 +152,13 @@ def _peek(owner: ModuleType | type, name: str) -> object:
 
 def _note(value: object, reach: Reach) -> None:
     value = value.func if isinstance(value, partial) else value
-    if isinstance(value, FunctionType | type(torch.conv2d)):
+    if isinstance(value, nn.Module):  # transformers wraps functions in modules, to exchange them for kernels
+        value = _peek(type(value), "forward")
+    elif isinstance(value, MethodType):
+        value = value.__func__
+    elif callable(value) and not isinstance(value, FunctionType | BuiltinFunctionType | type):
+        value = getattr_static(value, "__wrapped__", None) or _peek(type(value), "__call__")
+    if isinstance(value, FunctionType | BuiltinFunctionType):
         package = (value.__module__ or "torch").partition(".")[0]
         if package == "torch" and value.__name__ in _NAMES:
             reach.kinds.add(_NAMES[value.__name__])

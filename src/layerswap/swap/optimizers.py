@@ -45,7 +45,6 @@ def exchange(optimizer: Any, model: nn.Module, exchanged: list[Exchange]) -> Non
 
 def _insert(group: dict[Any, str], parameter: nn.Parameter, name: str, order: dict[Any, int]) -> None:
     """In the model's order: saved optimizer state goes by position, and must fit one built after the swap."""
-    later = [p for p in group if order.get(p, -1) > order[parameter]]
-    first = list(group).index(later[0]) if later else len(group)
+    first = next((i for i, p in enumerate(group) if order.get(p, -1) > order[parameter]), len(group))
     tail = {p: group.pop(p) for p in list(group)[first:]}
     group |= {parameter: name, **tail}

@@ -1,0 +1,244 @@
+"""Swap every model in zoo.csv, and run some of them.
+
+    python benchmarks/zoo.py            all models, on the meta device where they build there
+    python benchmarks/zoo.py --run      the models in RUN, on the CPU
+
+A model passes the sweep if no key changes, no Parameter is replaced, every BatchNorm, LSTM and depthwise
+layer is swapped or listed with a reason, and `restore` gives the stock classes back. One that is run must
+also give the stock outputs under `stock`. Then each layer's formula is changed in a way that the stock layer
+can imitate by its weights, and the two must agree again, with a call counted for each layer that the stock
+model used. Nothing is downloaded.
+"""
+
+import argparse
+import copy
+import csv
+import sys
+import time
+import warnings
+from collections import Counter
+from fnmatch import fnmatch
+from pathlib import Path
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_leaves
+
+import layerswap as ls
+from layerswap.builtin import stock_batch_norm, stock_depthwise_conv, stock_lstm
+
+IMAGE = (2, 3, 64, 64)
+RUN = {
+    **dict.fromkeys(
+        ["resnet18", "mobilenet_v2", "mobilenet_v3_small", "efficientnet_b0", "convnext_tiny", "shufflenet_v2_x0_5", "mnasnet0_5", "regnet_y_400mf", "googlenet", "quantized_mobilenet_v2", "lraspp_mobilenet_v3_large", "ssdlite320_mobilenet_v3_large", "fasterrcnn_mobilenet_v3_large_320_fpn", "tf_efficientnet_b0", "mixnet_s", "resnetblur18", "convnext/convnext_atto", "ghostnet/ghostnet_050", "mobilevit/mobilevit_xxs", "resnetv2/resnetv2_18", "repvit/repvit_m1", "starnet/starnet_s1", "inception_next/inception_next_atto", "sequencer/sequencer2d_s", "ResNet", "MobileNetV1", "MobileNetV2", "ConvNext", "Segformer"],
+        IMAGE,
+    ),
+    "r3d_18": (2, 3, 4, 32, 32),
+    "Wav2Vec2Conformer": (2, 2000),
+    "Encodec": (1, 1, 2000),
+    "Mamba": (2, 12),
+    "Mamba2": (2, 12),
+    "ConvBert": (2, 12),
+}
+# Language and speech models are run with two narrow layers.
+SMALL = {
+    "Mamba": {"hidden_size": 32, "num_hidden_layers": 2, "vocab_size": 64},
+    "Mamba2": {"hidden_size": 32, "num_hidden_layers": 2, "vocab_size": 64, "num_heads": 8, "head_dim": 8}
+    | {"n_groups": 1, "state_size": 8, "chunk_size": 4},
+    "ConvBert": {"num_hidden_layers": 2, "vocab_size": 64},
+    "Wav2Vec2Conformer": {"num_hidden_layers": 2},
+}
+SHIFT = 0.05
+
+
+@ls.batch_norm
+def shifted_norm(x, layer):
+    return stock_batch_norm(x, layer) + SHIFT
+
+
+@ls.depthwise_conv
+def scaled_conv(x, layer):
+    return stock_depthwise_conv(x, layer) * (1 + SHIFT)
+
+
+@ls.lstm
+def shifted_lstm(gates, state, layer):
+    return stock_lstm(gates + SHIFT, state, layer)
+
+
+@torch.no_grad()
+def imitate(model, row):
+    """Change a stock layer's weights so that it does what the changed formula does."""
+    parent, _, child = row.name.rpartition(".")
+    layer = getattr(model.get_submodule(parent), child, None)
+    if layer is None:  # a functional call: these models' are blurs, with the filter as their one tensor
+        next(model.get_submodule(parent).buffers()).mul_(1 + SHIFT)
+    elif row.kind == "batch_norm":
+        layer.bias.add_(SHIFT)
+    else:
+        for name, tensor in layer.named_parameters():
+            if row.kind == "depthwise_conv":
+                tensor.mul_(1 + SHIFT)
+            elif name.startswith("bias_ih"):
+                tensor.add_(SHIFT)
+
+
+def models():
+    with Path(__file__).with_name("zoo.csv").open() as file:
+        return [(row["source"], row["name"]) for row in csv.DictReader(file)]
+
+
+def build(source, name, small=False):
+    if source == "transformers":
+        import transformers
+
+        settings = SMALL.get(name, {}) if small else {}
+        if name == "Detr":
+            settings = {"backbone_config": transformers.ResNetConfig(out_features=["stage4"])}
+        return getattr(transformers, f"{name}Model")(getattr(transformers, f"{name}Config")(**settings))
+    if source.startswith("timm"):
+        import timm
+
+        return timm.create_model(name.rpartition("/")[2])
+    import torchvision
+
+    settings = {"weights_backbone": None} if source.endswith(("detection", "segmentation")) else {}
+    if name.endswith(("googlenet", "inception_v3")):
+        settings = {"init_weights": False}
+    return torchvision.models.get_model(name, **settings)
+
+
+def build_without_memory(source, name):
+    try:
+        with torch.device("meta"):
+            return build(source, name)
+    except (RuntimeError, NotImplementedError):  # its constructor reads the values of a tensor
+        with MetaParameters():
+            return build(source, name)
+
+
+class MetaParameters(torch.overrides.TorchFunctionMode):
+    """Layers make their weights with `torch.empty`."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        return func(*args, **{**(kwargs or {}), **({"device": "meta"} if func is torch.empty else {})})
+
+
+def targets(model):
+    """The layers to account for, found without layerswap."""
+    for name, module in model.named_modules():
+        is_conv = isinstance(module, nn.Conv1d | nn.Conv2d | nn.Conv3d)
+        if isinstance(module, nn.modules.batchnorm._BatchNorm | nn.LSTM | nn.LSTMCell) or (
+            is_conv and module.groups == module.in_channels > 1
+        ):
+            yield name
+
+
+def sweep(source, name):
+    model = build_without_memory(source, name)
+    keys, parameters = list(model.state_dict()), list(map(id, model.parameters()))
+    classes, wanted = list(map(type, model.modules())), set(targets(model))
+    start = time.perf_counter()
+    plan = ls.plan(model, "stock")
+    seconds = time.perf_counter() - start
+    left = [row for row in plan if row.action != "swap"]
+    assert all(row.reason for row in left), "a layer is left without a reason"
+    if len(left) < len(plan):
+        keep = [{"match": {"name": row.name}, "use": "keep"} for row in left if row.action == "refuse"]
+        ls.swap_layers(model, [*keep, "stock"])
+    swapped = {row.name for row in ls.report(model)}
+    assert wanted <= swapped | {row.name for row in left}, "a layer is neither swapped nor listed"
+    assert list(model.state_dict()) == keys, "the keys changed"
+    assert list(map(id, model.parameters())) == parameters, "a Parameter was replaced"
+    assert list(map(type, ls.restore(model).modules())) == classes, "restore left something"
+    counts = Counter(layers=len(wanted), swapped=len(wanted & swapped), sites=len(swapped - wanted))
+    counts.update(f"listed, {row.type}: {row.reason}" for row in left)
+    return (
+        counts,
+        f"{counts['swapped']}/{len(wanted)} +{counts['sites']} calls, {len(left)} listed, {seconds:.2f} s",
+    )
+
+
+def outputs(model, x):
+    """Every floating-point output. A detector's boxes hang on ties, so take what its parts give instead."""
+    seen = []
+    parts = [getattr(model, part) for part in ("backbone", "head") if hasattr(model, part)]
+    is_detector = hasattr(model, "transform")
+    hooks = [part.register_forward_hook(lambda *call: seen.append(call[2])) for part in parts if is_detector]
+    with torch.no_grad():
+        result = model(x)
+        if hasattr(model, "quantizer"):  # a codec rounds to a code book, and an untrained one has one entry
+            result = result, model.encoder(x)
+    for hook in hooks:
+        hook.remove()
+    return [t for t in tree_leaves(seen or result) if torch.is_tensor(t) and t.is_floating_point()]
+
+
+def distance(got, wanted):
+    return max(
+        float((a - b).abs().max() / b.abs().max().clamp_min(1e-30)) for a, b in zip(got, wanted, strict=True)
+    )
+
+
+@torch.no_grad()
+def liven(model):
+    """Untrained models start with zero gains and tiny layer scales, which would hide whole branches."""
+    for name, parameter in model.named_parameters():
+        if parameter.squeeze().dim() == 1 and parameter.abs().max() < 1e-3 and not name.endswith("bias"):
+            parameter.fill_(0.5)
+
+
+def run(source, name, backend):
+    torch.manual_seed(0)
+    stock = build(source, name, small=True).eval().double()
+    liven(stock)
+    tokens = name in ("Mamba", "Mamba2", "ConvBert")
+    x = torch.randint(64, RUN[name]) if tokens else torch.rand(RUN[name], dtype=torch.float64)
+    model = ls.swap_layers(copy.deepcopy(stock), "stock", backend=backend)
+    called = set()
+    for path in targets(stock):
+        stock.get_submodule(path).register_forward_hook(lambda *_, path=path: called.add(path))
+    before = outputs(stock, x)
+    same = distance(outputs(model, x), before)
+
+    kinds = {row.kind for row in ls.report(model)}
+    changed = [formula for formula in (shifted_norm, scaled_conv, shifted_lstm) if formula.kind in kinds]
+    got = outputs(ls.swap_layers(model, changed, backend=backend), x)
+    rows = ls.report(model)
+    for row in rows:
+        imitate(stock, row)
+    imitated, moved = distance(got, outputs(stock, x)), distance(got, before)
+    ran = {row.name for row in rows if row.calls}
+    # Mamba computes parts in float32, whatever the model's dtype.
+    assert max(same, imitated) < (1e-5 if "Mamba" in name else 1e-9), f"outputs differ: {same}, {imitated}"
+    assert moved > 100 * imitated and moved > 0, "the changed formulas changed nothing"
+    assert ran and called <= ran, f"the formula did not run in {sorted(called - ran)[:3]}"
+    line = f"stock {same:.0e}, changed {imitated:.0e}, moved by {moved:.0e}, {len(ran)}/{len(rows)} ran"
+    return Counter(f"ran on {row.backend}" for row in rows if row.calls), line
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("names", nargs="*", default=["*"], help="globs; all models by default")
+    parser.add_argument("--run", action="store_true", help="compare outputs on the CPU")
+    parser.add_argument("--backend", default="auto")
+    options = parser.parse_args()
+    warnings.simplefilter("ignore")
+    totals = Counter()
+    for source, name in models():
+        if not any(fnmatch(name, glob) for glob in options.names) or (options.run and name not in RUN):
+            continue
+        try:
+            counts, line = run(source, name, options.backend) if options.run else sweep(source, name)
+        except Exception as error:
+            counts, line = Counter(failed=1), f"FAILED: {type(error).__name__}: {str(error)[:300]}"
+        totals += counts + Counter(models=1)
+        print(f"{source:28} {name:48} {line}", flush=True)
+    print()
+    for what, count in totals.items():
+        print(f"{count:7}  {what}")
+    return int(totals["failed"] > 0 or totals["swapped"] < 0.99 * totals["layers"] or not totals["models"])
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,134 @@
+"""Models that are graphs already."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from torch import fx, nn
+from torch.testing import assert_close
+
+import layerswap as ls
+from tests.swap.models import (
+    Functional,
+    NormAct,
+    block,
+    doubled_conv,
+    image,
+    names,
+    shifted_norm,
+    swap,
+    twins,
+)
+
+GRAPHS = {
+    "traced": lambda model, x: fx.symbolic_trace(model),
+    "exported": lambda model, x: torch.export.export(model, (x,)).module(),
+    "decomposed": lambda model, x: torch.export.export(model, (x,)).run_decompositions().module(),
+}
+
+
+def graph_of(how, model, x):
+    return GRAPHS[how](copy.deepcopy(model), x)
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("how", GRAPHS)
+def test_a_graph_gets_what_the_model_would(how, training):
+    model, x = nn.Sequential(block(), NormAct(4), Functional()).train(training), image()
+    graph, stock = graph_of(how, model, x), copy.deepcopy(model)
+    keys = list(graph.state_dict())
+    rules = [doubled_conv, "l1_norm"]
+    assert_close(swap(graph, rules)(x), swap(model, rules)(x))
+    assert list(graph.state_dict()) == keys
+    assert_close(dict(graph.state_dict()), {key: model.state_dict()[key] for key in keys})
+    assert [row.calls for row in ls.report(graph)] == [1] * 5
+    assert_close(copy.deepcopy(graph)(x), model(x))
+    ls.restore(graph).load_state_dict({key: stock.state_dict()[key] for key in keys})
+    assert_close(graph(x), stock(x))
+    assert not ls.report(graph)
+
+
+def test_an_exported_layer_keeps_its_name_type_and_keys():
+    model, x = nn.Sequential(block(), block()), image()
+    graph = graph_of("exported", model, x)
+    rules = [{"match": {"name": "1.*", "type": "BatchNorm2d", "before": "ReLU"}, "use": shifted_norm}]
+    assert names(ls.report(swap(graph, rules))) == ["1.1"]
+    assert graph.state_dict().keys() == swap(model, rules).state_dict().keys()
+
+
+def test_a_rewritten_graph_can_be_pickled():
+    graph, x = swap(fx.symbolic_trace(Functional()), [doubled_conv, shifted_norm]), image()
+    assert_close(pickle.loads(pickle.dumps(graph))(x), graph(x))
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm, self.cell = nn.LSTM(4, 3, 2, batch_first=True, bidirectional=True), nn.LSTMCell(6, 3)
+
+    def forward(self, x):
+        y, (h, c) = self.lstm(x)
+        return self.cell(y[:, 0], self.cell(y[:, 1])), h, c
+
+
+@pytest.mark.filterwarnings("ignore:The tensor attribute")
+def test_exported_lstms_are_swapped():
+    model, x = Recurrent(), image(2, 5, 4)
+    graph = graph_of("exported", model, x)
+    swap(graph, "hard_sigmoid_lstm"), swap(model, "hard_sigmoid_lstm")
+    assert_close(graph(x), model(x))
+    assert names(ls.report(graph)) == ["lstm", "cell"]
+    assert_close(ls.restore(graph)(x), ls.restore(model)(x))
+
+
+FOLD = [{"use": "stock_batch_norm", "fold": True}, {"use": doubled_conv, "fold": True}]
+
+
+@pytest.mark.parametrize("activation", [nn.SiLU(inplace=True), nn.LeakyReLU(0.3), nn.ReLU6()])
+@pytest.mark.parametrize("how", ["traced", "exported"])
+def test_a_following_activation_is_folded_and_restored(how, activation):
+    model, stock = twins(nn.Sequential(nn.BatchNorm2d(4), activation, block()[0], nn.GELU("tanh")))
+    x = image()
+    graph = swap(GRAPHS[how](model, x), FOLD)
+    assert all("+" in row.formula for row in ls.report(graph))
+    expected = stock[3](2 * stock[:3](x))
+    assert_close(graph(x), expected)
+    assert_close(model(x), stock(x))  # a traced graph shares its layers with the model
+    assert_close(swap(graph, FOLD)(x), expected)
+    assert_close(swap(copy.deepcopy(graph), "stock")(x), stock(x))
+    assert_close(ls.restore(copy.deepcopy(graph))(x), stock(x))
+
+
+def test_a_folded_graph_can_be_pickled():
+    graph, x = swap(fx.symbolic_trace(block()), FOLD), image()
+    assert_close(pickle.loads(pickle.dumps(graph))(x), graph(x))
+
+
+class Forked(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.shared, self.hooked, self.free = (nn.BatchNorm2d(4) for _ in range(3))
+        self.hooked.register_forward_hook(lambda *args: None)
+
+    def forward(self, x):
+        x = self.shared(x)
+        return torch.sigmoid(self.free(self.hooked(x.relu() + x).relu()))
+
+
+def test_nothing_is_folded_where_the_value_between_is_read():
+    model, stock = twins(Forked())
+    graph = fx.symbolic_trace(model)
+    assert {row.name: row.reason for row in ls.plan(graph, FOLD[:1])} == {
+        "shared": "not folded: more than one node reads its result",
+        "hooked": "not folded: a hook reads the value between",
+        "free": "with the sigmoid that follows",
+    }
+    x = image()
+    assert_close(swap(graph, FOLD[:1])(x), stock(x))
+    assert_close(ls.restore(graph)(x), stock(x))
+
+
+def test_folding_needs_a_graph():
+    with pytest.raises(ls.RuleError, match="symbolic_trace"):
+        swap(block(), FOLD)

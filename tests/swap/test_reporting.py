@@ -1,0 +1,50 @@
+import copy
+
+from torch import nn
+from torch.nn.utils import fuse_conv_bn_eval
+
+import layerswap as ls
+from tests.swap.models import block, doubled_conv, image, names, shifted_norm, swap
+
+
+def test_the_report_shows_what_ran():
+    model = swap(block(), [doubled_conv, shifted_norm])
+    model[0](image())
+    assert str(ls.report(model)).splitlines() == [
+        "layer  kind            formula       back end   calls",
+        "-----  --------------  ------------  ---------  -----",
+        "0      depthwise_conv  doubled_conv  eager      1",
+        "1      batch_norm      shifted_norm  never ran  0",
+    ]
+    assert ls.report(model)[1].backend is None
+
+
+def test_a_trial_forward_is_not_counted():
+    model = swap(block(), "stock")
+    swap(model, shifted_norm, example_inputs=image())
+    assert [row.calls for row in ls.report(model)] == [0, 0]
+
+
+def test_a_later_convert_sync_batchnorm_shows_as_a_loss():
+    model = copy.deepcopy(swap(nn.Sequential(block()), "stock"))
+    model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
+    lost = ls.report(model)[-1]
+    assert (lost.name, lost.lost, lost.backend) == ("0.1", True, None)
+    assert "SyncBatchNorm" in lost.reason and "LOST" in str(ls.report(model))
+    assert names(ls.report(model[0]), lost=True) == ["1"]
+    assert not names(ls.report(swap(model, "stock")), lost=True)
+
+
+def test_a_later_folding_of_the_norm_shows_as_a_loss():
+    model = swap(block(), [doubled_conv, shifted_norm]).eval()
+    model[0], model[1] = fuse_conv_bn_eval(model[0], model[1]), nn.Identity()
+    conv, norm = ls.report(model)
+    assert "only for a linear formula" in conv.reason
+    assert norm.lost
+
+
+def test_a_layer_that_was_moved_or_restored_is_not_lost():
+    model = swap(nn.Sequential(block(), block()), shifted_norm)
+    model[0] = nn.Sequential(model[0])
+    ls.restore(model[1])
+    assert [(row.name, row.lost) for row in ls.report(model)] == [("0.0.1", False)]
