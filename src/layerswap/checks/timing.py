@@ -1,9 +1,10 @@
-"""Time several ways of doing one thing, fairly."""
+"""Time several ways of doing one thing, fairly, and find their peak memory."""
 
 from __future__ import annotations
 
 import statistics
 from collections.abc import Callable, Mapping
+from itertools import accumulate
 from time import perf_counter
 
 import torch
@@ -51,3 +52,18 @@ def in_turns(
 def _wait(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize(device)
+
+
+def peak_bytes(run: Callable[[], object], device: torch.device | str = "cpu") -> int:
+    """The most memory that tensors made during `run` take at any one time."""
+    device = torch.device(device)
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        run()
+        return torch.cuda.max_memory_allocated(device) - before
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        run()
+    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]  # type: ignore[union-attr]
+    events.sort(key=lambda event: event.start_ns())
+    return max(accumulate((event.nbytes() for event in events), initial=0))

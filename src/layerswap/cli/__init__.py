@@ -6,9 +6,15 @@ import sys
 
 import typer
 
+from layerswap.cli.bench import bench
+from layerswap.cli.cache import cache
 from layerswap.cli.devices import devices
+from layerswap.cli.export import export
 from layerswap.cli.plan import plan
 from layerswap.cli.rules import rules
+from layerswap.cli.selftest import selftest
+from layerswap.cli.show import show
+from layerswap.cli.verify import verify
 from layerswap.errors import LayerSwapError
 
 app = typer.Typer(
@@ -24,9 +30,15 @@ def _root() -> None:
     pass
 
 
+app.command()(bench)
+app.command()(cache)
 app.command()(devices)
+app.command()(export)
 app.command()(plan)
 app.command()(rules)
+app.command()(selftest)
+app.command()(show)
+app.command()(verify)
 
 
 def main() -> None:

@@ -1,0 +1,107 @@
+"""What `selftest` runs: single layers whose values are checked, and single layers that are timed."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Literal
+
+import torch
+
+from layerswap.builtin import choice_lstm, funnel, l1_norm
+from layerswap.checks.plain import plain
+from layerswap.checks.samples import Sample
+from layerswap.checks.steps import step_of
+from layerswap.checks.timing import in_turns
+from layerswap.checks.verify import verify
+from layerswap.formula import Formula
+
+# Sizes that fill no tile and no vector evenly.
+_CHECKED = {"batch_norm": (37, 19, 9, 11), "depthwise_conv": (3, 19, 13, 21), "lstm": (7, 19, 37)}
+_TIMED = {
+    "cpu": {"batch_norm": (32, 64, 28, 28), "depthwise_conv": (8, 48, 28, 28), "lstm": (50, 16, 128)},
+    "cuda": {"batch_norm": (128, 64, 28, 28), "depthwise_conv": (16, 64, 28, 28), "lstm": (100, 64, 256)},
+}
+_SECONDS = 0.5
+
+
+@dataclass(frozen=True)
+class Case:
+    """`target` is the most time that the layer should take on an H100, as a multiple of the stock layer's."""
+
+    task: Literal["values", "time"]
+    sample: Sample
+    device: str
+    compiled: bool = False  # whether to time torch.compile too
+    target: float | None = None
+
+    def __call__(self) -> dict[str, Any]:
+        """The `status`, "ok" or "failed", with what was found."""
+        torch.manual_seed(0)
+        if self.device != "cpu":
+            torch.cuda.set_device(torch.device(self.device).index or 0)
+        return self._values() if self.task == "values" else self._time()
+
+    def _values(self) -> dict[str, Any]:
+        sample, layer = self.sample, self.sample.swapped(self.device)
+        with torch.no_grad():  # starting values of 0 and 1 would hide a wrong term
+            for tensor in (*layer.parameters(), *layer.buffers()):
+                if tensor.is_floating_point():
+                    tensor.mul_(1 + torch.rand_like(tensor)).add_(torch.rand_like(tensor) / 16)
+        with sample.fed(layer, self.device):
+            (row,) = verify(layer, sample.input(self.device), modes=("train", "eval"))
+        if row.status != "ok":
+            return {"status": "failed", "backend": row.backend, "reason": row.note or row.status}
+        errors = {"outputs": row.outputs, "gradients": row.gradients, "buffers": row.buffers}
+        return {"status": "ok", "backend": row.backend, "errors": errors}
+
+    def _time(self) -> dict[str, Any]:
+        sample, x = self.sample, self.sample.input(self.device).requires_grad_()
+        layers = {"stock": sample.stock(self.device), "layerswap": sample.swapped(self.device)}
+        forwards: dict[str, Any] = {way: partial(layer, x) for way, layer in layers.items()}
+        layers["eager"], forwards["eager"] = plain(sample, x, compiled=False)
+        if self.compiled:
+            torch.compiler.reset()
+            layers["compile"], forwards["compile"] = plain(sample, x, compiled=True)
+        runs = {way: step_of(forwards[way], [x, *layer.parameters()], True) for way, layer in layers.items()}
+        found: dict[str, Any] = {"status": "ok"}
+        try:
+            runs.get("compile", tuple)()
+        except Exception as error:  # torch.compile's trouble is no fault of the kernels
+            del runs["compile"]
+            found["reason"] = f"torch.compile failed: {type(error).__name__}"
+        return found | {"seconds": in_turns(runs, seconds=_SECONDS, device=self.device)}
+
+
+def basic_checks(formulas: Sequence[Formula], device: str) -> list[Case]:
+    return [Case("values", Sample(formula, _CHECKED[formula.kind]), device) for formula in formulas]
+
+
+def other_checks(formulas: Sequence[Formula], device: str) -> list[Case]:
+    """The other layout and dtypes, with all formulas in one before the next, since time may run out."""
+    variants = [(torch.bfloat16, True), (torch.float32, True), (torch.float16, False)]
+    variants += [(torch.float64, False), (torch.bfloat16, False), (torch.float16, True)]
+    return [
+        replace(case, sample=replace(case.sample, dtype=dtype, channels_last=last))
+        for dtype, last in variants
+        for case in basic_checks(formulas, device)
+        if not (last and case.sample.formula.kind == "lstm")
+    ]
+
+
+def timings(formulas: Sequence[Formula], device: str, compiled: bool) -> list[Case]:
+    shapes = _TIMED[torch.device(device).type]
+    return [Case("time", Sample(formula, shapes[formula.kind]), device, compiled) for formula in formulas]
+
+
+def targets(formulas: Sequence[Formula], device: str, compiled: bool) -> list[Case]:
+    """The work that the CUDA kernels were designed for."""
+    rows = [(Sample(choice_lstm, (1024, 16, 768), torch.float16), 2.0)]
+    rows += [(Sample(choice_lstm, (100, 64, hidden)), 1.2) for hidden in (128, 512)]
+    for last in (False, True):
+        rows.append((Sample(l1_norm, (256, 64, 56, 56), channels_last=last), 1.0))
+        for size, target in ((3, 1.0), (7, 0.7)):
+            rows.append((Sample(funnel, (128, 96, 56, 56), channels_last=last, kernel_size=size), target))
+    wanted = [(sample, target) for sample, target in rows if sample.formula in formulas and device != "cpu"]
+    return [Case("time", sample, device, compiled, target) for sample, target in wanted]

@@ -1,0 +1,106 @@
+"""A formula's maths without layerswap's kernels: in eager PyTorch, and under `torch.compile`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from layerswap import ops
+from layerswap.backends import eager
+from layerswap.backends.call import Call, Tensors
+from layerswap.checks.samples import Sample
+from layerswap.checks.steps import within
+
+Forward = Callable[[], object]
+Transform = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+
+def plain(sample: Sample, x: Tensor, compiled: bool) -> tuple[nn.Module, Forward]:
+    """A layer that holds the weights, and its training forward on `x`. A cell is compiled for one step."""
+    layer = sample.swapped(x.device, "eager")
+    transform: Transform = partial(torch.compile, dynamic=False) if compiled else lambda fn: fn
+    if written := BY_HAND.get(sample.formula.name):
+        return layer, written(layer, x, transform)
+    if compiled:
+        return layer, within(partial(ops.intercepted, _Compiled(transform)), partial(layer, x))
+    return layer, partial(layer, x)
+
+
+# The eager back end maps a formula over channels and taps. Nobody would write a whole layer that way, so the
+# formulas that have speed targets are measured against the code that a user would write instead.
+def _l1_norm(layer: Any, x: Tensor, transform: Transform) -> Forward:
+    @transform
+    def forward(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        dims, shape = (0, *range(2, x.ndim)), (-1, *[1] * (x.ndim - 2))
+        centred = x - x.mean(dims, keepdim=True)
+        spread = 1.2533 * centred.abs().mean(dims, keepdim=True)
+        return centred * (weight.view(shape) / (spread + 1e-5)) + bias.view(shape)
+
+    return partial(forward, x, layer.weight, layer.bias)
+
+
+def _funnel(layer: Any, x: Tensor, transform: Transform) -> Forward:
+    padding = layer.padding
+
+    @transform
+    def forward(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        return torch.maximum(x, torch.conv2d(x, weight, bias, padding=padding, groups=x.shape[1]))
+
+    return partial(forward, x, layer.weight, layer.bias)
+
+
+def _choice_lstm(layer: Any, x: Tensor, transform: Transform) -> Forward:
+    @transform
+    def step(from_input: Tensor, h: Tensor, c: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+        i, f, g, o, k = torch.addmm(from_input, h, weight.T).chunk(5, 1)
+        q = torch.round(k.sigmoid())
+        c = f.sigmoid() * c + i.sigmoid() * (q * g.tanh() + (1 - q) * g.relu())
+        return o.sigmoid() * c.tanh(), c
+
+    def forward() -> Tensor:
+        h, c = (x.new_zeros(x.shape[1], layer.hidden_size).requires_grad_() for _ in "hc")
+        ys = []
+        for from_input in nn.functional.linear(x, layer.weight_ih_l0, layer.bias_ih_l0 + layer.bias_hh_l0):
+            h, c = step(from_input, h, c, layer.weight_hh_l0)
+            ys.append(h)
+        return torch.stack(ys)
+
+    return forward
+
+
+BY_HAND = {"l1_norm": _l1_norm, "funnel": _funnel, "choice_lstm": _choice_lstm}
+
+
+class _Compiled:
+    """Serves one layer's calls from a compiled graph of what the eager back end does."""
+
+    def __init__(self, transform: Transform) -> None:
+        self.transform = transform
+        self.graph: Callable[[Tensors], Tensors] | None = None
+
+    def __call__(self, binding: ops.Binding, call: Call) -> Tensors:
+        formula, tensors = call.program.formula, call.tensors
+        if formula.kind != "lstm":
+            return self._run(call)
+        per_step = [name for name, noise in formula.noise.items() if noise.per == "step"]
+        rows = {
+            n: tensors[n].split(len(tensors["c"])) for n in ("x", *per_step, *formula.inputs) if n in tensors
+        }
+        # Like the later states, the first needs a gradient, or it would have a graph of its own.
+        state = {name: tensors[name].detach().requires_grad_() for name in call.program.outputs[1:]}
+        ys = []
+        for step in zip(*rows.values(), strict=True):
+            state = self._run(call.with_tensors(state | dict(zip(rows, step, strict=True))))
+            ys.append(state.pop("y"))
+        return {"y": torch.cat(ys), **state}
+
+    def _run(self, call: Call) -> Tensors:
+        if self.graph is None:
+            traced = make_fx(lambda tensors: eager.run(call.with_tensors(tensors)))(call.tensors)
+            self.graph = self.transform(traced)
+        return self.graph(call.tensors)

@@ -1,0 +1,161 @@
+"""`verify`: each swapped layer's kernel against its Python formula, on the user's weights and inputs."""
+
+from __future__ import annotations
+
+import copy
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+import torch
+from torch import nn
+
+from layerswap import ops, torch_private
+from layerswap.backends.call import Call
+from layerswap.checks.compare import Difference, Part, compare
+from layerswap.checks.drift import drift
+from layerswap.checks.progress import progress
+from layerswap.checks.recording import recorded
+from layerswap.errors import LayerSwapError
+from layerswap.inputs import as_call, preserved
+from layerswap.layers import settings_of
+from layerswap.ops.execute import choose
+from layerswap.swap.reporting import ReportRow, report
+from layerswap.swap.tables import Rows, require_model, shown
+from layerswap.text import table
+
+Status = Literal["ok", "mismatch", "eager", "never ran", "lost"]
+
+
+@dataclass(frozen=True)
+class VerifyRow:
+    """One swapped layer or call site, over all its calls.
+
+    `outputs`, `gradients` and `buffers` are the kernel's largest errors, each as a share of the largest value
+    in its tensor. `from_stock` is `‖y − stock‖ / ‖stock‖`. Each is None where there was nothing to compare.
+    """
+
+    name: str
+    kind: str
+    formula: str
+    status: Status
+    backend: str | None = None
+    calls: int = 0
+    outputs: float | None = None
+    gradients: float | None = None
+    buffers: float | None = None
+    from_stock: float | None = None
+    note: str | None = None
+
+    @property
+    def ok(self) -> bool:
+        """Whether the formula is what ran. A layer that runs eagerly runs the formula itself."""
+        return self.status in ("ok", "eager")
+
+
+class Verification(Rows[VerifyRow]):
+    @property
+    def ok(self) -> bool:
+        return all(row.ok for row in self)
+
+    def __str__(self) -> str:
+        header = ("layer", "formula", "back end", *get_args(Part), "from stock", "result")
+        cells = [
+            (
+                shown(row.name),
+                row.formula,
+                row.backend or "-",
+                *("-" if e is None else f"{e:.0e}" for e in (row.outputs, row.gradients, row.buffers)),
+                "-" if row.from_stock is None else f"{row.from_stock:.1%}",
+                (row.status if row.ok else row.status.upper()) + (f": {row.note}" if row.note else ""),
+            )
+            for row in self
+        ]
+        statuses = [row.status for row in self]
+        counts = [f"{statuses.count(status)} {status}" for status in get_args(Status) if status in statuses]
+        return f"{table(header, cells)}\n\n{'Passed' if self.ok else 'FAILED'}: {', '.join(counts)}."
+
+
+def verify(model: nn.Module, example_inputs: object, *, modes: Sequence[str] = ()) -> Verification:
+    """Run `model` on `example_inputs`, and compare every kernel call with the formula on the same operands.
+
+    The model runs as it stands, or once in each of `modes` ("train", "eval"), and is left as it was. The
+    result is `.ok` unless a kernel disagrees, a swapped layer never ran, or one has been lost.
+    """
+    require_model(model, "verify")
+    args, kwargs = as_call(example_inputs)
+    modes = [modes] if isinstance(modes, str) else modes
+    if not set(modes) <= {"train", "eval"}:
+        raise LayerSwapError(f"modes= takes 'train' and 'eval', not {modes!r}")
+    swapped = [row for row in report(model) if row.kind != "module"]
+    if not swapped:
+        raise LayerSwapError("no layer of this model runs a formula; call ls.swap_layers before ls.verify")
+
+    calls: dict[ops.Binding, list[Call]] = defaultdict(list)
+    with torch.inference_mode(False), ops.uncounted():
+        for mode in modes or [None]:
+            with preserved(model), _attributes_kept(model), recorded() as found:
+                if mode:
+                    model.train(mode == "train")
+                # The model may write to its inputs.
+                own_args, own_kwargs = torch_private.map_tensors(torch.clone, (args, kwargs))
+                model(*own_args, **own_kwargs)
+            for binding, call in found:
+                calls[binding].append(call)
+        rows = []
+        for row in progress(swapped, "verifying", lambda row: shown(row.name)):
+            settings = None if row.lost else settings_of(model.get_submodule(row.name))
+            if settings and settings.binding in calls:
+                rows.append(_check(row, settings.binding, calls[settings.binding]))
+            else:
+                status: Status = "lost" if row.lost else "never ran"
+                note = row.reason and row.reason.removeprefix("lost: ")
+                rows.append(VerifyRow(row.name, row.kind, row.formula, status, note=note))
+    return Verification(rows)
+
+
+@contextmanager
+def _attributes_kept(model: nn.Module) -> Iterator[None]:
+    """Put back what a `forward` assigns to plain attributes, such as the state that a stream carries."""
+    lazy = nn.modules.lazy.LazyModuleMixin  # its first call changes it for good
+    kept = [
+        (vars(module), copy.copy(vars(module))) for module in model.modules() if not isinstance(module, lazy)
+    ]
+    try:
+        yield
+    finally:
+        for attributes, before in kept:
+            attributes.clear()
+            attributes.update(before)
+
+
+def _check(row: ReportRow, binding: ops.Binding, calls: list[Call]) -> VerifyRow:
+    backend, differences = "eager", []
+    for call in calls:
+        chosen, kernel = choose(binding, call)
+        if kernel:
+            backend = chosen
+            differences += compare(binding, call, backend)
+    drifts = [distance for call in calls if (distance := drift(binding, call)) is not None]
+    errors = [max((d.error for d in differences if d.part == part), default=None) for part in get_args(Part)]
+    status: Status = "mismatch" if any(d.wrong for d in differences) else "ok" if differences else "eager"
+    note = _note(differences) if differences else binding.reason
+    outputs, gradients, buffers = errors
+    found = (backend, len(calls), outputs, gradients, buffers, max(drifts, default=None), note)
+    return VerifyRow(row.name, row.kind, row.formula, status, *found)
+
+
+def _note(differences: list[Difference]) -> str | None:
+    def named(found: list[Difference]) -> str:
+        return ", ".join(
+            dict.fromkeys(f"gradient of {d.name}" if d.part == "gradients" else d.name for d in found)
+        )
+
+    notes = {
+        "wrong {}": named([d for d in differences if d.wrong]),
+        "rounding alone moves parts of {}": named([d for d in differences if d.unstable and not d.wrong]),
+        "the formula itself gives NaN or infinity in {}": named([d for d in differences if not d.finite]),
+    }
+    return "; ".join(text.format(names) for text, names in notes.items() if names) or None
