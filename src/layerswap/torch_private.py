@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import logging
+import sys
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -194,3 +196,21 @@ def extension_path() -> str:
 def assume(condition: Any) -> None:
     """Tell the exporter a fact about sizes that it cannot derive."""
     torch._check(condition)
+
+
+def checkpoint_context() -> tuple[object, bool]:
+    """What changes on entering a checkpoint, of either sort. It is `(None, True)` in plain training."""
+    return saved_tensor_hook(), torch.is_grad_enabled()
+
+
+def on_size_decision(shape_env: Any, callback: Callable[[str], None]) -> None:
+    """Call `callback`, with the file that asks, whenever a symbolic size decides a Python value."""
+    stock, inside = shape_env.evaluate_sym_node, (torch.__file__, torch.fx.experimental.sym_node.__file__)
+
+    def evaluate(node: Any, *args: Any, **kwargs: Any) -> Any:
+        if node.hint is not None and node.expr.free_symbols:
+            files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe(1)))
+            callback(next(file for file in files if file not in inside))
+        return stock(node, *args, **kwargs)
+
+    shape_env.evaluate_sym_node = evaluate
