@@ -201,8 +201,8 @@ class LSTM(_Recurrent, nn.LSTM):
         value = _without_features(value, 3)
         assert isinstance(value, Tensor)
         steps = input.batch_sizes.shape[0]
-        if value.dim() == 2:  # it may be padded beyond the longest sequence
-            steps = max(steps, value.shape[self.batch_first])
+        if value.dim() == 2 and steps <= value.shape[self.batch_first]:  # it may be padded further
+            steps = value.shape[self.batch_first]
         padded = fit(name, value, (batch, steps) if self.batch_first else (steps, batch), axes)
         if input.sorted_indices is not None:
             padded = padded.index_select(0 if self.batch_first else 1, input.sorted_indices)

@@ -6,6 +6,7 @@ than `x`; results have that of `x`.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -54,7 +55,7 @@ def batch_norm(
     formula, channels = binding.formula, x.shape[1]
     for name in tensors:
         if name in formula.inputs:
-            _expect(binding, tensors, name, (x.shape[0], x.shape[2:].numel()))
+            _expect(binding, tensors, name, (x.shape[0], math.prod(x.shape[2:])))
         else:
             declared = formula.params.get(name) or formula.buffers.get(name)
             _expect(binding, tensors, name, (channels, *declared.lead) if declared else (channels,))
