@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,6 +18,12 @@ _RENAMED = {
     "not": "logical_not",
 }
 _OPS = {op: getattr(torch, _RENAMED.get(op, op)) for op in (*POINTWISE, *FOLDS)}
+
+
+def _fold(op: str, value: Tensor, dims: list[int]) -> Any:
+    if op != "sum" and not value.numel():  # a rank with no samples, in a synchronised norm
+        return value.sum(dims, keepdim=True).fill_(-torch.inf if op == "amax" else torch.inf)
+    return _OPS[op](value, dims, keepdim=True)
 
 
 def evaluate(
@@ -40,7 +47,7 @@ def evaluate(
         if node.op in POINTWISE:
             value = _OPS[node.op](*args)
         elif node.op in FOLDS:
-            value = _OPS[node.op](args[0], [dims[axis] for axis in node.attr], keepdim=True)
+            value = _fold(node.op, args[0], [dims[axis] for axis in node.attr])
             value = after_fold(node, value) if after_fold else value
         elif node.op == "tap":
             value = args[0].narrow(dims["K"], node.attr, 1)

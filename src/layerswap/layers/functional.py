@@ -17,7 +17,6 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from layerswap import ops
 from layerswap.errors import LayerSwapError
 from layerswap.layers.base import Settings, autocast_dtype, empty_result
-from layerswap.layers.old_buffers import as_first_read
 from layerswap.layers.side_inputs import Value, fit, keep_alive
 
 Sizes = int | Sequence[int]
@@ -71,12 +70,10 @@ def batch_norm(
     if formula.inputs:
         fed = settings.fed.read(formula.inputs, input.device)
         tensors.update({name: _per_position(name, value, shape) for name, value in fed.items()})
-    moves = training and track and running_mean is not None
-    read = as_first_read(binding, input, tensors) if moves else tensors
-    output, tracked = ops.batch_norm(binding, input, read, training=training, eps=eps, group=group)
+    output, tracked = ops.batch_norm(binding, input, tensors, training=training, eps=eps, group=group)
     if formula.inputs:
         keep_alive(fed, output)
-    if moves and tracked:
+    if training and track and tracked and running_mean is not None:
         _move_buffers(owner, tensors, tracked, momentum, chunked=formula.chunk_size is not None)
     return output
 

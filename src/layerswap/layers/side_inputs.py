@@ -60,11 +60,6 @@ def _version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def checkpoint_context() -> tuple[object, bool]:
-    """What changes on entering a checkpoint, of either sort."""
-    return torch_private.saved_tensor_hook(), torch.is_grad_enabled()
-
-
 class Block:
     """One `with feed(...)`."""
 
@@ -74,7 +69,7 @@ class Block:
         self.weak = {name: _Weak(value) for name, value in values.items()}
         self.thread = threading.get_ident()
         self.task = torch_private.backward_task()
-        self.context = checkpoint_context()
+        self.context = torch_private.checkpoint_context()
         # A block inside a checkpoint is entered again by the recomputation, and needs no recalling.
         self.recall = self.context == (None, True)
         self.start = torch_private.next_node_number()
@@ -138,7 +133,7 @@ class SideInputs:
                 "ls.feed was entered in another thread; feed in the one that calls the model"
             )
         for block in mine:
-            block.recall |= block.context != checkpoint_context()
+            block.recall |= block.context != torch_private.checkpoint_context()
         return _merge(mine)
 
     def open_at(self, node: int) -> list[Block]:

@@ -16,9 +16,11 @@ from layerswap.text import suggest
 from layerswap.trace.program import Program, Source, source_of
 from layerswap.trace.view import Signature
 
-# Compiled graphs hold no Python objects, so they name their binding by its `site`.
-SITES: weakref.WeakValueDictionary[str, Binding] = weakref.WeakValueDictionary()
-_numbers = itertools.count()
+# Compiled graphs hold no Python objects, so they name their binding by its `site`. Dynamo keeps a float
+# symbolic, so like blocks share one graph; what it must know of a binding, it learns from the `family`.
+SITES: weakref.WeakValueDictionary[float, Binding] = weakref.WeakValueDictionary()
+_numbers = itertools.count(2)
+_families: weakref.WeakKeyDictionary[Source, str] = weakref.WeakKeyDictionary()
 
 
 class Options(MutableMapping[str, Option]):
@@ -74,7 +76,8 @@ class Binding:
         self.calls = 0
         self.last_backend: str | None = None
         self.reason: str | None = None
-        self.site = f"site{next(_numbers)}"
+        self.site = float(next(_numbers))
+        self.family = _families.setdefault(self.source, str(self.site)) + backend + str(strict)
         self._programs: dict[tuple[Any, ...], Program] = {}
         SITES[self.site] = self
 
@@ -147,11 +150,16 @@ class Binding:
 
     def reads(self, name: str, training: bool) -> bool:
         """Whether a cell's results depend on the noise `name`, so that it must be drawn."""
-        return _reads(self.site, self.options.stamp, name, training)
+        return _reads(self.family, self.options.stamp, name, training)
+
+
+def member_of(family: str, stamp: str) -> Binding:
+    """Any binding of `family` with these specialising options; they all have the same programs."""
+    return next(each for each in list(SITES.values()) if (each.family, each.options.stamp) == (family, stamp))
 
 
 @torch_private.constant_when_compiled
-def _reads(site: str, stamp: str, name: str, training: bool) -> bool:
-    binding = SITES[site]
+def _reads(family: str, stamp: str, name: str, training: bool) -> bool:
+    binding = member_of(family, stamp)
     program = binding.program(training, torch.float32, ("bias", *binding.formula.inputs))
     return program.trace is None or name in program.reads

@@ -15,9 +15,9 @@ from layerswap.ops.binding import SITES
 from layerswap.ops.execute import choose, count, differentiable_outputs, eager_gradients, refuse_plain_onnx
 from layerswap.trace.program import program_for
 
-# `names` names the tensors, with commas. `scalars` holds `eps` and the float options, on the CPU; as a
-# tensor they can change without a new compilation.
-_COMMON = "str program, str site, str names, Tensor[] tensors, Tensor scalars, int[] geometry"
+# `names` names the tensors, with commas. `scalars` holds the binding's site, `eps` and the float options, on
+# the CPU; as a tensor they can change without a new compilation.
+_COMMON = "str program, str names, Tensor[] tensors, Tensor scalars, int[] geometry"
 
 
 def _call(
@@ -25,14 +25,14 @@ def _call(
 ) -> Call:
     found = program_for(program)
     keys = ["eps"] * (found.formula.kind == "batch_norm") + [f"option.{name}" for name in found.runtime]
-    values = {} if scalars is None else dict(zip(keys, scalars.tolist(), strict=True))
+    values = {} if scalars is None else dict(zip(keys, scalars.tolist()[1:], strict=True))
     return Call(found, dict(zip(names.split(","), tensors, strict=True)), values, tuple(geometry))
 
 
 def _forward(
-    program: str, site: str, names: str, tensors: list[Tensor], scalars: Tensor, geometry: list[int]
+    program: str, names: str, tensors: list[Tensor], scalars: Tensor, geometry: list[int]
 ) -> list[Tensor]:
-    call, binding = _call(program, names, tensors, scalars, geometry), SITES.get(site)
+    call, binding = _call(program, names, tensors, scalars, geometry), SITES.get(float(scalars[0]))
     backend, kernel = choose(binding, call)
     if kernel is None:
         found = eager.run(call)
@@ -45,7 +45,7 @@ def _forward(
 
 
 def _fake_forward(
-    program: str, site: str, names: str, tensors: list[Tensor], scalars: Tensor, geometry: list[int]
+    program: str, names: str, tensors: list[Tensor], scalars: Tensor, geometry: list[int]
 ) -> list[Tensor]:
     call = _call(program, names, tensors, None, geometry)
     refuse_plain_onnx(call.program.formula.name)
@@ -54,7 +54,6 @@ def _fake_forward(
 
 def _backward(
     program: str,
-    site: str,
     names: str,
     tensors: list[Tensor],
     scalars: Tensor,
@@ -65,7 +64,7 @@ def _backward(
 ) -> list[Tensor]:
     call, wanted = _call(program, names, tensors, scalars, geometry), needs.split(",")
     grads = dict(zip(differentiable_outputs(call), arriving, strict=True))
-    kernel = choose(SITES.get(site), call)[1]
+    kernel = choose(SITES.get(float(scalars[0])), call)[1]
     if kernel is None:
         with torch_private.autograd_inside_op():
             found = eager_gradients(call, grads, wanted, False)
@@ -76,13 +75,13 @@ def _backward(
     return [dense(own[name].to(call.tensors[name].dtype), call.tensors[name]) for name in wanted]
 
 
-def _fake_backward(program: str, site: str, names: str, tensors: list[Tensor], *rest: Any) -> list[Tensor]:
+def _fake_backward(program: str, names: str, tensors: list[Tensor], *rest: Any) -> list[Tensor]:
     operands = dict(zip(names.split(","), tensors, strict=True))
     return [empty(operands[name].shape, operands[name]) for name in rest[-1].split(",")]
 
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    ctx.program, ctx.site, ctx.names, tensors, scalars, ctx.geometry = inputs
+    ctx.program, ctx.names, tensors, scalars, ctx.geometry = inputs
     call = _call(ctx.program, ctx.names, tensors, None, ctx.geometry)
     ctx.live = len(differentiable_outputs(call))
     ctx.mark_non_differentiable(*output[ctx.live :])
@@ -93,16 +92,16 @@ def _differentiate(ctx: Any, arriving: list[Tensor]) -> tuple[Any, ...]:
     names = ctx.names.split(",")
     scalars, *kept = ctx.saved_tensors
     tensors, saved, arriving = kept[: len(names)], kept[len(names) :], arriving[: ctx.live]
-    needs = [name for name, needed in zip(names, ctx.needs_input_grad[3], strict=True) if needed]
+    needs = [name for name, needed in zip(names, ctx.needs_input_grad[2], strict=True) if needed]
     if torch.is_grad_enabled():
         call = _call(ctx.program, ctx.names, tensors, scalars, ctx.geometry)
         grads = dict(zip(differentiable_outputs(call), arriving, strict=True))
         found = eager_gradients(call, grads, needs, True)
     else:
         op = getattr(torch.ops.layerswap, f"{program_for(ctx.program).formula.kind}_backward")
-        common = (ctx.program, ctx.site, ctx.names, tensors, scalars, ctx.geometry)
+        common = (ctx.program, ctx.names, tensors, scalars, ctx.geometry)
         found = dict(zip(needs, op(*common, saved, arriving, ",".join(needs)), strict=True))
-    return None, None, None, [found.get(name) for name in names], None, None
+    return None, None, [found.get(name) for name in names], None, None
 
 
 def _register(name: str, arguments: str, real: Any, fake: Any) -> Any:

@@ -11,8 +11,9 @@ import layerswap.ops.library  # noqa: F401  (registers the ops)
 from layerswap import torch_private
 from layerswap.backends.call import Call, Tensors
 from layerswap.errors import LayerSwapError, PlacementError
-from layerswap.ops.binding import SITES, Binding
+from layerswap.ops.binding import Binding, member_of
 from layerswap.ops.execute import execute, interceptor, refuse_plain_onnx, run_eagerly
+from layerswap.ops.old_buffers import as_first_read
 from layerswap.ops.sync import synchronised
 
 _FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
@@ -51,17 +52,39 @@ def route(
     args = (binding, tensors, training, geometry, kernel_size, eps, group, only_eager)
     if not torch.compiler.is_dynamo_compiling():
         return _route(*args, plain and not x.is_meta)
-    described = _describe(binding.site, binding.options.stamp, training, x.dtype, tuple(tensors), kernel_size)
+    described = _describe(
+        binding.family, binding.options.stamp, training, x.dtype, tuple(tensors), kernel_size
+    )
     if described is None or only_eager or group is not None:
         return torch.compiler.disable(_route)(*args, True)  # type: ignore[no-any-return]
-    return _through_op(binding, tensors, geometry, eps, *described)
+    key, runtime, outputs, learns, reads = described
+    if eps is not None:
+        _keep_buffers(binding, tensors, outputs, reads)
+    return _through_op(binding, tensors, geometry, eps, key, runtime, outputs, learns)
+
+
+def _keep_buffers(binding: Binding, tensors: Tensors, moved: tuple[str, ...], reads: tuple[str, ...]) -> None:
+    """A compiler drops a plain copy, and the backward would then get the buffers after their move."""
+    names = [name for name in moved if name in tensors]
+    tensors |= {name: torch.zeros_like(tensors[name]) for name in names if name not in reads}
+    names = [name for name in names if name in reads]
+    if names:
+        site = torch.ones((), dtype=torch.float64, device="cpu") * binding.site
+        old = torch.ops.layerswap.old_buffers(site, tensors["x"].detach(), [tensors[name] for name in names])
+        tensors |= dict(zip(names, old, strict=True))
 
 
 @torch_private.constant_when_compiled
-def _describe(site: str, stamp: str, *signature: Any) -> Any:
-    """What `_through_op` needs of a program, as constants. `stamp` is here for Dynamo to guard on."""
-    program = SITES[site].program(*signature)
-    return program.trace and (program.key, program.runtime, program.outputs, tuple(program.learns))
+def _describe(family: str, stamp: str, *signature: Any) -> Any:
+    """What `_through_op` needs of a program, as constants."""
+    program = member_of(family, stamp).program(*signature)
+    return program.trace and (
+        program.key,
+        program.runtime,
+        program.outputs,
+        tuple(program.learns),
+        tuple(program.reads),
+    )
 
 
 def _route(
@@ -76,6 +99,8 @@ def _route(
     plain: bool,
 ) -> Tensors:
     program = binding.program(training, tensors["x"].dtype, tuple(tensors), kernel_size)
+    if eps is not None and training and plain:
+        as_first_read(binding, program, tensors)
     scalars = {} if eps is None else {"eps": float(eps)}
     for name in program.runtime:
         scalars[f"option.{name}"] = binding.options.current[name]  # type: ignore[assignment]
@@ -115,10 +140,11 @@ def _through_op(
     learns: Any,
 ) -> Tensors:
     _detach_others(tensors, learns)
-    numbers = ([] if eps is None else [eps]) + [binding.options.current[name] for name in runtime]
+    numbers: list[Any] = [binding.site] if eps is None else [binding.site, eps]
+    numbers += [binding.options.current[name] for name in runtime]
     # Dynamo keeps a float symbolic, and so does not compile again for each value, only in tensor arithmetic.
     one = torch.ones((), dtype=torch.float64, device="cpu")
-    scalars = torch.stack([one * number for number in numbers]) if numbers else one.new_empty(0)  # type: ignore[operator]
+    scalars = torch.stack([one * number for number in numbers])
     op = getattr(torch.ops.layerswap, binding.formula.kind)
-    results = op(key, binding.site, ",".join(tensors), list(tensors.values()), scalars, list(geometry))
+    results = op(key, ",".join(tensors), list(tensors.values()), scalars, list(geometry))
     return {name: results[at] for at, name in enumerate(outputs)}
