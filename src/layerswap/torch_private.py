@@ -214,3 +214,12 @@ def on_size_decision(shape_env: Any, callback: Callable[[str], None]) -> None:
         return stock(node, *args, **kwargs)
 
     shape_env.evaluate_sym_node = evaluate
+
+
+@contextmanager
+def symbolic_friendly() -> Iterator[None]:
+    """Use the forms of operations that take symbolic sizes, and differentiate views without their strides."""
+    from torch._dispatch.python import enable_python_dispatcher
+
+    with enable_python_dispatcher(), torch.autograd._force_original_view_tracking(True):
+        yield
