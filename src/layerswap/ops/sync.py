@@ -48,6 +48,11 @@ class _Folded(torch.autograd.Function):
         y = _like_input(found.pop(Ref("y")), x)
         tracked = stacked(call, _columns(found, x), call.program.outputs)
         results = [tracked[name][None].clone() for name in call.program.outputs[1:]]
+        ctx.nothing = not x.numel() and not elements  # on any rank: the buffers stay, and nothing is learned
+        if ctx.nothing:
+            results = [
+                call.tensors.get(name, tracked[name])[None].clone() for name in call.program.outputs[1:]
+            ]
         ctx.mark_non_differentiable(*results)
         ctx.save_for_backward(*tensors)
         ctx.values = {node: value for node, value in values.items() if node in kept or node.op in FOLDS}
@@ -58,6 +63,8 @@ class _Folded(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+        if ctx.nothing:
+            return None, None, *map(torch.zeros_like, ctx.saved_tensors)
         call = ctx.call.with_tensors({"grad.y": grad, **dict(zip(ctx.names, ctx.saved_tensors, strict=True))})
         x, roots = call.tensors["x"], _pushed(call.program.ir).grads
         found = dict(zip(roots, _evaluate(call, roots.values(), dict(ctx.values), ctx.group), strict=True))

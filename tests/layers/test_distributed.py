@@ -1,0 +1,149 @@
+"""Two gloo processes on loopback, against one process on the joined batch. They are started once."""
+
+import copy
+import os
+import subprocess
+import sys
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.testing import assert_close
+
+import layerswap as ls
+from tests.layers.twins import Net, randn, reference_net, shaken, swapped_net
+from tests.references.norms import REFERENCES
+
+CHECKS = {}
+
+
+def share(tensor, first):
+    return tensor[:first] if dist.get_rank() == 0 else tensor[first:]
+
+
+def summed(tensor):
+    dist.all_reduce(total := tensor.clone())
+    return total
+
+
+def synchronised_norm(name, first, make=nn.SyncBatchNorm, rule=None, **settings):
+    rule = {"match": {"kind": "batch_norm"}, "use": name, **(rule or {})}
+    layer = shaken(ls.swap_layers(make(3, **settings).double(), [rule]))
+    x, weights, fed = (
+        randn(7, 3, 4),
+        randn(7, 3, 4),
+        {"mask": torch.rand(7, 4) > 0.3} if "mask" in name else {},
+    )
+    tensors = copy.deepcopy(layer).state_dict(keep_vars=True)
+    settings = {"training": True, "eps": layer.eps, "momentum": layer.momentum, "inputs": fed}
+    expected, buffers = REFERENCES[name](x, tensors, dict(layer.options), **settings)
+    (expected * weights).sum().backward()
+
+    mine = share(x, first).detach().requires_grad_()
+    with ls.feed(layer, **{key: share(value, first) for key, value in fed.items()}):
+        y = layer(mine)
+    (y * share(weights, first)).sum().backward()
+    grads = {key: summed(p.grad) for key, p in layer.named_parameters()}
+    assert_close((y, mine.grad), (share(expected, first), share(x.grad, first)))
+    assert_close(grads, {key: tensors[key].grad for key in grads})
+    assert_close(dict(layer.named_buffers()), buffers)
+
+
+for name in ("stock_batch_norm", "l1_norm", "batch_renorm", "range_norm", "evonorm_b0", "masked_norm"):
+    for first in (1, 0):
+        CHECKS[f"{name}, {first} of 7 samples on rank 0"] = lambda n=name, f=first: synchronised_norm(n, f)
+CHECKS["chunks"] = lambda: synchronised_norm("ghost_norm", 2, rule={"with": {"chunk_size": 3}}, momentum=None)
+CHECKS["a rule's switch"] = lambda: synchronised_norm("l1_norm", 5, nn.BatchNorm1d, {"sync": True})
+
+
+def check(fn):
+    CHECKS[fn.__name__] = fn
+    return fn
+
+
+@check
+def one_value_per_channel_on_each_rank():
+    layer, x = ls.swap_layers(nn.SyncBatchNorm(3).double(), ls.builtin.stock_batch_norm), randn(2, 3)
+    assert_close(layer(share(x, 1)), share(nn.BatchNorm1d(3).double()(x), 1))
+
+
+@check
+def no_samples_on_any_rank():
+    layer = ls.swap_layers(nn.SyncBatchNorm(3).double(), ls.builtin.stock_batch_norm)
+    layer(randn(0, 3, 2)).sum().backward()
+    assert layer.running_mean.tolist() == [0] * 3 and layer.weight.grad.tolist() == [0] * 3
+
+
+@check
+def eval_exchanges_nothing():
+    layer, x = ls.swap_layers(nn.SyncBatchNorm(3).double(), ls.builtin.stock_batch_norm).eval(), randn(2, 3)
+    if dist.get_rank() == 0:
+        assert_close(layer(x), nn.BatchNorm1d(3).double().eval()(x))
+
+
+def two_forwards_and_a_backward(wrap, net, joined):
+    twin, batches = copy.deepcopy(net), randn(2, 7, 4, 6)
+    wrapped = wrap(net)
+    sum(wrapped(share(x, 3)).square().sum() for x in batches).backward()
+    parts = [part for x in batches for part in ([x] if joined else [x[:3], x[3:]])]
+    (sum(reference_net(twin, part).square().sum() for part in parts) / 2).backward()
+    grads = [p.grad.full_tensor() if hasattr(p.grad, "full_tensor") else p.grad for p in net.parameters()]
+    assert_close(grads, [p.grad for p in twin.parameters()])
+
+
+def synchronised_net():
+    uses = {"depthwise_conv": "funnel", "batch_norm": "l1_norm", "lstm": "peephole"}
+    rules = [{"match": {"kind": kind}, "use": use} for kind, use in uses.items()]
+    rules[1]["sync"] = True  # DDP itself refuses a SyncBatchNorm on the CPU
+    return shaken(ls.swap_layers(Net().double(), rules))
+
+
+def sharded(net):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = init_device_mesh("cpu", (2,))
+    for module in (net.norm, net.lstm, net):
+        fully_shard(module, mesh=mesh)
+    return net
+
+
+for name, wrap in {"DDP": nn.parallel.DistributedDataParallel, "FSDP2": sharded}.items():
+    CHECKS[name] = lambda w=wrap: two_forwards_and_a_backward(w, swapped_net(), joined=False)
+    CHECKS[f"{name}, synchronised"] = lambda w=wrap: two_forwards_and_a_backward(w, synchronised_net(), True)
+
+
+@check
+def tensors_are_not_added_to_a_sharded_layer():
+    with pytest.raises(ls.RuleError, match="swap before sharding"):
+        ls.swap_layers(sharded(Net()), ls.builtin.peephole)
+
+
+def main(folder, rank):
+    torch.set_num_threads(1)
+    store, patience = f"file://{folder}/store", timedelta(seconds=120)
+    dist.init_process_group("gloo", init_method=store, rank=rank, world_size=2, timeout=patience)
+    for name, run in CHECKS.items():
+        print(f"rank {rank}: {name}", flush=True)
+        torch.manual_seed(0)
+        run()
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+def test_two_ranks_equal_one_process(tmp_path):
+    env = {**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    command = [sys.executable, "-m", "tests.layers.test_distributed", str(tmp_path)]
+    ranks = [subprocess.Popen([*command, rank], cwd=Path(__file__).parents[2], env=env) for rank in "01"]
+    try:
+        assert [rank.wait(300) for rank in ranks] == [0, 0]
+    finally:
+        for rank in ranks:
+            rank.kill()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], int(sys.argv[2]))
