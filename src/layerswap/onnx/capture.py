@@ -1,0 +1,167 @@
+"""Run torch's exporter with a bare node for each swapped layer, then attach the ops' definitions.
+
+They come last because the exporter would inline them.
+"""
+
+from __future__ import annotations
+
+import logging
+import re
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import onnx
+import onnx_ir
+import torch
+from torch import Tensor, nn
+
+from layerswap import ops
+from layerswap.backends import eager
+from layerswap.backends.call import Call, Tensors, empty_outputs
+from layerswap.errors import ExportError, LayerSwapError, LayerSwapWarning
+from layerswap.onnx.body import OPSET
+from layerswap.onnx.cell import Cell
+from layerswap.onnx.conv import Conv
+from layerswap.onnx.custom_op import DOMAIN, LENGTHS, VERSION
+from layerswap.onnx.norm import Norm
+from layerswap.onnx.packing import Packing
+
+_KINDS: dict[str, type[Norm | Conv | Cell]] = {"batch_norm": Norm, "depthwise_conv": Conv, "lstm": Cell}
+
+
+class _Recorder:
+    """Stands in for every layer call during the export."""
+
+    def __init__(self) -> None:
+        self.packing = Packing()
+        self.functions: dict[str, onnx.FunctionProto] = {}
+        self.attributes: list[dict[str, Any]] = []  # for each node; the exporter cannot carry tensors
+        self.untraced: dict[str, None] = {}  # why formulas have no custom op
+        self._names: dict[bytes, str] = {}
+
+    def __call__(self, binding: ops.Binding, call: Call) -> Tensors:
+        if call.program.trace is None:
+            self.untraced[str(call.program.reason)] = None
+            return eager.run(call)
+        if call.program.formula.kind == "lstm":
+            return self._sequence(call)
+        return self._node(call, {"y": empty_outputs(call)["y"].shape})
+
+    def _sequence(self, call: Call) -> Tensors:
+        formula, tensors = call.program.formula, dict(call.tensors)
+        batch, hidden = tensors["c"].shape
+        layout = self.packing.layout(tensors.pop("batch_sizes")) if "batch_sizes" in tensors else None
+        per_step = [name for name, noise in formula.noise.items() if noise.per == "step"]
+        for name in ("x", *per_step, *formula.inputs):
+            if (rows := tensors.get(name)) is not None:
+                tensors[name] = layout.unpack(rows) if layout else rows.unflatten(0, (-1, batch))
+        if layout:
+            tensors[LENGTHS] = layout.lengths
+        shapes: dict[str, Any] = {"y": (tensors["x"].shape[0], batch, hidden)}
+        shapes |= {name: tensors[name].shape for name in call.program.outputs[1:]}
+        outputs = self._node(Call(call.program, tensors, call.scalars, call.geometry), shapes)
+        return outputs | {"y": layout.pack(outputs["y"]) if layout else outputs["y"].flatten(0, 1)}
+
+    def _node(self, call: Call, shapes: dict[str, Any]) -> Tensors:
+        x, op = call.tensors["x"], _KINDS[call.program.formula.kind](call)
+        name = self._named(op.function(op.outputs()), call.program.formula.name)
+        self.attributes.append(op.attributes)
+        results = torch.onnx.ops.symbolic_multi_out(
+            f"{DOMAIN}::{name}",
+            [call.tensors[name] for name in op.inputs],
+            {"number": len(self.attributes) - 1},
+            dtypes=[x.dtype] * len(shapes),
+            shapes=list(shapes.values()),
+            version=VERSION,
+        )
+        return {name: _on(result, x.device) for name, result in zip(shapes, results, strict=True)}
+
+    def _named(self, function: onnx.FunctionProto, formula: str) -> str:
+        text = function.SerializeToString()
+        if text not in self._names:
+            stem = re.sub(r"\W", "", formula, flags=re.ASCII) or "formula"
+            names = (f"{stem}_{n}" if n > 1 else stem for n in range(1, len(self.functions) + 2))
+            function.name = self._names[text] = next(name for name in names if name not in self.functions)
+            self.functions[function.name] = function
+        return self._names[text]
+
+    def attach(self, model: onnx_ir.Model) -> None:
+        for node in custom_nodes(model):
+            for key, value in self.attributes[node.attributes.pop("number").as_int()].items():
+                node.attributes[key] = onnx_ir.serde.deserialize_attribute(
+                    onnx.helper.make_attribute(key, value)
+                )
+            if node.op_identifier() not in model.functions:
+                function = onnx_ir.serde.deserialize_function(self.functions[node.op_type])
+                model.functions[function.identifier()] = function
+            model.opset_imports[DOMAIN] = VERSION
+
+
+def _on(tensor: Tensor, device: torch.device) -> Tensor:
+    return tensor if tensor.device == device else tensor.to(device)  # a symbolic op's results are on the CPU
+
+
+def custom_nodes(model: onnx_ir.Model) -> list[onnx_ir.Node]:
+    return [node for node in model.graph.all_nodes() if node.domain == DOMAIN]
+
+
+def capture(model: nn.Module, args: Any, kwargs: Any, **options: Any) -> torch.onnx.ONNXProgram:
+    """`torch.onnx.export` with `options`, and with custom ops for the swapped layers."""
+    recorder = _Recorder()
+    try:
+        with _recording(model, recorder), _quiet():
+            program = torch.onnx.export(
+                model, args, kwargs=kwargs, dynamo=True, opset_version=OPSET, verbose=False, **options
+            )
+    except Exception as error:
+        cause: BaseException = error
+        while isinstance(cause, torch.onnx.OnnxExporterError) and cause.__cause__:
+            cause = cause.__cause__
+        named = "" if isinstance(cause, LayerSwapError) else f"{type(cause).__name__}: "
+        said = named + str(cause).strip().partition("\n\n")[0]  # the rest is on debugging torch
+        hints = "".join(f"\nA likely cause: {reason}" for reason in recorder.untraced)
+        raise ExportError(f"torch cannot export this model: {said}{hints}") from error
+    assert program is not None
+    recorder.attach(program.model)
+    for reason in recorder.untraced:
+        message = f"{reason}. It is exported as the operations that it runs, without a custom op."
+        warnings.warn(message, LayerSwapWarning, stacklevel=3)
+    return program
+
+
+@contextmanager
+def _recording(model: nn.Module, recorder: _Recorder) -> Iterator[None]:
+    """Hooks confine the recorder to the model's forward, away from the exporter's own work."""
+    inside = ExitStack()
+
+    def enter(*_: object) -> None:
+        if torch.compiler.is_dynamo_compiling():  # the exporter's second attempt, which cannot be intercepted
+            raise ExportError("only a non-strict export can hold custom ops")
+        inside.enter_context(ops.intercepted(recorder))
+        inside.enter_context(recorder.packing)
+
+    with (
+        model.register_forward_pre_hook(enter, prepend=True),
+        model.register_forward_hook(lambda *_: inside.close(), always_call=True),
+        inside,
+    ):
+        yield
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Hide the exporter's notes on its own workings; the check decides whether the file is right."""
+    loggers = {log: log.level for log in map(logging.getLogger, ("torch.onnx", "onnxscript", "onnx_ir"))}
+    try:
+        for log in loggers:
+            log.setLevel(logging.ERROR)
+        with warnings.catch_warnings():
+            for category in (FutureWarning, DeprecationWarning):
+                warnings.simplefilter("ignore", category)
+            warnings.filterwarnings("ignore", "# The axis name|The tensor attributes? .*_flat_weights")
+            yield
+    finally:
+        for log, level in loggers.items():
+            log.setLevel(level)

@@ -1,0 +1,83 @@
+"""Check a written file: ONNX's checker, then ONNX Runtime against PyTorch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import onnx
+import torch
+from torch import Tensor
+
+from layerswap.errors import ExportError
+from layerswap.onnx import runtime
+from layerswap.onnx.cases import Case
+from layerswap.onnx.noise import with_held_noise
+from layerswap.onnx.result import Run
+
+# The allowed error, as a share of an output's largest magnitude, by the coarsest float in the model.
+TOLERANCES = {torch.float16: 2e-2, torch.float32: 1e-3, torch.float64: 1e-7}
+_SMALLEST = 1e-2  # an output below this may be all rounding error, as the mean of a normalised tensor is
+
+
+def check(
+    path: Path, cases: Sequence[Case], providers: Sequence[str], tolerance: float, hold_noise: bool
+) -> tuple[str, tuple[Run, ...]]:
+    """The first of `providers` that runs the file, and what it found. A wrong result on it is an error."""
+    try:
+        onnx.checker.check_model(path, full_check=True)
+    except Exception as error:
+        raise ExportError(f"the exported model fails ONNX's checker: {error}") from error
+    compared = with_held_noise(path) if hold_noise else path
+    for provider in providers:
+        try:
+            if hold_noise:
+                _run(runtime.session(path, provider), cases[0])
+            session = runtime.session(compared, provider)
+            results = [_run(session, case) for case in cases]
+            break
+        except Exception as error:
+            if provider == providers[-1]:
+                hint = "\nIt lacks some ops in float64; try model.float()." * (
+                    "NOT_IMPLEMENTED" in str(error)
+                )
+                raise ExportError(
+                    f"ONNX Runtime cannot run the exported model on {provider}: {error}{hint}"
+                ) from error
+    runs = []
+    for case, outputs in zip(cases, results, strict=True):
+        shapes = {arg.name: tuple(t.shape) for arg, t in zip(session.get_inputs(), case.inputs, strict=True)}
+        at = f"at {Run(shapes, 0.0).inputs} on {provider}"
+        if len(outputs) != len(case.outputs):
+            raise ExportError(f"the exported model has {len(outputs)} outputs {at}, not {len(case.outputs)}")
+        triples = zip(session.get_outputs(), outputs, case.outputs, strict=True)
+        errors = [_error(f"the output {arg.name!r} {at}", *pair, tolerance) for arg, *pair in triples]
+        runs.append(Run(shapes, max(errors, default=0.0)))
+    return provider, tuple(runs)
+
+
+def _run(session: Any, case: Case) -> list[Tensor]:
+    feed = {arg.name: tensor.numpy() for arg, tensor in zip(session.get_inputs(), case.inputs, strict=True)}
+    return [torch.tensor(array, device="cpu") for array in session.run(None, feed)]
+
+
+def _error(what: str, found: Tensor, wanted: Tensor, tolerance: float) -> float:
+    if found.shape != wanted.shape:
+        raise ExportError(f"{what} has the shape {list(found.shape)}, but PyTorch gives {list(wanted.shape)}")
+    if not wanted.numel():
+        return 0.0
+    exact = not wanted.is_floating_point()
+    found, wanted = found.double(), wanted.double()
+    if wanted.isnan().all():
+        raise ExportError(f"{what} cannot be checked, since PyTorch gives only NaN; use other example inputs")
+    same = (found == wanted) | (found.isnan() & wanted.isnan())
+    error = float(torch.where(same, 0.0, (found - wanted).abs()).max())
+    allowed = 0.0 if exact else tolerance * max(float(wanted.nan_to_num(0, 0, 0).abs().max()), _SMALLEST)
+    if not error <= allowed:
+        raise ExportError(
+            f"{what} differs from PyTorch's by {error:.2e}, where {allowed:.2e} is allowed. Either the forward "
+            "depends on something that the export froze, such as a Python value, or the maths magnifies "
+            "rounding, as round() does; for the latter, raise the tolerance"
+        )
+    return error

@@ -1,0 +1,48 @@
+"""What an export wrote, and what its check found."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from layerswap.text import printable, table
+
+
+@dataclass(frozen=True)
+class Run:
+    """One comparison of ONNX Runtime with PyTorch. `max_error` is absolute, over all outputs."""
+
+    shapes: Mapping[str, tuple[int, ...]]
+    max_error: float
+
+    @property
+    def inputs(self) -> str:
+        return ", ".join(f"{name} {list(shape)}" for name, shape in self.shapes.items())
+
+
+@dataclass(frozen=True)
+class Export:
+    """`provider` is the execution provider that ran the check, and `ops` counts the nodes of each custom op."""
+
+    path: Path
+    provider: str
+    runs: tuple[Run, ...]
+    ops: Mapping[str, int]
+    external_data: Path | None = None
+
+    @property
+    def max_error(self) -> float:
+        """The largest absolute difference from PyTorch in any run."""
+        return max(run.max_error for run in self.runs)
+
+    def __str__(self) -> str:
+        weights = f", with its weights in {self.external_data}" if self.external_data else ""
+        ops = table(("custom op", "nodes"), [(f"layerswap::{name}", n) for name, n in self.ops.items()])
+        parts = (
+            printable(f"Wrote {self.path}{weights}"),
+            ops if self.ops else "It holds standard ops only.",
+            table(("checked at", "largest error"), [(r.inputs, f"{r.max_error:.1e}") for r in self.runs]),
+            f"Largest error against PyTorch: {self.max_error:.1e}, on {self.provider}",
+        )
+        return "\n\n".join(parts)
