@@ -28,11 +28,16 @@ import layerswap as ls
 from layerswap.builtin import stock_batch_norm, stock_depthwise_conv, stock_lstm
 
 IMAGE = (2, 3, 64, 64)
+ON_IMAGES = """
+    resnet18 mobilenet_v2 mobilenet_v3_small efficientnet_b0 convnext_tiny shufflenet_v2_x0_5 mnasnet0_5
+    regnet_y_400mf googlenet quantized_mobilenet_v2 lraspp_mobilenet_v3_large ssdlite320_mobilenet_v3_large
+    fasterrcnn_mobilenet_v3_large_320_fpn tf_efficientnet_b0 mixnet_s resnetblur18 convnext/convnext_atto
+    ghostnet/ghostnet_050 mobilevit/mobilevit_xxs resnetv2/resnetv2_18 repvit/repvit_m1 starnet/starnet_s1
+    inception_next/inception_next_atto sequencer/sequencer2d_s ResNet MobileNetV1 MobileNetV2
+    ConvNext Segformer
+"""
 RUN = {
-    **dict.fromkeys(
-        ["resnet18", "mobilenet_v2", "mobilenet_v3_small", "efficientnet_b0", "convnext_tiny", "shufflenet_v2_x0_5", "mnasnet0_5", "regnet_y_400mf", "googlenet", "quantized_mobilenet_v2", "lraspp_mobilenet_v3_large", "ssdlite320_mobilenet_v3_large", "fasterrcnn_mobilenet_v3_large_320_fpn", "tf_efficientnet_b0", "mixnet_s", "resnetblur18", "convnext/convnext_atto", "ghostnet/ghostnet_050", "mobilevit/mobilevit_xxs", "resnetv2/resnetv2_18", "repvit/repvit_m1", "starnet/starnet_s1", "inception_next/inception_next_atto", "sequencer/sequencer2d_s", "ResNet", "MobileNetV1", "MobileNetV2", "ConvNext", "Segformer"],
-        IMAGE,
-    ),
+    **dict.fromkeys(ON_IMAGES.split(), IMAGE),
     "r3d_18": (2, 3, 4, 32, 32),
     "Wav2Vec2Conformer": (2, 2000),
     "Encodec": (1, 1, 2000),

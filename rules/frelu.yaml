@@ -3,4 +3,4 @@
 version: 1
 rules:
   - match: {type: ReLU}
-    use: layerswap.builtin.frelu:FReLU
+    use: layerswap.builtin.frelu:frelu

@@ -25,7 +25,7 @@ def plan(tmp_path, monkeypatch):
     [
         ((), "1 batch_norm BatchNorm2d swap stock_batch_norm"),
         (("l1_norm", "--arg", "width=8"), "1 batch_norm BatchNorm2d swap l1_norm"),
-        (("--rules", "frelu", "--input", "2x3x8x8"), "2 module ReLU replace FReLU"),
+        (("--rules", "frelu", "--input", "2x3x8x8"), "2 module ReLU replace frelu"),
     ],
 )
 def test_it_prints_the_plan(plan, args, row):

@@ -159,6 +159,18 @@ def test_calls_in_code_that_does_not_trace_need_example_inputs():
     assert_close(swap(model, doubled_conv, example_inputs=x)(x), 2 * stock(x))
 
 
+class Conditional(Functional):
+    def forward(self, x):
+        total = self.gain[:, None, None].expand(x.shape).clone().add_(x)
+        return F.conv2d(total, self.taps, groups=4) if x.shape[-1] > 2 else x
+
+
+def test_calls_behind_a_branch_on_a_tensor_are_found():
+    model, stock = twins(Conditional().eval())
+    x = image()
+    assert_close(swap(model, doubled_conv)(x), 2 * stock(x))
+
+
 class Dynamic(nn.Module):
     def forward(self, x):
         return F.conv2d(x, x[0, :, None, :3, :3], groups=4)

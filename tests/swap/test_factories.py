@@ -97,3 +97,20 @@ def test_more_calls_than_the_example_made_are_an_error(bottleneck):
     swap(model, "frelu", example_inputs=x)(x)
     with pytest.raises(ls.LayerSwapError, match="called 3 times"):
         model.relu(x)
+
+
+class Headed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.act, self.head, self.unused = nn.ReLU(), nn.ReLU(), nn.ReLU()
+
+    def forward(self, x):
+        return self.head(self.act(x).mean(-1))
+
+
+def test_frelu_follows_the_spatial_axes_and_lists_what_it_leaves():
+    model, x = Headed(), image(3, 4, 5)
+    assert [row.action for row in ls.plan(model, "frelu", example_inputs=x)] == ["replace", "keep", "skip"]
+    with pytest.warns(ls.LayerSwapWarning, match="unused: not swapped"):
+        swap(model, "frelu", example_inputs=x)
+    assert model(x).shape == (3, 4) and isinstance(model.act.conv, nn.Conv1d)

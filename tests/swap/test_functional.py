@@ -206,3 +206,9 @@ def test_mamba_gets_the_formula_in_a_whole_pass_and_in_cached_steps():
             parameter.mul_(2)
         assert_close(run(model), run(stock))
     assert [(row.name, row.calls) for row in ls.report(model)] == [("layers.0.mixer.conv1d", 2)]
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_scripting_is_refused_since_it_would_bring_back_the_stock_maths():
+    with pytest.raises(ls.LayerSwapError, match="script"):
+        torch.jit.script(nn.Sequential(subclass()[0]))

@@ -7,15 +7,21 @@ from torch import Tensor, nn
 
 from layerswap import layers, ops
 from layerswap.builtin import stock_batch_norm, stock_depthwise_conv
+from layerswap.errors import LayerSwapError
+
+_LAYERS = {1: (nn.Conv1d, nn.BatchNorm1d), 2: (nn.Conv2d, nn.BatchNorm2d), 3: (nn.Conv3d, nn.BatchNorm3d)}
 
 
 class FReLU(nn.Module):
-    """`max(x, BatchNorm(depthwise conv(x)))` for `[N, channels, H, W]`, on fused kernels."""
+    """`max(x, BatchNorm(depthwise conv(x)))` on fused kernels. `axes` counts the spatial axes."""
 
-    def __init__(self, channels: int, kernel_size: int = 3) -> None:
+    def __init__(self, channels: int, kernel_size: int = 3, axes: int = 2) -> None:
         super().__init__()
-        self.conv = nn.Conv2d(channels, channels, kernel_size, padding="same", groups=channels, bias=False)
-        self.norm = nn.BatchNorm2d(channels)
+        if axes not in _LAYERS:
+            raise LayerSwapError(f"FReLU takes 1, 2 or 3 spatial axes, not {axes!r}")
+        conv, norm = _LAYERS[axes]
+        self.conv = conv(channels, channels, kernel_size, padding="same", groups=channels, bias=False)
+        self.norm = norm(channels)
         for layer, formula in ((self.conv, stock_depthwise_conv), (self.norm, stock_batch_norm)):
             if layers.kind_of(layer):  # a convolution of one channel is not depthwise
                 settings = layers.Settings(ops.Binding(formula))
@@ -24,3 +30,8 @@ class FReLU(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return torch.maximum(x, self.norm(self.conv(x)))
+
+
+def frelu(channels: int, ndim: int, kernel_size: int = 3) -> FReLU | None:
+    """The factory for rules. It leaves alone an activation without spatial axes, as in a classifier."""
+    return FReLU(channels, kernel_size, axes=ndim - 2) if ndim > 2 else None

@@ -10,14 +10,63 @@ from typing import Any
 import torch
 from torch import fx, nn
 
+from layerswap.find.candidate import Candidate
+from layerswap.find.inventory import Inventory
 from layerswap.find.watch import Call
 from layerswap.layers import settings_of
 from layerswap.layers.calls import STOCK_FUNCTIONS, Lineage, anchor, aten, name_arguments
 
-LSTM_OPS = (aten.lstm.input, aten.lstm.data, aten.lstm_cell.default)
+_LSTM_OPS = (aten.lstm.input, aten.lstm.data, aten.lstm_cell.default)
 
 
-def graph_calls(host: fx.GraphModule) -> Iterator[Call]:
+def search(inventory: Inventory, host: Candidate) -> None:
+    sites: dict[object, Any] = {}
+    for call in _calls(host.module):
+        assert call.node is not None
+        key = (call.node.target, call.origins) if call.origins else call.node
+        if call.on_weights:
+            inventory.add_call_on_weights(host, call)
+        elif call.kind == "depthwise_conv" and "kernel_size" not in call.attributes:
+            reason = "the graph does not give the shape of its weight; swap the model before tracing it"
+            inventory.add_doubt(host, call.kind, call.function, reason)
+        else:
+            if key not in sites:
+                sites[key] = _add_site(inventory, host, call).site
+            sites[key].nodes.append(call.node)
+    _search_lstms(inventory, host)
+
+
+def _add_site(inventory: Inventory, host: Candidate, call: Call) -> Candidate:
+    path, former = inventory.owner(host, call.origins[0] if call.origins else "")
+    if _is_container(host.module, path) and not former.claimed:
+        former.claimed = True
+        return inventory.add_site(host, call, path)
+    found = inventory.add_site(host, call)
+    found.aliases.append(former.name)
+    return found
+
+
+def _search_lstms(inventory: Inventory, host: Candidate) -> None:
+    nodes: dict[str, list[fx.Node]] = {}
+    for node in host.module.graph.nodes:
+        if node.op != "call_function" or node.target not in _LSTM_OPS:
+            continue
+        if (lifted := _lifted_lstm(host.module, node)) is None:
+            reason = "its input is packed or its weights are computed; swap the model before exporting it"
+            found = inventory.add_doubt(host, "lstm", "lstm", reason)
+            found.refusal, found.doubt = reason, None
+            continue
+        path, layer = lifted
+        if path not in nodes:
+            former = inventory.modules[host.module.get_submodule(path)]
+            former.claimed = True
+            found = Candidate(former.name, "lstm", layer, type(layer).__name__, inventory.flow)
+            found.lifted = (host.module, path, nodes.setdefault(path, []))
+            inventory.calls[host.module].append(found)
+        nodes[path].append(node)
+
+
+def _calls(host: fx.GraphModule) -> Iterator[Call]:
     """Each node that calls a norm or a depthwise convolution."""
     nodes = [
         node for node in host.graph.nodes if node.op == "call_function" and node.target in STOCK_FUNCTIONS
@@ -27,7 +76,7 @@ def graph_calls(host: fx.GraphModule) -> Iterator[Call]:
     values, lineage = _weights(host)
 
     def origins(node: Any) -> tuple[str, ...]:
-        return tuple(map(str, lineage.origins.get(values.get(node), ())))
+        return tuple(map(str, lineage.origins(values.get(node)) or ()))
 
     for node in nodes:
         kind, named = name_arguments(node.target, node.args, node.kwargs)
@@ -73,12 +122,12 @@ def _weights(host: fx.GraphModule) -> tuple[dict[fx.Node, Any], Lineage]:
     return values, lineage
 
 
-def is_container(host: nn.Module, path: str) -> bool:
+def _is_container(host: nn.Module, path: str) -> bool:
     """Whether `path` names one of the bare modules in which a graph keeps the tensors of a former layer."""
     return bool(path) and type(host.get_submodule(path)) is nn.Module
 
 
-def lifted_lstm(host: fx.GraphModule, node: fx.Node) -> tuple[str, nn.Module] | None:
+def _lifted_lstm(host: fx.GraphModule, node: fx.Node) -> tuple[str, nn.Module] | None:
     """The stock layer that an LSTM node was exported from, on the graph's own parameters, and its path."""
     is_cell = node.target is aten.lstm_cell.default
     args: Any = node.args
@@ -86,7 +135,7 @@ def lifted_lstm(host: fx.GraphModule, node: fx.Node) -> tuple[str, nn.Module] | 
         return None
     weights = [weight for weight in (args[2:] if is_cell else args[2]) if weight is not None]
     paths = {weight.target.rpartition(".")[0] if weight.op == "get_attr" else "" for weight in weights}
-    if len(paths) != 1 or not is_container(host, path := paths.pop()):
+    if len(paths) != 1 or not _is_container(host, path := paths.pop()):
         return None
     own: Any = host.get_submodule(path)._parameters
     names = [weight.target.rpartition(".")[2] for weight in weights]

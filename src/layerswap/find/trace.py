@@ -61,7 +61,7 @@ class _Tracer(GraphAppendingTracer):
         if len(self.graph.nodes) > _MAX_NODES:
             raise fx.proxy.TraceError("the forward does not end")
         if isinstance(a, torch.Tensor) and self.watch:
-            origins = self.watch.lineage.origins.get(a) or ("constant",)
+            origins = self.watch.lineage.origins(a) or ("constant",)
             return self.create_node("get_attr", str(origins[0]), (), {}, name="tensor")
         try:
             return super().create_arg(a)
@@ -72,21 +72,30 @@ class _Tracer(GraphAppendingTracer):
         return self.create_proxy("call_module", name, args, kwargs)
 
 
-def trace(module: nn.Module, *, training: bool | None = None) -> Trace:
-    """The graph of one path through `module.forward`: the first that ends without an error."""
+def trace(module: nn.Module) -> Trace:
+    """The graph of one path through `module.forward`: the first that ends without an error, or the longest."""
     if isinstance(module, fx.GraphModule):
         return Trace(module.graph, [], finished=True, guessed=False)
-    answers: list[bool] = []
     attempts = []
-    with _quietly():
-        for _ in range(_ATTEMPTS):
-            attempts.append(_attempt(module, training, answers))
-            while answers and answers[-1]:
-                answers.pop()
-            if attempts[-1].finished or not answers:
-                break
-            answers[-1] = True
-    return max(attempts, key=lambda attempt: (attempt.finished, len(attempt.graph.nodes)))
+    for attempt in paths(module):
+        if attempt.finished:
+            return attempt
+        attempts.append(attempt)
+    return max(attempts, key=lambda attempt: len(attempt.graph.nodes))
+
+
+def paths(module: nn.Module, *, training: bool | None = None) -> Iterator[Trace]:
+    """A trace for each way through the branches on tensors, up to a dozen."""
+    answers: list[bool] = []
+    for _ in range(_ATTEMPTS):
+        with _quietly():
+            attempt = _attempt(module, training, answers)
+        yield attempt
+        while answers and answers[-1]:
+            answers.pop()
+        if not answers:
+            return
+        answers[-1] = True
 
 
 def _attempt(module: nn.Module, training: bool | None, answers: list[bool]) -> Trace:

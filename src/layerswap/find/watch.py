@@ -108,13 +108,13 @@ class Watch(TorchFunctionMode):
         if func in STOCK_FUNCTIONS:
             kind, arguments = name_arguments(func, args, kwargs)
             own = anchor(arguments)
-            origins = () if own is None else self.lineage.origins.get(own) or None
+            origins = () if own is None else self.lineage.origins(own) or None
             call = Call(
                 kind,
                 func.__name__,
                 {name: _outline(value) for name, value in arguments.items()},
                 None if origins is None else tuple(map(str, origins)),
-                on_weights=bool(self.lineage.origins.get(arguments["input"])),
+                on_weights=bool(self.lineage.origins(arguments["input"])),
                 node=result.node if isinstance(result, fx.Proxy) else None,
             )
             if call.is_layer:

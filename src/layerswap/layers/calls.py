@@ -41,6 +41,7 @@ STOCK_FUNCTIONS: dict[Any, tuple[Kind, tuple[str, ...]]] = {
     },
 }
 
+_TENSORS, _LISTS = (torch.Tensor, fx.Proxy), (list, tuple)
 # These take only a shape, a dtype or a device from their other arguments.
 _RESHAPING = {"to", "type_as", "view", "view_as", "reshape", "reshape_as", "expand", "expand_as", "repeat"}
 
@@ -61,26 +62,32 @@ def anchor(arguments: Mapping[str, Any]) -> Any:
 
 def tensors_in(value: Any) -> list[Any]:
     """The tensors, or their stand-ins under fx, in a value or in nested lists and tuples."""
-    if isinstance(value, torch.Tensor | fx.Proxy):
+    if isinstance(value, _TENSORS):
         return [value]
-    if isinstance(value, list | tuple):
-        return [tensor for item in value for tensor in tensors_in(item)]
-    return []
+    found = []
+    if isinstance(value, _LISTS):
+        for item in value:
+            found += tensors_in(item)
+    return found
 
 
 class Lineage:
     """Follows tensors that are computed from a model's own tensors alone, such as `weight.squeeze(1)`.
 
-    `origins` maps each to the labels of those it came from. Activations are never in it.
+    `origins` gives the labels of those that a tensor came from, and None for an activation.
     """
 
     def __init__(self) -> None:
-        self.origins: dict[Any, tuple[Hashable, ...]] = {}
+        self.given: dict[Any, tuple[Hashable, ...]] = {}
+        self.derived: dict[Any, tuple[Hashable, ...]] = {}
         self.used: set[Hashable] = set()  # the labels of those from which any tensor was computed
 
-    def add(self, tensor: Any, *labels: Hashable) -> None:
+    def add(self, tensor: Any, label: Hashable) -> None:
         if tensor is not None:
-            self.origins[tensor] = (*self.origins.get(tensor, ()), *labels)
+            self.given[tensor] = (*self.given.get(tensor, ()), label)
+
+    def origins(self, tensor: Any) -> tuple[Hashable, ...] | None:
+        return self.given.get(tensor) or self.derived.get(tensor)
 
     def follow(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> None:
         results = tensors_in(result)
@@ -88,9 +95,17 @@ class Lineage:
             return
         reshaping = getattr(func, "__name__", "") in _RESHAPING
         sources = tensors_in(args[:1] if reshaping else [*args, *kwargs.values()])
-        known = [self.origins[tensor] for tensor in sources if tensor in self.origins]
-        labels = tuple(dict.fromkeys([label for labels in known for label in labels]))
+        labels: list[Hashable] = []
+        from_input = False
+        for tensor in sources:
+            origins = self.origins(tensor)
+            if origins is None:
+                from_input = True
+            else:
+                labels += [label for label in origins if label not in labels]
         self.used.update(labels)
-        if len(known) == len(sources):
-            for tensor in results:
-                self.origins[tensor] = labels
+        for tensor in results:
+            if not from_input:
+                self.derived[tensor] = tuple(labels)
+            elif tensor in self.derived:  # an activation was added to it in place
+                del self.derived[tensor]

@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 from layerswap import torch_private
 from layerswap.errors import LayerSwapError, LayerSwapWarning
 from layerswap.layers.base import Swapped
-from layerswap.layers.calls import STOCK_FUNCTIONS, Lineage, anchor, name_arguments
+from layerswap.layers.calls import STOCK_FUNCTIONS, Lineage, anchor, name_arguments, tensors_in
 from layerswap.layers.reach import methods_that_call
 from layerswap.layers.site import CallSite, run_call
 from layerswap.ops.execute import _counting
@@ -38,11 +38,18 @@ class Intercepting(nn.Module):
             for name in {"forward", *methods_that_call(base)}:
                 setattr(cls, name, _intercepted(getattr(base, name), audit=name == "forward"))
 
+    def __prepare_scriptable__(self) -> None:
+        raise LayerSwapError(
+            f"torch.jit.script would compile the stock maths into {type(self).__name__}; "
+            "use torch.compile or torch.export"
+        )
+
 
 def _intercepted(method: Callable[..., Any], audit: bool) -> Callable[..., Any]:
     @functools.wraps(method)
     def intercepted(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        interceptor = _Interceptor(self)
+        under_fx = any(isinstance(value, fx.Proxy) for value in tensors_in([*args, *kwargs.values()]))
+        interceptor = _Interceptor(self, under_fx)
         with interceptor:
             result = method(self, *args, **kwargs)
         if audit and not torch.compiler.is_compiling():
@@ -53,44 +60,46 @@ def _intercepted(method: Callable[..., Any], audit: bool) -> Callable[..., Any]:
 
 
 class _Interceptor(TorchFunctionMode):
-    def __init__(self, host: nn.Module) -> None:
+    def __init__(self, host: nn.Module, under_fx: bool) -> None:
         super().__init__()
         self.host = host
         self.lineage = Lineage()
         self.layers: list[Any] = []
         self.ran: list[int] = []
         self.weightless: int | None = None  # the layer that takes the norms called with no tensors at all
+        self.under_fx = under_fx
         self._enrol(host, None)
         if not torch.compiler.is_compiling():
             self.counts = [layer._layerswap.binding.calls for layer in self.layers]
             self.region = torch_private.recomputed_region() if torch.is_grad_enabled() else None
 
     def _enrol(self, module: nn.Module, parent: nn.Module | None, label: int = _UNSWAPPED) -> None:
-        # By attribute and on every call: weights get replaced, and under fx they are proxies.
-        names = [*module._parameters, *module._buffers]
-        own: list[Any] = []
+        """Label the tensors of `module`. This is done on every call, since weights get replaced."""
+        is_layer = isinstance(module, Swapped)
+        tensors = [*module._parameters.values(), *module._buffers.values()]
+        if self.under_fx:  # it hands out proxies for attributes
+            tensors = [getattr(module, name) for name in (*module._parameters, *module._buffers)]
         if isinstance(module, CallSite):
             if parent is not self.host or module.function is not None:
                 return
-            own = [_lookup(self.host, path) for path in module.anchors]
-        elif isinstance(module, Swapped):
-            names += [name for name in _WEIGHTS if name in module.__dict__]
-        tensors = [getattr(module, name) for name in names]
-        if isinstance(module, Swapped):
+            tensors += [_lookup(self.host, path) for path in module.anchors]
+            if not module.anchors:
+                self.weightless = len(self.layers)
+        elif is_layer:
+            # Pruning, FSDP and DataParallel keep weights in plain attributes.
+            tensors += [module.__dict__[name] for name in _WEIGHTS if name in module.__dict__]
+            if parent is None and not getattr(module, "affine", True):
+                self.weightless = len(self.layers)
+        if is_layer:
             label = len(self.layers)
             self.layers.append(module)
-            has_weights = len(own) > 0 or any(
-                getattr(module, name, None) is not None for name in _WEIGHTS[2:]
-            )
-            has_weights = has_weights or getattr(module, "affine", False)
-            if not has_weights and (module is self.host or isinstance(module, CallSite)):
-                self.weightless = label
-        for tensor in tensors + own:
+        for tensor in tensors:
             self.lineage.add(tensor, label)
         for name, child in module._modules.items():
             if child is not None:
-                same_layer = name == "parametrizations" or not isinstance(module, Swapped)
-                self._enrol(child, module, label if same_layer else _UNSWAPPED)
+                self._enrol(
+                    child, module, label if name == "parametrizations" or not is_layer else _UNSWAPPED
+                )
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
@@ -113,9 +122,9 @@ class _Interceptor(TorchFunctionMode):
         groups = arguments.get("groups", 0)
         if arguments.get("transposed") or (not isinstance(groups, fx.Proxy) and groups == 1):
             return None
-        if origins.get(arguments["input"]):  # it works on a weight, as weight standardisation does
+        if origins(arguments["input"]):  # it works on a weight, as weight standardisation does
             return None
-        labels: Any = (self.weightless,) if own is None else origins.get(own, ())
+        labels: Any = (self.weightless,) if own is None else origins(own) or ()
         for label in labels:
             if label not in (None, _UNSWAPPED) and self.layers[label]._layerswap.binding.formula.kind == kind:
                 return label  # type: ignore[no-any-return]
@@ -149,8 +158,9 @@ class _Interceptor(TorchFunctionMode):
                 )
 
     def _is_real(self) -> bool:
-        traced = any(isinstance(tensor, fx.Proxy) or tensor.is_meta for tensor in self.lineage.origins)
-        return not (traced or torch_private.dispatch_modes())
+        if self.under_fx or torch_private.dispatch_modes():
+            return False
+        return not any(tensor.is_meta for tensor in self.lineage.given)
 
 
 def _lookup(module: nn.Module, path: str) -> Any:

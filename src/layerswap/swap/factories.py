@@ -22,6 +22,10 @@ _WIDTHS = ("channels", "num_channels", "num_features", "in_channels")
 _REPLACED = "_layerswap_replaced"
 
 
+class NeverCalledError(RuleError):
+    """The factory needs shapes, and the example does not reach the layer."""
+
+
 @dataclass
 class Replacement:
     name: str
@@ -33,7 +37,7 @@ class Replacement:
 def build(
     model: nn.Module, found: Candidate, rule: Rule, trial: Trial | None, backend: str, strict: bool
 ) -> Replacement | None:
-    """What takes the place of `found`. None if it needs shapes, and the example never calls it."""
+    """What takes the place of `found`. None if the factory leaves it alone."""
     factory: Any = rule.use
     name = getattr(factory, "__name__", type(factory).__name__)
     if found.site or found.lifted or found.module is None:
@@ -41,28 +45,31 @@ def build(
     if not found.name:
         raise RuleError("the model itself cannot be replaced in place; wrap it in nn.Sequential")
     known, from_input = _arguments(factory, found.module, rule)
-    if not from_input:
-        replacement = Replacement(name, _make(factory, name, known))
-        device = None
-    elif trial is None:
-        raise RuleError(f"{name} takes {from_input[0]!r} from the layer's input; give example_inputs")
-    elif not (visits := trial.visits.get(found.name)):
+    scope, device = None, None
+    calls: list[dict[str, Any]] = [{}]
+    if from_input:
+        if trial is None:
+            raise RuleError(f"{name} takes {from_input[0]!r} from the layer's input; give example_inputs")
+        if not (visits := trial.visits.get(found.name)):
+            raise NeverCalledError("it is not called on example_inputs, so its shapes are unknown")
+        (scope, calls), device = _calls(visits, from_input), visits[0].device
+    made = [_make(factory, name, known | call) for call in calls]
+    modules = [found.module if module is None else module for module in made]
+    if all(module is found.module for module in modules):
         return None
-    else:
-        scope, calls = _calls(visits, from_input)
-        modules = [_make(factory, name, known | call) for call in calls]
-        replacement = Replacement(name, modules[0])
-        if len(modules) > 1:
-            replacement = Replacement(
-                name, PerCall(modules), scope, f"one for each of its {len(calls)} calls"
-            )
-        device = visits[0].device
+
+    new = PerCall(modules) if len(modules) > 1 else modules[0]
     like = template_of(found.module if template_of(found.module).numel() else model)
-    if not set(replacement.module.parameters()) & set(found.module.parameters()):
-        replacement.module.to(device or like.device, like.dtype)
-    replacement.module.train(found.module.training)
-    _bind(replacement.module, backend, strict)
-    return replacement
+    if not set(new.parameters()) & set(found.module.parameters()):
+        new.to(device or like.device, like.dtype)
+    # What it wraps is still the model's, and must not change while planning.
+    fresh = [module for module in new.modules() if module not in set(found.module.modules())]
+    for module in fresh:
+        module.training = found.module.training
+        _bind(module, backend, strict)
+    return Replacement(
+        name, new, scope, f"one for each of its {len(calls)} calls" if len(calls) > 1 else None
+    )
 
 
 def _arguments(factory: Callable[..., Any], old: nn.Module, rule: Rule) -> tuple[dict[str, Any], list[str]]:
@@ -77,12 +84,12 @@ def _arguments(factory: Callable[..., Any], old: nn.Module, rule: Rule) -> tuple
             known[name] = old
         elif hasattr(old, name):
             known[name] = getattr(old, name)
-        elif name in (*_WIDTHS, "shape"):
+        elif name in (*_WIDTHS, "shape", "ndim"):
             from_input.append(name)
         else:
             raise RuleError(
                 f"the factory needs {name!r}; give it in with:, or name it `module` for the old layer, "
-                "`channels` or `shape` for its input, or as one of the old layer's attributes"
+                "`channels`, `ndim` or `shape` for its input, or as one of the old layer's attributes"
             )
     return known, from_input
 
@@ -100,7 +107,7 @@ def _calls(visits: list[Visit], names: list[str]) -> tuple[str, list[dict[str, A
         if visit.input is None or visit.input.dim() < 2:
             raise RuleError("its input is not a tensor with channels")
         shape = tuple(visit.input.shape)
-        call = {name: shape if name == "shape" else shape[1] for name in names}
+        call = {name: {"shape": shape, "ndim": len(shape)}.get(name, shape[1]) for name in names}
         forwards.setdefault(visit.callers[depth][1], []).append(call)
     first, *others = forwards.values()
     if any(other != first for other in others):
@@ -108,32 +115,29 @@ def _calls(visits: list[Visit], names: list[str]) -> tuple[str, list[dict[str, A
     return visits[0].callers[depth][0], first
 
 
-def _make(factory: Callable[..., Any], name: str, arguments: dict[str, Any]) -> nn.Module:
+def _make(factory: Callable[..., Any], name: str, arguments: dict[str, Any]) -> nn.Module | None:
     try:
         module = factory(**arguments)
     except LayerSwapError:
         raise
     except Exception as error:
         raise RuleError(f"{name} failed: {describe(error)}") from error
-    if not isinstance(module, nn.Module):
+    if not isinstance(module, nn.Module | None):
         raise RuleError(f"{name} gives a {type(module).__name__}, not a torch.nn.Module")
     return module
 
 
-def _bind(module: nn.Module, backend: str, strict: bool) -> None:
-    """Hand the call's back end on to the swapped layers that the factory made."""
-    for layer in module.modules() if backend != "auto" or strict else ():
-        if (old := layers.settings_of(layer)) and layers.kind_of(layer):
-            binding = ops.Binding(old.binding.formula, old.binding.options, backend=backend, strict=strict)
-            settings = layers.Settings(binding, old.restart_states, old.sync)
-            layers.check(layer, settings)
-            layers.convert(layer, settings)
+def _bind(layer: nn.Module, backend: str, strict: bool) -> None:
+    """Hand the call's back end on to a swapped layer that the factory made."""
+    if (backend != "auto" or strict) and (old := layers.settings_of(layer)) and layers.kind_of(layer):
+        binding = ops.Binding(old.binding.formula, old.binding.options, backend=backend, strict=strict)
+        settings = layers.Settings(binding, old.restart_states, old.sync)
+        layers.check(layer, settings)
+        layers.convert(layer, settings)
 
 
 def install(model: nn.Module, found: Candidate, replacement: Replacement) -> list[Exchange]:
     new = replacement.module
-    if new is found.module:
-        return []
     original, _ = replaced(found.module) or (found.module, "")
     vars(new)[_REPLACED] = (original, replacement.name)  # in a tuple, so that it is no child
     if isinstance(new, PerCall):

@@ -98,7 +98,7 @@ def decide(
 ) -> list[Decision]:
     loaded = load_rules(rules)
     trial = None if example_inputs is None else run_trial(model, example_inputs)
-    candidates = [found for found in find(model, trial) if not found.claimed]
+    candidates = find(model, trial)
     decisions: list[Decision] = []
     matched: set[int] = set()
     replaced: set[nn.Module] = set()
@@ -119,7 +119,8 @@ def decide(
     unmatched = [rule for i, rule in enumerate(loaded) if i not in matched and not rule.optional]
     if unmatched:
         raise RuleError("\n\n".join(nearest_misses(rule, candidates) for rule in unmatched))
-    return [decision for decision in decisions if decision.found.kind or decision.action != "keep"]
+    # A rule that keeps `*` matches every container too, and they need no row.
+    return [d for d in decisions if d.found.kind or (d.rule and d.rule.use is not KEEP)]
 
 
 def _no_rule(found: Candidate, rules: Sequence[Rule]) -> str:
@@ -136,8 +137,7 @@ def _decide(
         if not isinstance(rule.use, Formula):
             replacement = factories.build(model, found, rule, trial, backend, strict)
             if replacement is None:
-                reason = "it is not called on example_inputs, so its shapes are unknown"
-                return Decision(found, "skip", rule, warning=reason)
+                return Decision(found, "keep", rule, "the factory leaves it alone")
             return Decision(found, "replace", rule, replacement.note, replacement=replacement)
         if found.doubt:
             return Decision(found, "skip", rule, found.doubt, None if found.harmless else found.doubt)
@@ -151,6 +151,8 @@ def _decide(
         binding = ops.Binding(formula, rule.options, backend=backend, strict=strict)
         decision.settings = layers.Settings(binding, rule.restart_states, rule.sync)
         _check(found, decision.settings)
+    except factories.NeverCalledError as error:
+        return Decision(found, "skip", rule, warning=str(error))
     except RuleError as error:
         return Decision(found, "refuse", rule, str(error))
     return decision

@@ -1,0 +1,109 @@
+"""The stock functions that a module's own `forward` calls. Only code that can reach one is traced."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from torch import nn
+
+from layerswap import layers
+from layerswap.find.candidate import Candidate
+from layerswap.find.inventory import Inventory
+from layerswap.find.trace import Trace, paths
+from layerswap.find.watch import Call
+from layerswap.formula import Kind
+from layerswap.layers.reach import Reach, reach_of
+from layerswap.layers.site import CallSite
+
+_CURE = "have it call super().forward"
+
+
+def search(inventory: Inventory, host: Candidate) -> None:
+    reach = reach_of(host.module)
+    if not reach.defined:
+        return
+    if host.kind == "lstm":
+        if "lstm" in reach.kinds or "super" not in reach.names:
+            host.refusal = f"its forward goes around the stock layer's; {_CURE}"
+        return
+    if "lstm" in reach.kinds:
+        reason = "torch's LSTM function is called directly; call an nn.LSTM instead"
+        inventory.add_doubt(host, "lstm", "lstm", reason)
+    kinds = reach.kinds - {"lstm"}
+    seen = _seen_in_trial(inventory, host)
+    if not (kinds or seen or host.kind):
+        return
+
+    modes = [list(paths(host.module, training=training)) for training in (True, False)]
+    traces = [trace for traces in modes for trace in traces]
+    for call in [*seen, *(call for trace in traces for call in trace.calls)]:
+        _place(inventory, host, call)
+    if host.kind:
+        _judge_subclass(host, reach, traces)
+    is_traced = all(any(trace.finished for trace in traces) for traces in modes)
+    if not (is_traced or inventory.was_visited(host) or isinstance(host.module, nn.modules.conv._ConvNd)):
+        for kind in sorted(kinds):
+            _doubt_untraced(inventory, host, kind)
+
+
+def _seen_in_trial(inventory: Inventory, host: Candidate) -> list[Call]:
+    """The calls that the trial saw `host` make, with their origins named from the host."""
+    seen = []
+    prefix = f"{host.name}." if host.name else ""
+    for call in inventory.trial.calls.get(host.name, ()) if inventory.trial else ():
+        inside = tuple(name.removeprefix(prefix) for name in call.origins or () if name.startswith(prefix))
+        seen.append(replace(call, origins=inside or None) if call.origins else call)
+    return seen
+
+
+def _judge_subclass(host: Candidate, reach: Reach, traces: list[Trace]) -> None:
+    """A subclass gets the formula through the stock layer's methods or by interception, or is refused."""
+    if host.kind in reach.kinds:
+        host.hosts.add(host.module)
+    delegates = "super" in reach.names or ("_conv_forward",) in reach.attributes
+    # Unlike a norm's, a convolution's stock forward leads to the formula however it is called.
+    delegates = delegates or (host.kind == "depthwise_conv" and "forward" in reach.names)
+    bypasses = any(trace.finished and not trace.guessed and not trace.calls for trace in traces)
+    if bypasses or not (delegates or host.module in host.hosts):
+        host.refusal = f"its forward reaches neither the stock layer's nor the stock function; {_CURE}"
+
+
+def _doubt_untraced(inventory: Inventory, host: Candidate, kind: Kind) -> None:
+    for module in host.module.modules():
+        found = inventory.modules[module]
+        if found.kind == kind and (host.module in found.hosts or isinstance(module, CallSite)):
+            return  # that is what the code is for
+    reason = f"the forward may make {kind} calls, but does not trace; give example_inputs"
+    inventory.add_doubt(host, kind, "batch_norm" if kind == "batch_norm" else "conv", reason)
+
+
+def _place(inventory: Inventory, host: Candidate, call: Call) -> None:
+    """Give a call to the layer whose weights it takes, or to a site."""
+    module = host.module
+    if call.on_weights:
+        inventory.add_call_on_weights(host, call)
+        return
+    if call.origins is None:
+        reason = "its weight is not one of the module's tensors, nor computed from them alone"
+        if host.kind == call.kind:
+            host.refusal = f"{reason}; {_CURE}"
+        else:
+            inventory.add_doubt(host, call.kind, call.function, f"{reason}; keep it in a parameter or buffer")
+        return
+    for origin in call.origins or [""]:
+        _, layer = inventory.owner(host, origin)
+        if layer.kind == call.kind:
+            if layer is not host:
+                layer.hosts.add(module)
+            return
+    known = [child.anchors for child in module.children() if isinstance(child, CallSite)]
+    known += [one.site.call.origins or () for one in inventory.calls[module] if one.site]
+    if not any(anchors == call.origins or set(anchors) & set(call.origins) for anchors in known):
+        found = inventory.add_site(host, call)
+        if not call.origins and any(map(_is_weightless_norm, list(module.modules())[1:])):
+            found.refusal = "it has no tensors to tell it from a norm inside; give it a weight or statistics"
+
+
+def _is_weightless_norm(module: nn.Module) -> bool:
+    is_norm = layers.kind_of(module) == "batch_norm" or "batch_norm" in reach_of(module).kinds
+    return is_norm and not [*module.parameters(), *module.buffers()]

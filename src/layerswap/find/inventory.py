@@ -1,0 +1,98 @@
+"""The candidates that have been found so far."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from layerswap import layers
+from layerswap.find import lookalikes
+from layerswap.find.candidate import Candidate, Site
+from layerswap.find.flow import Flow
+from layerswap.find.trial import Trial
+from layerswap.find.watch import Call, join
+from layerswap.formula import Kind
+from layerswap.layers.site import CallSite
+
+
+class Inventory:
+    """Starts with a candidate for each module; the searches add those for calls."""
+
+    def __init__(self, model: nn.Module, trial: Trial | None) -> None:
+        self.model, self.trial, self.flow = model, trial, Flow(model)
+        self.modules: dict[nn.Module, Candidate] = {}
+        self.calls: dict[nn.Module, list[Candidate]] = {}  # by the module that makes them
+        for name, module in model.named_modules(remove_duplicate=False):
+            if module in self.modules:
+                self.modules[module].aliases.append(name)
+            else:
+                self.modules[module] = self._describe(name, module)
+                self.calls[module] = []
+
+    def _describe(self, name: str, module: nn.Module) -> Candidate:
+        is_script = isinstance(module, torch.jit.ScriptModule)
+        label = str(getattr(module, "original_name", "")) if is_script else type(module).__name__
+        found = Candidate(name, layers.kind_of(module), module, label, self.flow)
+        if isinstance(module, CallSite):
+            found.kind = module.kind
+        elif unswappable := lookalikes.unswappable(module):
+            found.kind, found.refusal = unswappable
+        elif found.kind and "forward" in vars(module):
+            found.refusal = "its forward was replaced on the instance; swap before that is done"
+        return found
+
+    def was_visited(self, found: Candidate) -> bool:
+        return self.trial is not None and found.name in self.trial.visits
+
+    def owner(self, host: Candidate, origin: str) -> tuple[str, Candidate]:
+        """The module that owns the tensor at `origin`, and its path. Both paths start at `host`."""
+        parts = origin.split(".")
+        path = ".".join(parts[: parts.index("parametrizations") if "parametrizations" in parts else -1])
+        return path, self.modules[host.module.get_submodule(path)]
+
+    def add_site(self, host: Candidate, call: Call, path: str | None = None) -> Candidate:
+        path = path or self._free_name(host, call.function)
+        found = Candidate(join(host.name, path), call.kind, _likeness(call), f"{call.function}()", self.flow)
+        found.site = Site(host.module, path, call)
+        if not isinstance(host.module, fx.GraphModule):
+            found.aliases = [host.name, *host.aliases]
+        self.calls[host.module].append(found)
+        return found
+
+    def add_doubt(self, host: Candidate, kind: Kind, function: str, reason: str) -> Candidate:
+        """List a call that is not taken for a layer, once for each reason."""
+        for found in self.calls[host.module]:
+            if found.kind == kind and reason in (found.doubt, found.refusal):
+                return found
+        name = join(host.name, self._free_name(host, function))
+        found = Candidate(name, kind, None, f"{function}()", self.flow, [host.name], doubt=reason)
+        self.calls[host.module].append(found)
+        return found
+
+    def add_call_on_weights(self, host: Candidate, call: Call) -> None:
+        reason = "it works on a weight, not on activations"
+        self.add_doubt(host, call.kind, call.function, reason).harmless = True
+
+    def _free_name(self, host: Candidate, function: str) -> str:
+        taken = {one.name for one in self.calls[host.module]}
+        name = first = f"{function.strip('_')}_call"
+        number = 0
+        while hasattr(host.module, name) or join(host.name, name) in taken:
+            number += 1
+            name = f"{first}_{number}"
+        return name
+
+
+def _likeness(call: Call) -> Any:
+    """An empty stock layer of the class that a call resembles, for `type:` in a rule."""
+    x, rank = call.arguments["input"], len(call.attributes.get("kernel_size", ()))
+    cls: Any = {1: nn.Conv1d, 2: nn.Conv2d, 3: nn.Conv3d}.get(rank)
+    if call.kind == "batch_norm" and isinstance(x, torch.Tensor):
+        cls = {4: nn.BatchNorm2d, 5: nn.BatchNorm3d}.get(x.dim(), nn.BatchNorm1d)
+    if cls is None:
+        return None
+    layer = object.__new__(cls)
+    nn.Module.__init__(layer)
+    return layer
