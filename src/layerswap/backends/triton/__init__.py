@@ -11,6 +11,7 @@ from functools import cache
 from types import ModuleType
 
 from layerswap.backends.call import Call, Kernel
+from layerswap.backends.triton import first_use
 
 _MODULES = {"batch_norm": "norm", "depthwise_conv": "depthwise", "lstm": "lstm"}
 
@@ -21,11 +22,8 @@ def module_for(kind: str) -> ModuleType:
 
 
 def kernel_for(call: Call) -> Kernel:
-    module, kernels = module_for(call.program.formula.kind), call.program.kernels
-    key = ("triton", call.tensors["x"].device, module.variant_key(call))
-    if key not in kernels:
-        kernels[key] = module.variants(call)[0]
-    return kernels[key]  # type: ignore[no-any-return]
+    module = module_for(call.program.formula.kind)
+    return first_use.choose(call, module.variant_key(call), lambda: module.variants(call))  # type: ignore[no-any-return]
 
 
 def source(call: Call) -> str:

@@ -35,6 +35,8 @@ _EXACT = {"div": "exact_div({0}, {1})", "sqrt": "exact_sqrt({0})", "rsqrt": "exa
 _MAY_END_IN_PRODUCT = {"mul", "pow", "exp", "expm1", "log", "log1p", "tanh", "sigmoid", "erf", "atan"}
 FOLD_CODES = {"sum": 0, "amax": 1, "amin": 2}  # as SUM, AMAX and AMIN in templates/maths.py
 
+Case = tuple[Mapping[str, Sequence[Node]], Sequence[Sequence[Node]]]  # arguments and results
+
 
 def literal(value: object) -> str:
     """A number, a truth value or a nested sequence of them."""
@@ -81,8 +83,12 @@ class Body:
 
 
 def entries(arguments: Mapping[str, Sequence[Node]]) -> dict[Node, str]:
-    """Each node as an entry of the tuple that holds it."""
-    return {node: f"{name}[{at}]" for name, nodes in arguments.items() for at, node in enumerate(nodes)}
+    """Each node as an entry of the tuple that holds it. A truth value may arrive as a number."""
+    return {
+        node: f"({name}[{at}] != 0)" if node.boolean else f"{name}[{at}]"
+        for name, nodes in arguments.items()
+        for at, node in enumerate(nodes)
+    }
 
 
 def define(name: str, parameters: Iterable[str], lines: Iterable[str]) -> str:
@@ -99,9 +105,24 @@ def function(
 
     Values are of `DTYPE`, or `tl.int1` for a boolean node. A result has only the shape of what it depends on.
     """
+    return define(name, arguments, _lines(arguments, results, exact))
+
+
+def switch(name: str, cases: Sequence[Case], exact: Container[Node]) -> str:
+    """Several functions with the same arguments as one, whose last argument picks at compile time."""
+    lines = []
+    for index, (arguments, results) in enumerate(cases):
+        lines.append(f"{'elif' if index else 'if'} CASE == {index}:")
+        lines += [f"    {line}" for line in _lines(arguments, results, exact)]
+    return define(name, [*(cases[0][0] if cases else ()), "CASE: tl.constexpr"], lines or ["pass"])
+
+
+def _lines(
+    arguments: Mapping[str, Sequence[Node]], results: Sequence[Sequence[Node]], exact: Container[Node]
+) -> list[str]:
     body = Body(entries(arguments), exact)
     returned = ", ".join([body.values(nodes) for nodes in results])
-    return define(name, arguments, [*body.lines, f"return {returned}"])
+    return [*body.lines, f"return {returned}"]
 
 
 def may_contract(*passes: Pass) -> bool:

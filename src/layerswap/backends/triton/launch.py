@@ -9,9 +9,12 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 import triton
+import triton.language as tl
 from torch import Tensor
 
 from layerswap.backends.call import Kernel
+
+NARROW_LIMIT = 2**30
 
 
 class Variant(Kernel, Protocol):
@@ -78,3 +81,8 @@ def power_of_two(count: int) -> int:
 def uses_tf32(dtype: torch.dtype) -> bool:
     """Whether PyTorch's switch lets matrix products of `dtype` round their operands to TF32."""
     return dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+def index_type(*tensors: Tensor) -> Any:
+    """The type of a kernel's offsets. The margin is for masked lanes past the end."""
+    return tl.int32 if max(tensor.numel() for tensor in tensors) < NARROW_LIMIT else tl.int64

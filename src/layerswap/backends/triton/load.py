@@ -1,10 +1,11 @@
-"""Fill a template's hole with generated maths, and import the result: Triton reads kernels from real files."""
+"""Fill a template's hole with generated maths, and import the result from a real file, as Triton needs."""
 
 from __future__ import annotations
 
 import importlib.util
 import re
 import sys
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from types import ModuleType
@@ -24,9 +25,9 @@ def template(name: str) -> str:
     return _LINTERS.sub("", (Path(__file__).parent / "templates" / f"{name}.py").read_text(encoding="utf-8"))
 
 
-def render(name: str, dtype: torch.dtype, *maths: str) -> str:
-    """One complete module: templates/`name`.py with `maths` in its hole, then templates/maths.py."""
-    return fill(template(name), dtype, *maths)
+def render(name: str, dtype: torch.dtype, *maths: str, using: Sequence[str] = ()) -> str:
+    """One complete module: templates/`name`.py with `maths` in its hole, then the templates that it uses."""
+    return fill(template(name) + "".join(map(_appendix, using)), dtype, *maths)
 
 
 def fill(text: str, dtype: torch.dtype, *maths: str) -> str:
@@ -34,7 +35,11 @@ def fill(text: str, dtype: torch.dtype, *maths: str) -> str:
     types = f"DTYPE = tl.constexpr(tl.float{64 if double else 32})\n{constants(DOUBLE=double)}"
     before, after = text.split(HOLE)
     generated = "\n\n".join([f"# Generated from the formula.\n{types}", *maths])
-    return f"{before}{generated}{after}\n\n{template('maths').replace(_IMPORTS, '')}"
+    return f"{before}{generated}{after}{_appendix('maths')}"
+
+
+def _appendix(name: str) -> str:
+    return "\n\n" + template(name).replace(f"\n{_IMPORTS}", "")
 
 
 @cache

@@ -1,4 +1,4 @@
-# ruff: noqa: F821, SIM300
+# ruff: noqa: F821
 # mypy: ignore-errors
 # What Triton lacks, or has only in a form that its interpreter cannot run, from core operations.
 #
