@@ -21,7 +21,7 @@ class Faulty:
 
 
 def plant(monkeypatch, stage, name, spoil):
-    """`spoil` changes the result `name` in `stage`: "forward", "inference" (without autograd) or "backward"."""
+    """`spoil` changes the result `name` in `stage`: "forward", "inference" (no autograd) or "backward"."""
     real = backends.kernel_for
     monkeypatch.setattr(backends, "kernel_for", lambda *args: Faulty(real(*args), stage, name, spoil))
 

@@ -111,7 +111,7 @@ def test_values_that_rounding_puts_across_a_jump_pass_but_hide_no_fault(monkeypa
         x[..., :2] = torch.tensor([1, 1])
         layer.bias_ih_l0[36] = 1e-9
     (row,) = ls.verify(layer, x)
-    assert row.ok and "rounding alone moves parts of y" in row.note
+    assert row.ok and "rounding alone moves up to" in row.note
     plant(monkeypatch, "forward", "y", lambda y: y * 1.05)
     assert not ls.verify(layer, x).ok
 
@@ -160,7 +160,7 @@ def test_a_compiled_model_is_checked_too(x):
 
 
 def test_unusable_arguments(model, x):
-    with pytest.raises(ls.LayerSwapError, match="call ls.swap_layers before"):
+    with pytest.raises(ls.LayerSwapError, match="swap_layers before"):
         ls.verify(Net(), x)
     with pytest.raises(ls.LayerSwapError, match="'train' and 'eval'"):
         ls.verify(model, x, modes=["test"])

@@ -41,7 +41,7 @@ class Difference:
     name: str
     error: float
     wrong: int
-    unstable: int
+    unstable: float  # a share of the values
     finite: bool  # whether the formula's own result is
 
 
@@ -57,7 +57,7 @@ def compare(binding: ops.Binding, call: Call, backend: str) -> list[Difference]:
         arriving[name] = dense(drawn.to(x.dtype), x)
     actual = _results(lambda given: execute(binding, given), call, arriving)
     expected = _results(eager.run, _widened(call, torch.float64), arriving)
-    attempts = [(key, value) for key, value in actual.items()] + list(_by_part(call, plain).items())
+    attempts = [*actual.items(), *_by_part(call, plain).items()]
 
     precision = _precision(call, backend)
     spread = {key: torch.zeros((), device=x.device) for key in expected}
@@ -152,4 +152,5 @@ def _judge(
     # The median is the noise of a result that cancels to nothing, which single places may happen to lack.
     unstable = beyond & (error <= limit * scale + _MARGIN * torch.maximum(spread, spread.median()))
     worst = float(error.masked_fill(unstable, 0).max() / scale)
-    return Difference(*key, worst, int((beyond & ~unstable).sum()), int(unstable.sum()), bool(finite.all()))
+    share = int(unstable.sum()) / unstable.numel()
+    return Difference(*key, worst, int((beyond & ~unstable).sum()), share, bool(finite.all()))

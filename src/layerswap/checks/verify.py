@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import copy
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -27,6 +27,7 @@ from layerswap.swap.tables import Rows, require_model, shown
 from layerswap.text import table
 
 Status = Literal["ok", "mismatch", "eager", "never ran", "lost"]
+_NAMED = 3
 
 
 @dataclass(frozen=True)
@@ -95,7 +96,7 @@ def verify(model: nn.Module, example_inputs: object, *, modes: Sequence[str] = (
 
     calls: dict[ops.Binding, list[Call]] = defaultdict(list)
     with torch.inference_mode(False), ops.uncounted():
-        for mode in modes or [None]:
+        for mode in modes or [""]:
             with preserved(model), _attributes_kept(model), recorded() as found:
                 if mode:
                     model.train(mode == "train")
@@ -120,9 +121,7 @@ def verify(model: nn.Module, example_inputs: object, *, modes: Sequence[str] = (
 def _attributes_kept(model: nn.Module) -> Iterator[None]:
     """Put back what a `forward` assigns to plain attributes, such as the state that a stream carries."""
     lazy = nn.modules.lazy.LazyModuleMixin  # its first call changes it for good
-    kept = [
-        (vars(module), copy.copy(vars(module))) for module in model.modules() if not isinstance(module, lazy)
-    ]
+    kept = [(vars(module), dict(vars(module))) for module in model.modules() if not isinstance(module, lazy)]
     try:
         yield
     finally:
@@ -148,14 +147,17 @@ def _check(row: ReportRow, binding: ops.Binding, calls: list[Call]) -> VerifyRow
 
 
 def _note(differences: list[Difference]) -> str | None:
-    def named(found: list[Difference]) -> str:
-        return ", ".join(
-            dict.fromkeys(f"gradient of {d.name}" if d.part == "gradients" else d.name for d in found)
-        )
+    notes = []
+    if wrong := [d for d in differences if d.wrong]:
+        notes.append(f"wrong {_named(wrong)}")
+    if unstable := [d for d in differences if d.unstable and not d.wrong]:
+        share = math.ceil(100 * max(d.unstable for d in unstable))
+        notes.append(f"rounding alone moves up to {share}% of {_named(unstable)}")
+    if unknown := [d for d in differences if not d.finite]:
+        notes.append(f"the formula itself gives NaN or infinity in {_named(unknown)}")
+    return "; ".join(notes) or None
 
-    notes = {
-        "wrong {}": named([d for d in differences if d.wrong]),
-        "rounding alone moves parts of {}": named([d for d in differences if d.unstable and not d.wrong]),
-        "the formula itself gives NaN or infinity in {}": named([d for d in differences if not d.finite]),
-    }
-    return "; ".join(text.format(names) for text, names in notes.items() if names) or None
+
+def _named(differences: list[Difference]) -> str:
+    names = list(dict.fromkeys("gradient of " * (d.part == "gradients") + d.name for d in differences))
+    return ", ".join(names[:_NAMED]) + (f" and {len(names) - _NAMED} more" if names[_NAMED:] else "")

@@ -40,7 +40,8 @@ def verify(
             built.train(mode == "train")
         if rules or not swap.report(built):  # a model may come swapped
             swap.swap_layers(built, rules or "stock", example_inputs=example)
-        with torch.autocast(place.type, autocast and getattr(torch, autocast), enabled=bool(autocast)):
+        dtype = getattr(torch, autocast) if autocast else None
+        with torch.autocast(place.type, dtype, enabled=bool(autocast)):
             result = verify(built, example, modes=[mode] if mode else list(running.Mode))
     if as_json:
         layers = [{key: _plain(value) for key, value in asdict(row).items()} for row in result]
