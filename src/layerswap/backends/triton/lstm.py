@@ -12,10 +12,19 @@ from torch import Tensor
 from layerswap.backends.call import Call, Tensors, empty_saved
 from layerswap.backends.eager import without_autocast
 from layerswap.backends.triton import emit, load
-from layerswap.backends.triton.launch import cdiv, limits, on_device, packed, power_of_two, uses_tf32
+from layerswap.backends.triton.launch import (
+    Limits,
+    cdiv,
+    interpreting,
+    limits,
+    on_device,
+    packed,
+    power_of_two,
+    uses_tf32,
+)
 from layerswap.backends.triton.lstm_maths import cell_of
 from layerswap.backends.triton.lstm_rows import Rows, rows_of
-from layerswap.backends.triton.lstm_tiling import WARPS, Sizes, Tiling, tilings
+from layerswap.backends.triton.lstm_tiling import Sizes, Tiling, tilings
 
 PATIENCE = 1 << 24  # looks at a counter, several seconds' worth, before a program gives up on its group
 _SPACING = 16  # each counter has a cache line of its own
@@ -56,12 +65,26 @@ def variant_key(call: Call) -> Hashable:
 
 
 def variants(call: Call) -> list[Recurrence]:
-    return [Recurrence(call, tiling) for tiling in tilings(_sizes(call), limits(call.tensors["x"]))]
+    offered = tilings(_sizes(call), cell_of(call.program).needs_rows, _limits(call.tensors["x"]))
+    return [Recurrence(call, tiling) for tiling in offered]
+
+
+def _limits(x: Tensor) -> Limits:
+    # The interpreter runs one program at a time, so none may wait for another.
+    return limits(x)._replace(processors=1) if interpreting() else limits(x)
+
+
+def _precision(x: Tensor) -> str:
+    if x.dtype != torch.float32 or 0 < limits(x).arch < 80:
+        return "ieee"
+    # Three TF32 products of split operands give float32's accuracy, and still run on tensor cores.
+    return "tf32" if uses_tf32(x.dtype) else "tf32x3"
 
 
 def _sizes(call: Call) -> Sizes:
-    tensors, gates = call.tensors, len(call.program.formula.gates)
-    return Sizes(tensors["c"].shape[1], tensors["h"].shape[1], gates, tensors["x"].element_size())
+    tensors, x = call.tensors, call.tensors["x"]
+    item = x.element_size() * (2 if _precision(x) == "tf32x3" else 1)
+    return Sizes(tensors["c"].shape[1], tensors["h"].shape[1], len(call.program.formula.gates), item)
 
 
 class Recurrence:
@@ -73,9 +96,7 @@ class Recurrence:
         self.name, self.last_resort = tiling.name, tiling.mode == "stepwise"
         self.projected = call.program.signature.projected
         self.split = self.cell.needs_rows and tiling.units < self.sizes.hidden
-        self.processors = limits(x).processors
-        # Three TF32 products give float32's accuracy, and still run on tensor cores.
-        self.precision = "ieee" if x.dtype != torch.float32 else "tf32" if uses_tf32(x.dtype) else "tf32x3"
+        self.processors, self.precision = _limits(x).processors, _precision(x)
 
     @cached_property
     def source(self) -> str:
@@ -115,8 +136,9 @@ class Recurrence:
     @cached_property
     def _launch_options(self) -> dict[str, Any]:
         return {
-            "num_warps": WARPS,
-            "num_stages": 2,
+            "num_warps": self.tiling.warps,
+            "maxnreg": 255,  # or the assembler spills to make room for a second program that never comes
+            "num_stages": 3,
             "enable_fp_fusion": emit.may_contract(self.cell.schedule.forward, self.cell.schedule.backward),
             "launch_cooperative_grid": self.tiling.mode == "cooperative",
         }
@@ -208,7 +230,7 @@ class Recurrence:
         grid = (cdiv(hidden, tiling.units), min(cdiv(batch, tiling.rows), _MOST_GROUPS))
         counters = None
         if tiling.mode == "cooperative":
-            # One program on each processor is sure to be resident, so no program waits for one that cannot start.
+            # One program on each processor is sure to be resident, so none waits for one that cannot start.
             across = min(grid[0], self.processors)
             grid = (across, min(grid[1], self.processors // across))
             counters = gates.new_zeros((1 + grid[1]) * _SPACING, dtype=torch.int64)
@@ -247,7 +269,7 @@ def _multiply(a: Tensor, b: Tensor, out: Tensor) -> None:
     """The product of 16-bit operands is kept in float32, as it was summed."""
     if a.dtype == out.dtype:
         torch.mm(a, b, out=out)
-    elif a.is_cuda and (a.dtype == torch.float16 or limits(a).arch >= 80):
+    elif not a.is_cpu and (a.dtype == torch.float16 or limits(a).arch >= 80):
         torch.mm(a, b, out_dtype=out.dtype, out=out)
     else:
         torch.mm(a.to(out.dtype), b.to(out.dtype), out=out)

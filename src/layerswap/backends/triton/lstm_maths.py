@@ -18,12 +18,13 @@ class _Rows(emit.Body):
     """Code for a tile that holds whole rows, so that a fold is one line."""
 
     def _expression(self, node: Node) -> str:
-        if node.op == "size":
-            return "tl.full((), HIDDEN, DTYPE)"
-        if node.op not in FOLDS:
-            return super()._expression(node)
-        code = node.op.upper()
-        return f"fold(tl.where(inside, {self.value(node.args[0])}, neutral({code})), 1, {code})"
+        if node.op in FOLDS:
+            code = node.op.upper()
+            return f"fold(tl.where(inside, {self.value(node.args[0])}, neutral({code})), 1, {code})"
+        if node.op in ("size", "const") and not node.boolean:
+            # No scalars: Triton's interpreter cannot combine a comparison of two with one of tiles.
+            return f"tl.full((1, 1), {'HIDDEN' if node.op == 'size' else emit.literal(node.attr)}, DTYPE)"
+        return super()._expression(node)
 
 
 @dataclass(frozen=True)

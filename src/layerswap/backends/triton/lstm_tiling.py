@@ -2,35 +2,33 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from layerswap.backends.triton.launch import Limits, cdiv, power_of_two
 
-WARPS = 8
 _SIDE = 16  # the least that a dot takes on any side
-_WIDEST = 128  # the most units that one program takes alone
-_STAGE = 32 * 1024  # bytes of both operands in one chunk of a streamed product
-_HELD = 128 * 1024
 
 
 class Sizes(NamedTuple):
     hidden: int
     fed: int  # the size of the h that is fed back
     gates: int
-    item: int  # bytes in one element of a product's operands
+    item: int  # bytes of shared memory for one element of a product's operand
 
 
 @dataclass(frozen=True)
 class Tiling:
     """`alone`: a program owns some samples for the whole sequence. `cooperative`: programs tile the units and
-    meet after each step, in one launch. `stepwise`: the same tiles, with a launch in place of each meeting.
+    meet after each step, in one launch. `stepwise`: the same, with a launch in place of each meeting.
     """
 
     mode: Literal["alone", "cooperative", "stepwise"]
     rows: int
     units: int
     held: bool = False
+    warps: int = 8
+    stage: int = 32 * 1024  # bytes of operands that one dot loads
 
     @property
     def name(self) -> str:
@@ -39,31 +37,40 @@ class Tiling:
     @property
     def slices(self) -> int:
         """How many warps share the summed axis, because the tile is too small to share."""
-        return WARPS if self.rows == _SIDE and self.mode != "alone" else 1
+        return self.warps if self.rows == _SIDE and self.mode != "alone" else 1
 
     def chunk(self, depth: int, blocks: int, item: int) -> int:
         """How much of a summed axis of `depth` one dot takes, for `blocks` blocks of weights."""
         least = _SIDE * self.slices
-        room = _STAGE // (item * (self.rows + (0 if self.held else blocks * self.units)))
+        room = self.stage // (item * (self.rows + (0 if self.held else blocks * self.units)))
         chunk = max(least, min(power_of_two(depth), power_of_two(room + 1) // 2))
         while chunk > least and cdiv(depth, chunk) * chunk > 1.15 * depth:
             chunk //= 2
         return chunk
 
+    def shared(self, sizes: Sizes) -> int:
+        """An upper estimate of the bytes of shared memory that the larger of the two directions takes."""
 
-def tilings(sizes: Sizes, limits: Limits) -> list[Tiling]:
+        def product(depth: int, blocks: int) -> int:
+            chunk = self.chunk(depth, blocks, sizes.item)
+            weights = blocks * self.units * chunk * (cdiv(depth, chunk) if self.held else 2)
+            return (weights + 2 * self.rows * chunk) * sizes.item
+
+        return max(product(sizes.fed, sizes.gates), product(sizes.gates * sizes.hidden, 1))
+
+
+def tilings(sizes: Sizes, needs_rows: bool, limits: Limits) -> list[Tiling]:
     """Best first, as far as can be told without timing them."""
-    found = []
-    whole = max(_SIDE, power_of_two(sizes.hidden))
 
-    def fits(units: int) -> bool:
-        return sizes.gates * units * sizes.fed * sizes.item <= min(_HELD, limits.shared - _STAGE)
+    def fits(tiling: Tiling) -> bool:
+        return tiling.shared(sizes) <= limits.shared
 
-    if whole <= _WIDEST and fits(whole):
-        found.append(Tiling("alone", _SIDE, whole, held=True))
-    if cdiv(sizes.hidden, _SIDE) <= limits.processors and fits(_SIDE):
-        found.append(Tiling("cooperative", _SIDE, _SIDE, held=True))
-    else:
-        found.append(Tiling("cooperative", _SIDE, _SIDE))
-    found.append(Tiling("cooperative", 64, 32))
-    return [*found, Tiling("stepwise", 32, 32)]
+    alone = Tiling("alone", _SIDE, max(_SIDE, power_of_two(sizes.hidden)), held=True)
+    # A cell that reduces keeps many more values at once, and a wider tile would not fit the registers.
+    found = [alone] if alone.units <= (32 if needs_rows else 128) and fits(alone) else []
+    streamed = Tiling("cooperative", _SIDE, _SIDE)
+    narrow = [replace(streamed, stage=2 * streamed.stage), streamed, replace(streamed, warps=4)]
+    if cdiv(sizes.hidden, _SIDE) <= limits.processors:
+        narrow.insert(0, replace(streamed, held=True))
+    found += [tiling for tiling in narrow if fits(tiling)][:1]
+    return [*found, Tiling("cooperative", 64, 32), Tiling("stepwise", 32, 32)]

@@ -106,7 +106,7 @@ def _reference(sample: Call, seed: int) -> tuple[Tensors, Tensors]:
     with torch.enable_grad():
         outputs = eager.run(Call(exact, tensors | leaves, sample.scalars, sample.geometry))
         arriving = {name: dense(draws.normal(outputs[name].shape).to(x.dtype), x) for name in live(sample)}
-        total = sum((outputs[name] * grad).sum() for name, grad in arriving.items())
+        total = torch.stack([(outputs[name] * grad).sum() for name, grad in arriving.items()]).sum()
         grads = torch.autograd.grad(total, [*leaves.values()], materialize_grads=True) if names else ()
     expected = {name: value.detach() for name, value in outputs.items()}
     return arriving, expected | {f"the gradient of {n}": grad for n, grad in zip(names, grads, strict=True)}

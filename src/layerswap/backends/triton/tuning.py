@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Mapping, Sequence
 
 import torch
+from triton.runtime.errors import OutOfResources
 
 from layerswap.backends.call import Call, Kernel
 from layerswap.backends.triton import trial
@@ -52,8 +54,11 @@ def _seconds(variant: Kernel, call: Call) -> float:
     device = call.tensors["x"].device
     _wait(device)
     start = time.perf_counter()
-    outputs, saved = variant.forward(call, True)
-    variant.backward(call, saved, {name: outputs[name] for name in trial.live(call)}, trial.needs(call))
+    try:
+        outputs, saved = variant.forward(call, True)
+        variant.backward(call, saved, {name: outputs[name] for name in trial.live(call)}, trial.needs(call))
+    except OutOfResources:  # these sizes took another kernel than the check's
+        return math.inf
     _wait(device)
     return time.perf_counter() - start
 

@@ -7,8 +7,8 @@
 # num_programs(1)-th tile of the batch from the j-th. Programs with the same j are a *group*; groups share
 # nothing. A step has up to three *phases*, and a group meets between phases:
 #
-#   forward    U h, then the cell   |  if SPLIT, the cell  |  if PROJECTED, the projection
-#   backward   if PROJECTED, the gradient of the projected h  |  the gradient of h, then the cell  |  if SPLIT, ...
+#   forward    U h and the cell; if PROJECTED, then the projection
+#   backward   if PROJECTED, the gradient of the projected h; then the gradient of h and the cell
 #
 #   HIDDEN, FED, GATES   units, the size of the h that is fed back, and gates
 #   STATES               states besides h
@@ -27,7 +27,7 @@ import triton.language as tl
 
 # <maths>
 
-LOST = tl.constexpr(1 << 62)  # added to a group's counter by a program that has waited too long
+LOST = tl.constexpr(1 << 62)  # set in a group's counter by a program that has waited too long
 
 
 @triton.jit(do_not_specialize=["batch", "rows", "steps", "reverse", "packed", "first", "last"])
@@ -229,7 +229,7 @@ def _blocks(pointer, row, n, valid, COUNT: tl.constexpr, ACROSS: tl.constexpr = 
 def _numbers(scalars):
     numbers = ()
     for i in tl.static_range(len(scalars)):
-        numbers += (number(scalars[i]),)
+        numbers += (tl.full((1, 1), number(scalars[i]), DTYPE),)
     return numbers
 
 
@@ -242,7 +242,13 @@ def _into_cell(data, here, after, b, n, held, BACKWARD: tl.constexpr):
         sums = _product(data.dfed, here, b, data.weight, n, held, 1, HIDDEN, FED, CHUNK_FED)
     else:
         sums = _product(data.dhidden, after, b, data.weight, n, held, 1, HIDDEN, GATES * HIDDEN, CHUNK_GATES)
-    return sums
+    # Triton lays the cell out as the last load or dot before it. A sum over slices lies whole in every warp,
+    # so each would do all the maths; a load that no thread performs spreads the tile over the threads again.
+    nothing = tl.load(_at(data.gates, b, n, HIDDEN), b >= here[1] + BLOCK_B, 0.0)
+    spread = ()
+    for g in tl.static_range(len(sums)):
+        spread += (sums[g] + nothing,)
+    return spread
 
 
 @triton.jit
@@ -287,7 +293,7 @@ def _product(
     left, span, b, weight, n, held,
     COUNT: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr, CHUNK: tl.constexpr,
 ):  # fmt: skip
-    # The rows b of a span of left [rows, DEPTH], times the rows n of each block of weight [COUNT, WIDTH, DEPTH].
+    # Rows b of a span of left [rows, DEPTH], times rows n of each block of weight [COUNT, WIDTH, DEPTH].
     rows, live = _at(left, span[0] + b, 0, DEPTH), b < span[1]
     sums = ()
     for _ in tl.static_range(COUNT):
