@@ -73,7 +73,7 @@ class _Tracer(GraphAppendingTracer):
 
 
 def trace(module: nn.Module) -> Trace:
-    """The graph of one path through `module.forward`: the first that ends without an error, or the longest."""
+    """One path through `module.forward`: the first that ends without an error, or else the longest."""
     if isinstance(module, fx.GraphModule):
         return Trace(module.graph, [], finished=True, guessed=False)
     attempts = []
