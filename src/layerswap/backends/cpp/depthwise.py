@@ -10,7 +10,7 @@ from torch import Tensor
 
 from layerswap.backends.call import Call, Tensors, dense, empty, empty_outputs, is_channels_last, stacked
 from layerswap.backends.cpp import emit
-from layerswap.backends.cpp.launch import Library, address, given_fields, plain, threads_for
+from layerswap.backends.cpp.launch import Library, address, fresh, given_fields, plain, threads_for
 from layerswap.schedule import schedule_depthwise
 from layerswap.trace.program import Program
 
@@ -98,7 +98,9 @@ class Kernel:
 
     def forward(self, call: Call, save: bool) -> tuple[Tensors, list[Tensor]]:
         outputs = empty_outputs(call)
-        self._run(call, outputs["y"], None, None, threads_for(outputs["y"].numel() * self.schedule.taps))
+        self._run(
+            call, fresh(outputs["y"]), None, None, threads_for(outputs["y"].numel() * self.schedule.taps)
+        )
         return outputs, []
 
     def backward(
@@ -107,7 +109,7 @@ class Kernel:
         schedule, x = self.schedule, call.tensors["x"]
         grad = dense(grads["y"].to(x.dtype), x)
         channels, threads = grad.shape[1], threads_for(grad.numel() * schedule.taps)
-        dx = empty((len(x), channels, *x.shape[2:]), x)
+        dx = fresh(empty((len(x), channels, *x.shape[2:]), x))
         order = sorted(schedule.totals, key=lambda total: not total.axes)
         widths = [schedule.taps if total.axes else 1 for total in order]
         sums = x.new_zeros((threads, sum(widths), channels), dtype=self.real)

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import ctypes
+import mmap
 import os
 import struct
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cache
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,6 +16,8 @@ from layerswap import torch_private
 from layerswap.backends.cpp import build
 
 _GRAIN = 1 << 15  # operations that make another thread worth waking
+_FEWEST_ROWS = 16  # with fewer, packing a matrix costs more than it saves
+_HUGE_PAGE = 1 << 21
 _PROCESS = os.getpid()
 
 
@@ -35,6 +37,22 @@ def threads_for(work: int) -> int:
     if work < 2 * _GRAIN or not _openmp()[0] or os.getpid() != _PROCESS:
         return 1
     return min(torch.get_num_threads(), work // _GRAIN)
+
+
+@cache
+def _madvise() -> Callable[..., int]:
+    function = ctypes.CDLL(None).madvise
+    function.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+    return function
+
+
+def fresh(tensor: Tensor) -> Tensor:
+    """Ask for huge pages for a large new tensor, as NumPy does: faults on small ones can outlast the kernel."""
+    if tensor.nbytes >= 2 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+        start = tensor.data_ptr()
+        skipped = -start % _HUGE_PAGE
+        _madvise()(start + skipped, (tensor.nbytes - skipped) // _HUGE_PAGE * _HUGE_PAGE, mmap.MADV_HUGEPAGE)
+    return tensor
 
 
 def address(tensor: Tensor | None) -> int:
@@ -57,10 +75,25 @@ class Library:
     """`layout` is the struct format of `Arguments`, after its `Pool`."""
 
     def __init__(self, name: str, source: str, layout: str) -> None:
-        library = build.load(name, source)
-        self.entries: tuple[Any, Any] = (library.forward, library.backward)
+        self.loaded = build.load(name, source)
         self.pack = struct.Struct(f"=4q{layout}").pack
 
     def __call__(self, backward: bool, threads: int, *fields: float) -> None:
-        if self.entries[backward](self.pack(*_openmp(), threads, *fields)):
-            raise MemoryError("a layerswap kernel could not allocate its working memory")
+        entry = self.loaded.backward if backward else self.loaded.forward
+        _check(entry(self.pack(*_openmp(), threads, *fields)))
+
+    def product(self, a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
+        """`a @ b`, by gemm.h. Each is a contiguous matrix or the transpose of one."""
+        (rows, depth), width = a.shape, b.shape[1]
+        out = fresh(a.new_empty(rows, width) if out is None else out)
+        if min(rows, depth) < _FEWEST_ROWS:
+            return torch.mm(a, b, out=out)
+        fields = (rows, width, depth, address(a), address(b), not a.is_contiguous(), not b.is_contiguous())
+        threads = threads_for(rows * width * depth // 16)
+        _check(self.loaded.product(struct.pack("=12q", *_openmp(), threads, *fields, address(out))))
+        return out
+
+
+def _check(status: int) -> None:
+    if status:
+        raise MemoryError("a layerswap kernel could not allocate its working memory")

@@ -12,8 +12,7 @@ from torch import Tensor
 
 from layerswap.backends.call import Call, Tensors, empty_saved
 from layerswap.backends.cpp import emit
-from layerswap.backends.cpp.launch import Library, address, given_fields, plain, threads_for
-from layerswap.backends.eager import without_autocast
+from layerswap.backends.cpp.launch import Library, address, fresh, given_fields, plain, threads_for
 from layerswap.errors import LayerSwapError
 from layerswap.ir import Node, Ref, Trace, walk
 from layerswap.schedule import Pass, Schedule, schedule_lstm
@@ -155,13 +154,13 @@ class Kernel:
     def forward(self, call: Call, save: bool) -> tuple[Tensors, list[Tensor]]:
         tensors, apart = self._operands(call), self.program.apart
         x, dtype = tensors["x"], call.tensors["x"].dtype
-        first, second, history, old, folds = empty_saved(call.with_tensors(tensors))
+        first, second, history, old, folds = map(fresh, empty_saved(call.with_tensors(tensors)))
         state = {name: tensors[name].clone() for name in self.states}
-        y = x.new_empty(len(x), state["c"].shape[1])
+        y = fresh(x.new_empty(len(x), state["c"].shape[1]))
         unprojected = torch.empty_like(state["c"]) if "weight_hr" in tensors else state["h"]
         product, bias = (second, None) if apart else (first, tensors.get("bias"))
         recurrent: Tensor | None = tensors["weight_hh"]
-        torch.mm(x, tensors["weight_ih"].t(), out=first)
+        self.library.product(x, tensors["weight_ih"].t(), first)
         if len(x) == len(state["c"]):  # one step does not repay packing the weights
             product.addmm_(state["h"], tensors["weight_hh"].t(), beta=int(not apart))
             recurrent, product = None, product if bias is None else product.add_(bias)
@@ -191,8 +190,8 @@ class Kernel:
         x, threads, projected = tensors["x"], self._threads(tensors), "weight_hr" in tensors
         first, second, history, old, folds = (plain(part, x.dtype) for part in saved)
         found = {name: plain(grads[name], x.dtype).clone() for name in self.states}
-        of_input = torch.empty_like(first)
-        of_hidden = torch.empty_like(first) if self.program.apart else of_input
+        of_input = fresh(torch.empty_like(first))
+        of_hidden = fresh(torch.empty_like(first)) if self.program.apart else of_input
         unprojected = torch.empty_like(found["c"]) if projected else found["h"]
         of_new_h = torch.empty_like(history) if projected else None
         summed = {ref.name for ref in plan.stores} & _summed(self.program)
@@ -220,5 +219,4 @@ class Kernel:
         products["weight_hh"] = (of_hidden.t(), history)
         if of_new_h is not None:
             products["weight_hr"] = (of_new_h.t(), writes["new.h"].tensor)
-        with without_autocast("cpu"):
-            return found | {name: torch.mm(*pair) for name, pair in products.items() if name in needs}
+        return found | {name: self.library.product(*pair) for name, pair in products.items() if name in needs}

@@ -7,9 +7,9 @@ from collections.abc import Collection, Sequence
 import torch
 from torch import Tensor
 
-from layerswap.backends.call import Call, Tensors, dense, empty, empty_saved, is_channels_last, stacked
+from layerswap.backends.call import Call, Tensors, dense, empty, empty_saved, is_channels_last
 from layerswap.backends.cpp import emit
-from layerswap.backends.cpp.launch import Library, address, given_fields, plain, threads_for
+from layerswap.backends.cpp.launch import Library, address, fresh, given_fields, plain, threads_for
 from layerswap.schedule import Pass, schedule_norm
 from layerswap.trace.program import Program
 
@@ -47,53 +47,57 @@ class Kernel:
         self.elements = [node.attr.name for node in schedule.elements]
         self.sides = [name for name in self.elements if name in program.formula.inputs]
         self.given = [node.attr for node in schedule.forward.slots[2 : schedule.forward.given]]
-        layout = f"{10 + max(1, len(self.elements))}q" + "qd" * max(1, len(self.given))
+        self.results = max(1, len(schedule.forward.results), len(schedule.backward.results))
+        layout = f"{7 + max(1, len(self.elements)) + 2 * self.results}q" + "qd" * max(1, len(self.given))
         self.library = Library(program.formula.name, source(program, dtype, channels_last), layout)
 
     def _run(
-        self, call: Call, plan: Pass, streams: Tensors, out: Tensor | None, folds: Sequence[Tensor | None]
-    ) -> Sequence[Tensor]:
-        """Returns the pass's results, each `[chunks, C]`."""
-        x, real = streams["x"], self.real
+        self,
+        call: Call,
+        plan: Pass,
+        streams: Tensors,
+        out: Tensor | None,
+        saved: Sequence[Tensor],
+        *lead: int,
+    ) -> Tensors:
+        """Returns the pass's results, `[chunks, C, ...]` each, with `lead` in the place of `chunks`."""
+        x, real, tensors = streams["x"], self.real, call.tensors
         samples, channels = x.shape[:2]
         for name in self.sides:
-            streams[name] = plain(call.tensors[name], real)
+            streams[name] = plain(tensors[name], real)
         given = [plain(v, real) if isinstance(v, Tensor) else v for v in map(call.per_channel, self.given)]
-        results = (
-            x.new_empty((len(plan.results), call.chunks, channels), dtype=real) if plan.results else None
-        )
+        results: Tensors = {}
+        places = [0] * (2 * self.results)
+        for index, (name, at) in enumerate(plan.results):
+            if name not in results:
+                results[name] = x.new_empty(lead + tensors[name].shape, dtype=real)
+            places[2 * index] = results[name].data_ptr() + at * real.itemsize
+            places[2 * index + 1] = tensors[name].numel() // channels
         self.library(
             plan is self.schedule.backward,
             threads_for(x.numel()),
-            *(samples, channels, x.numel() // (samples * channels), call.chunk),
-            *map(address, (out, results, *folds)),
-            *([address(streams.get(name)) for name in self.elements] or [0]),
+            *(samples, channels, x.numel() // (samples * channels), call.geometry[0] or samples),
+            0 if out is None else fresh(out).data_ptr(),
+            *([part.data_ptr() for part in saved] or (0, 0)),
+            *([address(streams.get(name)) for name in self.elements] or (0,)),
+            *places,
             *given_fields(given),
         )
-        return () if results is None else results.unbind()
+        return results
 
     def forward(self, call: Call, save: bool) -> tuple[Tensors, list[Tensor]]:
         x, plan = call.tensors["x"], self.schedule.forward
         y = empty(x.shape, x)
-        saved = empty_saved(call) if save or plan.folds else []
-        results = self._run(call, plan, {"x": dense(x, x)}, y, (*(saved or (None, None)), None, None))
-        outputs = {"y": y}
-        for name in call.program.outputs[1:]:
-            parts = [result for ref, result in zip(plan.results, results, strict=True) if ref.name == name]
-            outputs[name] = torch.stack(parts, 2).view(-1, *call.tensors[name].shape)
-        return outputs, saved
+        saved = empty_saved(call) if save or len(plan.slots) > plan.given else []
+        return {"y": y, **self._run(call, plan, {"x": dense(x, x)}, y, saved, call.chunks)}, saved
 
     def backward(
         self, call: Call, saved: Sequence[Tensor], grads: Tensors, needs: Collection[str]
     ) -> Tensors:
         x, plan = call.tensors["x"], self.schedule.backward
-        dx = empty(x.shape, x) if plan.stores else None
-        counts = (call.chunks, len(x) if any(fold.axes for fold in plan.folds) else 0)
-        folds = [x.new_empty((count, len(plan.folds), x.shape[1]), dtype=self.real) for count in counts]
         streams = {"x": dense(x, x), "grad.y": dense(grads["y"].to(x.dtype), x)}
-        results = self._run(call, plan, streams, dx, [*(part.contiguous() for part in saved), *folds])
-        columns = [result if call.chunks == 1 else result.sum(0, keepdim=True) for result in results]
-        found = stacked(
-            call, {ref: column[0] for ref, column in zip(plan.results, columns, strict=True)}, needs
-        )
+        dx = empty(x.shape, x) if plan.stores else None
+        lead = (call.chunks,) if call.geometry[0] else ()
+        found = self._run(call, plan, streams, dx, [part.contiguous() for part in saved], *lead)
+        found = {name: grad.sum(0) for name, grad in found.items()} if lead else found
         return found if dx is None else {"x": dx, **found}

@@ -1,4 +1,4 @@
-// The product of a few rows with a matrix that is packed once and used at every step.
+// Products with a matrix that is packed once and used many times.
 #pragma once
 #include "threads.h"
 
@@ -67,19 +67,81 @@ NOINLINE void multiply_tile(Rows a, const vec* panel, i64 depth, Rows c, i64 wid
   }
 }
 
-// c = (c if `add`) + a b + bias, over this thread's panels.
-NOINLINE inline void multiply(i64 rows, Rows a, const Packed& b, Rows c, bool add, const real* bias, const Team& team) {
-  constexpr i64 slab = 256;  // this much of a panel stays near while all rows pass over it
-  const i64 tiles = divide_up(rows, tile_rows);
-  for (i64 panel = team.begin(b.panels()); panel < team.end(b.panels()); panel++)
+constexpr i64 slab = 256;  // this much of a panel's depth stays near while all rows pass over it
+
+// One slab of one panel. `a` starts at the slab's depth `k`; `c` and `bias` start at column 0.
+NOINLINE inline void multiply_slab(i64 rows, Rows a, const Packed& b, i64 panel, i64 k, Rows c, bool add,
+                                   const real* bias) {
+  const i64 tiles = divide_up(rows, tile_rows), left = panel * panel_width;
+  const vec* part = b.data + (panel * b.depth + k) * panel_vectors;
+  for (i64 tile = 0; tile < tiles; tile++) {
+    const i64 top = rows * tile / tiles, height = rows * (tile + 1) / tiles - top;
+    unroll<tile_rows>([&](auto i) INLINED {
+      if (height == i + 1)
+        multiply_tile<i + 1>({a.data + top * a.pitch, a.pitch}, part, smaller(slab, b.depth - k),
+                             {c.data + top * c.pitch + left, c.pitch}, b.width - left, add, bias ? bias + left : bias);
+    });
+  }
+}
+
+// c = (c if `add`) + a b + bias, over this thread's panels. Going `back` on every other call starts with
+// the panels that are still in cache.
+inline void multiply(i64 rows, Rows a, const Packed& b, Rows c, bool add, const real* bias, const Team& team,
+                     bool back) {
+  const i64 begin = team.begin(b.panels()), end = team.end(b.panels());
+  for (i64 i = begin; i < end; i++)
     for (i64 k = 0; k < b.depth; k += slab)
-      for (i64 tile = 0; tile < tiles; tile++) {
-        const i64 top = rows * tile / tiles, height = rows * (tile + 1) / tiles - top, left = panel * panel_width;
-        unroll<tile_rows>([&](auto i) INLINED {
-          if (height == i + 1)
-            multiply_tile<i + 1>({a.data + top * a.pitch + k, a.pitch}, b.data + (panel * b.depth + k) * panel_vectors,
-                                 smaller(slab, b.depth - k), {c.data + top * c.pitch + left, c.pitch}, b.width - left,
-                                 add || k, bias && !k ? bias + left : nullptr);
-        });
+      multiply_slab(rows, {a.data + k, a.pitch}, b, back ? begin + end - 1 - i : i, k, c, add || k, k ? nullptr : bias);
+}
+
+// A whole product, for the caller's work outside the recurrence. BLAS libraries are no faster on these shapes,
+// and on CPUs that they were not tuned for they are much slower.
+struct Product {
+  Pool pool;
+  i64 rows, width, depth;
+  const real *a, *b;  // [rows, depth] and [depth, width], or the other way round if transposed
+  i64 a_transposed, b_transposed;
+  real* c;
+};
+
+// to[height, deep] = from[deep, height], transposed.
+NOINLINE inline void turn(const real* from, i64 pitch, i64 height, i64 deep, Rows to) {
+  for (i64 k = 0; k < deep; k += lanes)
+    for (i64 top = 0; top < height; top += lanes) {
+      const int tall = smaller(lanes, height - top), wide = smaller(lanes, deep - k);
+      vec block[lanes];
+      for (int i = 0; i < lanes; i++) {
+        __builtin_prefetch(from + (k + i + lanes) * pitch + top);
+        block[i] = i < wide ? load(from + (k + i) * pitch + top, tall) : vec{};
       }
+      transpose(block);
+      for (int i = 0; i < tall; i++) store(to.data + (top + i) * to.pitch + k, block[i]);
+    }
+}
+
+extern "C" int product(const void* packed) {
+  constexpr i64 height = 16 * tile_rows, pitch = slab + lanes;  // an odd pitch spreads rows over the cache
+  Product p;
+  memcpy(&p, packed, sizeof p);
+  Packed b{nullptr, p.depth, p.width};
+  Scratch<vec> panels(b.vectors());
+  Scratch<real> blocks(p.a_transposed * p.pool.threads * height * pitch);
+  if (!panels.data || !blocks.data) return 1;
+  b.data = panels.data;
+  in_parallel(p.pool, [&](Team team) {
+    b.fill(p.b, p.b_transposed, team);
+    team.wait();
+    for (i64 top = team.begin(p.rows); top < team.end(p.rows); top += height)
+      for (i64 k = 0; k < p.depth; k += slab) {
+        const i64 rows = smaller(height, team.end(p.rows) - top);
+        Rows a{(real*)p.a + top * p.depth + k, p.depth};
+        if (p.a_transposed) {
+          a = {blocks.data + team.rank * height * pitch, pitch};
+          turn(p.a + k * p.rows + top, p.rows, rows, smaller(slab, p.depth - k), a);
+        }
+        for (i64 panel = 0; panel < b.panels(); panel++)
+          multiply_slab(rows, a, b, panel, k, {p.c + top * p.width, p.width}, k > 0, nullptr);
+      }
+  });
+  return 0;
 }

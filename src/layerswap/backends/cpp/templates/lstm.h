@@ -1,4 +1,4 @@
-// The recurrence of one LSTM layer in one direction. The caller does the products that span the sequence.
+// The recurrence of one LSTM layer in one direction. The caller asks for the products that span the sequence.
 //
 // A *row* is one sample at one step; rows are stored step by step, as in a PackedSequence. States and their
 // gradients are updated in place, one entry for each sample.
@@ -129,7 +129,7 @@ int run(const void* packed) {
       const Rows h = step.of_samples(a.h, a.fed_back), product = step.of_rows(a.product, a.width);
       const Rows unprojected = step.of_samples(a.unprojected, a.hidden);
       if constexpr (forward) {
-        multiply(step.count, h, recurrent, product, a.add, a.bias, crew);
+        multiply(step.count, h, recurrent, product, a.add, a.bias, crew, done % 2);
         crew.wait();
         step.each(crew, [&](i64 sample) {
           record_h(a, step, sample);
@@ -137,16 +137,16 @@ int run(const void* packed) {
         });
         crew.wait();
         if (!a.projection) continue;
-        multiply(step.count, unprojected, projection, h, false, nullptr, crew);
+        multiply(step.count, unprojected, projection, h, false, nullptr, crew, done % 2);
       } else {
         if (a.projection) {
           step.each(crew, [&](i64 sample) { record_h(a, step, sample); });
-          multiply(step.count, h, projection, unprojected, false, nullptr, crew);
+          multiply(step.count, h, projection, unprojected, false, nullptr, crew, done % 2);
           crew.wait();
         }
         step.each(crew, [&](i64 sample) { cell<Backward>(a, step.row + sample, sample, team.rank); });
         crew.wait();
-        multiply(step.count, product, recurrent, h, a.add, nullptr, crew);
+        multiply(step.count, product, recurrent, h, a.add, nullptr, crew, done % 2);
       }
       crew.wait();
     }

@@ -10,16 +10,24 @@
 #include "sweep.h"
 #include "threads.h"
 
+struct Folds {
+  real *of_chunk, *of_sample;  // [chunks, folds, C] and [N, folds, C]
+};
+
+struct Result {
+  real* data;  // [chunks, C], with `stride` between entries
+  i64 stride;
+};
+
 struct Arguments {
   Pool pool;
   i64 samples, channels, positions, chunk;
   element* out;
-  real* results;  // [results, chunks, C]
-  struct {
-    real *of_chunk, *of_sample;  // [chunks, folds, C] and [N, folds, C]
-  } folds[2];                    // the forward's, then the backward's
+  Folds saved;  // the forward's
   Array<inputs, const void*> in;
+  Array<larger(Forward::results, Backward::results), Result> results;
   Array<Forward::given - 2, Given> given;  // after the two sizes
+  Folds later;                             // the backward's, which the caller does not pass
 };
 
 // One chunk: the samples from `begin` to `end`.
@@ -33,8 +41,9 @@ template <class Pass>
 INLINE real* fold_address(const Arguments& a, int slot, const Chunk& chunk, i64 sample) {
   bool late = slot >= Forward::slots;
   int first = late ? Forward::slots : Forward::given, count = (late ? Backward::slots : Forward::slots) - first;
-  return Pass::per_sample[slot] ? a.folds[late].of_sample + (sample * count + slot - first) * a.channels
-                                : a.folds[late].of_chunk + (chunk.index * count + slot - first) * a.channels;
+  const Folds& folds = late ? a.later : a.saved;
+  return Pass::per_sample[slot] ? folds.of_sample + (sample * count + slot - first) * a.channels
+                                : folds.of_chunk + (chunk.index * count + slot - first) * a.channels;
 }
 
 // Reads the first `count` slots, for one channel or, channels-last, for `width` of them.
@@ -56,9 +65,9 @@ INLINE void write_results(const Arguments& a, const Chunk& chunk, i64 channel, i
   Array<Pass::results> result;
   read_slots<Pass, Pass::slots>(a, slot, chunk, -1, channel, width);
   Pass::finish(slot, result);
-  i64 chunks = divide_up(a.samples, a.chunk);
   for (int i = 0; i < Pass::results; i++)
-    store(a.results + (i * chunks + chunk.index) * a.channels + channel, result[i], width);
+    for (int lane = 0; lane < width; lane++)
+      a.results[i].data[(chunk.index * a.channels + channel + lane) * a.results[i].stride] = result[i][lane];
 }
 
 // The inputs and the output, copied out of Arguments so that stores cannot be taken to change them.
@@ -164,6 +173,16 @@ template <class Pass, class Sweep>
 NOINLINE void sweep_rows(const Arguments& a, Column<Pass>* columns, i64 begin, i64 end) {
   const Streams<Sweep> streams(a);
   const i64 channels = a.channels, height = larger(8, smaller(32, 4096 / sizeof(element) / channels));
+  if constexpr (Sweep::folds == 0) {  // nothing to keep in registers, and stores are fastest in order
+    for (i64 row = begin; row < end; row++) {
+      i64 channel = 0;
+      for (; channel + lanes <= channels; channel += lanes)
+        streams.step(columns[channel / lanes].u, nullptr, row * channels + channel, row, lanes);
+      if (channel < channels)
+        streams.step(columns[channel / lanes].u, nullptr, row * channels + channel, row, channels - channel);
+    }
+    return;
+  }
   for (i64 top = begin; top < end; top += height) {
     const i64 bottom = smaller(top + height, end);
     i64 ahead = (top + height) * channels;  // runs through the next rows in the order of memory
@@ -243,7 +262,11 @@ int run_channels_last(const Arguments& a) {
 template <class Pass>
 int run(const void* packed) {
   Arguments a;
-  memcpy(&a, packed, sizeof a);
+  memcpy(&a, packed, sizeof a - sizeof a.later);
+  const i64 each = (Pass::slots - Forward::slots) * a.channels, chunks = divide_up(a.samples, a.chunk);
+  Scratch<real> later(each * (chunks + Pass::by_sample * a.samples));
+  if (!later.data) return 1;
+  a.later = {later.data, later.data + each * chunks};
   if constexpr (channels_last) return run_channels_last<Pass>(a);
   else return run_contiguous<Pass>(a);
 }

@@ -1,0 +1,78 @@
+"""The benchmarked maths as one would write it without layerswap, in whole-tensor PyTorch.
+
+Each function takes a swapped layer, for its weights alone, and the input.
+"""
+
+import torch
+import torch.nn.functional as F
+
+
+def _scale(layer, centred, spread):
+    return centred * (layer.weight[:, None, None] / spread) + layer.bias[:, None, None]
+
+
+def stock_batch_norm(layer, x):
+    var, mean = torch.var_mean(x, (0, 2, 3), correction=0, keepdim=True)
+    return _scale(layer, x - mean, (var + layer.eps).sqrt())
+
+
+def l1_norm(layer, x):
+    centred = x - x.mean((0, 2, 3), keepdim=True)
+    return _scale(layer, centred, 1.2533 * centred.abs().mean((0, 2, 3), keepdim=True) + layer.eps)
+
+
+def stock_depthwise_conv(layer, x):
+    return F.conv2d(x, layer.weight, layer.bias, layer.stride, layer.padding, groups=layer.groups)
+
+
+def funnel(layer, x):
+    return torch.maximum(x[..., :: layer.stride[0], :: layer.stride[1]], stock_depthwise_conv(layer, x))
+
+
+def causal_conv_silu(layer, x):
+    return F.silu(
+        F.conv1d(F.pad(x, (layer.kernel_size[0] - 1, 0)), layer.weight, layer.bias, groups=layer.groups)
+    )
+
+
+def stock_lstm(layer, from_input, h, c):
+    i, f, g, o = torch.addmm(from_input, h, layer.weight_hh_l0.t()).chunk(4, 1)
+    c = f.sigmoid() * c + i.sigmoid() * g.tanh()
+    return o.sigmoid() * c.tanh(), c
+
+
+def peephole(layer, from_input, h, c):
+    i, f, g, o = torch.addmm(from_input, h, layer.weight_hh_l0.t()).chunk(4, 1)
+    c = (f + layer.peep_l0[1] * c).sigmoid() * c + (i + layer.peep_l0[0] * c).sigmoid() * g.tanh()
+    return (o + layer.peep_l0[2] * c).sigmoid() * c.tanh(), c
+
+
+def zoneout(layer, from_input, h, c):
+    new_h, new_c = stock_lstm(layer, from_input, h, c)
+    return torch.where(torch.rand_like(h) < 0.05, h, new_h), torch.where(torch.rand_like(c) < 0.5, c, new_c)
+
+
+def choice_lstm(layer, from_input, h, c):
+    i, f, g, o, k = torch.addmm(from_input, h, layer.weight_hh_l0.t()).chunk(5, 1)
+    q = k.sigmoid().round()
+    c = f.sigmoid() * c + i.sigmoid() * (q * g.tanh() + (1 - q) * g.relu())
+    return o.sigmoid() * c.tanh(), c
+
+
+def layer_norm_lstm(layer, from_input, h, c):
+    """Without the gains and shifts, which only favours this version."""
+    from_hidden = h @ layer.weight_hh_l0.t()
+    gates = F.layer_norm(from_input, from_input.shape[1:]) + F.layer_norm(from_hidden, from_hidden.shape[1:])
+    i, f, g, o = gates.chunk(4, 1)
+    c = f.sigmoid() * c + i.sigmoid() * g.tanh()
+    return o.sigmoid() * F.layer_norm(c, c.shape[1:]).tanh(), c
+
+
+def loop(cell, layer, x):
+    """A cell over a sequence, with the input's product taken once, outside the loop."""
+    h = c = x.new_zeros(x.shape[1], layer.hidden_size)
+    outputs = []
+    for from_input in F.linear(x, layer.weight_ih_l0, layer.bias_ih_l0 + layer.bias_hh_l0):
+        h, c = cell(layer, from_input, h, c)
+        outputs.append(h)
+    return torch.stack(outputs)
