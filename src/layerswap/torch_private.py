@@ -223,3 +223,13 @@ def symbolic_friendly() -> Iterator[None]:
 
     with enable_python_dispatcher(), torch.autograd._force_original_view_tracking(True):
         yield
+
+
+@contextmanager
+def closing_transforms() -> Iterator[None]:
+    """A traced graph opens and closes `vmap` in separate nodes, so an error between them leaves it open."""
+    depth = torch._C._functorch.get_dynamic_layer_stack_depth()
+    try:
+        yield
+    finally:
+        torch._C._functorch.pop_dynamic_layer_stack_and_undo_to_depth(depth)

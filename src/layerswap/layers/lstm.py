@@ -201,12 +201,14 @@ class LSTM(_Recurrent, nn.LSTM):
         value = _without_features(value, 3)
         assert isinstance(value, Tensor)
         steps = input.batch_sizes.shape[0]
-        if value.dim() == 2 and steps <= value.shape[self.batch_first]:  # it may be padded further
+        # It may be padded beyond the longest sequence, whose length an export does not know.
+        if value.dim() == 2 and (isinstance(steps, torch.SymInt) or steps <= value.shape[self.batch_first]):
             steps = value.shape[self.batch_first]
         padded = fit(name, value, (batch, steps) if self.batch_first else (steps, batch), axes)
         if input.sorted_indices is not None:
             padded = padded.index_select(0 if self.batch_first else 1, input.sorted_indices)
-        return pack_padded_sequence(padded, lengths, batch_first=self.batch_first).data
+        rows = pack_padded_sequence(padded, lengths, batch_first=self.batch_first).data
+        return rows.view(input.data.shape[0])  # tells an export that the counts agree
 
     def flatten_parameters(self) -> None:
         """Nothing to do: only cuDNN wants the weights in one block."""
