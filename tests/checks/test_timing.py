@@ -17,7 +17,7 @@ def test_medians_leave_out_the_warm_up_and_a_stall(monkeypatch):
     assert "".join(order).count("ab") > 3
 
 
-def test_peak_bytes_counts_what_is_alive_at_once():
+def test_peak_bytes_counts_what_is_alive_at_once(capfd):
     held = torch.empty(5000)
 
     def run():
@@ -26,3 +26,4 @@ def test_peak_bytes_counts_what_is_alive_at_once():
         return held, torch.empty(2000), torch.empty(500)
 
     assert timing.peak_bytes(run) == 4 * 2500
+    assert not capfd.readouterr().err

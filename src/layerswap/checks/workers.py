@@ -27,6 +27,8 @@ class Outcome(NamedTuple):
 def _serve(pipe: Connection) -> None:
     if os.name == "posix":
         os.setpgrp()  # so that stopping a worker stops its compilers too
+    # Under "spawn", the locks that libraries make are named, and a stopped worker would leak them.
+    multiprocessing.set_start_method(None, force=True)
     with open(os.devnull, "w") as sys.stdout, open(os.devnull, "w") as sys.stderr, suppress(EOFError):
         while True:
             job = pipe.recv()
