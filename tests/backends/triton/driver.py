@@ -23,7 +23,7 @@ ARCHITECTURES = {80: (108, 166_912), 86: (72, 101_376), 90: (132, 232_448), 120:
 class Launch:
     name: str
     grid: tuple
-    bytes: int  # of all the tensors that it is given
+    bytes: int  # of the tensors that it reads or writes, each counted once
     warps: int
     shared: int
     registers: int
@@ -40,6 +40,16 @@ def _tensors(values):
             yield from _tensors(value)
         elif isinstance(value, torch.Tensor):
             yield value
+
+
+def _used_pointers(metadata):
+    """For each pointer among a kernel's arguments, whether the optimised code still uses it."""
+    from triton.runtime.cache import get_cache_manager
+
+    text = Path(get_cache_manager(metadata.hash).get_file(f"{metadata.name}.ttir")).read_text()
+    header, body = text[text.index("tt.func public") :].split("\n", 1)
+    names = set(re.findall(r"%[\w.]+", body))
+    return [name in names for name in re.findall(r"(%[\w.]+): !tt\.ptr", header)]
 
 
 def _inspect(binary):
@@ -93,11 +103,14 @@ class Driver:
         pass
 
     def launcher_cls(self, source, metadata):
+        used = _used_pointers(metadata)
+
         def launch(x, y, z, stream, facts, *args):
             from triton.runtime import driver
 
             assert 0 < x < 2**31 and 0 < min(y, z) <= max(y, z) < 2**16, f"CUDA refuses the grid {x, y, z}"
-            size = sum({id(t): t.numel() * t.element_size() for t in _tensors(args)}.values())
+            pointers = zip(_tensors(args), used, strict=True)
+            size = sum({id(tensor): tensor.nbytes for tensor, is_used in pointers if is_used}.values())
             made = Launch(metadata.name, (x, y, z), size, metadata.num_warps, metadata.shared, **facts)
             driver.active.launches.append(made)
 

@@ -3,9 +3,13 @@ import math
 import pytest
 import torch
 
+import layerswap as ls
 from layerswap.backends.triton import emit
+from layerswap.builtin import FORMULAS
 from layerswap.ir import POINTWISE, Graph, Ref
 from layerswap.ir.interpret import evaluate
+from layerswap.ops import Binding
+from layerswap.schedule import schedule_depthwise
 from tests.backends.triton.pointwise import every_op, run
 
 EDGES = [0.0, 1e-30, 1e-9, 1e-4, 0.1, 0.2499, 0.26, 0.4999, 0.5, 1, 1.5, 2, 2.5, 3, 7.3, 20, 1e9, math.inf]
@@ -44,3 +48,19 @@ def test_no_name_of_the_users_reaches_the_source():
     assert "import" not in emit.function("f", {"s": [option]}, [graph("exp", option)])
     with pytest.raises(TypeError, match="cannot hold"):
         emit.constants(A="import os")
+
+
+def test_a_comparison_of_recomputed_values_gets_exact_arithmetic():
+    def scaled(x, layer):
+        return (x * layer.weight + x / layer.bias).amax()
+
+    def plan(formula):
+        program = Binding(formula).program(True, torch.float32, ("x", "weight", "bias"), (3,))
+        return schedule_depthwise(program.ir)
+
+    schedule = plan(ls.depthwise_conv(scaled))
+    arguments = {"tap": [schedule.x, *schedule.tables], "channel": schedule.channel}
+    terms, exact = schedule.forward.sweeps[0].terms, schedule.forward.exact
+    assert "exact_div(" in emit.function("f", arguments, terms, exact=exact)
+    assert not emit.may_contract(schedule.forward)
+    assert emit.may_contract(plan(FORMULAS["funnel"]).forward)

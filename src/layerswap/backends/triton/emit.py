@@ -32,7 +32,20 @@ OPS = {
 }
 # Triton's own float32 division and roots are off by up to two units in the last place.
 _EXACT = {"div": "exact_div({0}, {1})", "sqrt": "exact_sqrt({0})", "rsqrt": "exact_rsqrt({0})"}
-_MAY_END_IN_PRODUCT = {"mul", "pow", "exp", "expm1", "log", "log1p", "tanh", "sigmoid", "erf", "atan"}
+_MAY_END_IN_PRODUCT = {
+    "mul",
+    "pow",
+    "exp",
+    "expm1",
+    "log",
+    "log1p",
+    "sigmoid",
+    "erf",
+    "sin",
+    "cos",
+    "atan",
+    "tanh",
+}
 FOLD_CODES = {"sum": 0, "amax": 1, "amin": 2}  # as SUM, AMAX and AMIN in templates/maths.py
 
 Case = tuple[Mapping[str, Sequence[Node]], Sequence[Sequence[Node]]]  # arguments and results

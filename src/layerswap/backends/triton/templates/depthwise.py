@@ -2,7 +2,7 @@
 # mypy: ignore-errors
 # A depthwise convolution, forward and backward, in three dimensions of which the first two may be absent.
 #
-# A tile is [BLOCK, WIDTH]: strips by channels. A strip is STRIP neighbouring outputs along the last axis, kept
+# A tile is [BLOCK, WIDTH]: strips by channels. A strip is STRIP adjacent outputs along the last axis, kept
 # as a tuple, so that each input column is loaded once and serves every tap that covers it. Loads are vectors
 # across the channels if those are innermost (LAST), and otherwise SPAN aligned columns, taken apart in
 # registers. Only one group of taps, a row of the kernel or GROUP taps of it, is unrolled.

@@ -44,7 +44,7 @@ def tap_at(group, j):
     # The last group of a row may reach past it.
     kd, kh, kw = corner(group)
     exists = tl.full((), 1, tl.int1)
-    if ROW_GROUPS * GROUP > SIZE[2]:
+    if SIZE[2] < ROW_GROUPS * GROUP:
         exists &= kw + j < SIZE[2]
     return (kd * SIZE[1] + kh) * SIZE[2] + kw + j, exists
 
