@@ -20,7 +20,7 @@ import layerswap as ls
 from layerswap.checks.timing import in_turns
 
 THREADS = min(2, os.cpu_count() or 1)
-SECONDS = 1.5  # for each file
+SECONDS = 1.0  # for each file
 
 
 def depthwise() -> nn.Module:
@@ -35,7 +35,7 @@ CASES = {
     "LSTM, H256": (
         partial(nn.LSTM, 256, 256),
         (100, 8, 256),
-        {"stock_lstm": None, "peephole": 2, "choice_lstm": 2, "slstm": 2, "layer_norm_lstm": 2},
+        {"stock_lstm": None, "peephole": 2, "slstm": 2, "layer_norm_lstm": 2},
     ),
 }
 

@@ -105,6 +105,23 @@ def test_a_formula_outside_the_language_is_exported_as_it_runs(path):
     assert_same(path, model, torch.randn(2, 2, 6))
 
 
+@ls.batch_norm
+def above_least(x, layer):
+    return x - x.sort(dim=1).values[:, :1]
+
+
+def test_a_failure_inside_vmap_names_the_formula_and_leaves_torch_usable(path):
+    model = swapped(nn.BatchNorm1d(2), above_least)
+    with pytest.raises(ls.ExportError, match=r"likely cause: .*above_least"):
+        ls.export_onnx(model, torch.randn(2, 2, 6), path, dynamic_shapes=({0: "batch", 2: "length"},))
+    assert torch.randn(2).tolist()  # both fail inside vmap
+
+
+def test_a_graph_module(path):
+    model = torch.fx.symbolic_trace(nn.Sequential(swapped(nn.BatchNorm1d(2), builtin.l1_norm)))
+    assert ls.export_onnx(model, torch.randn(3, 2), path).ops == {"l1_norm": 1}
+
+
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("way", ["module", "legacy", "program"])
 def test_plain_export_names_export_onnx(path, way):

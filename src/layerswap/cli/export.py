@@ -26,7 +26,7 @@ def export(
         list[str] | None,
         typer.Option(
             metavar="AXIS",
-            help="An axis that may vary, as in 0, 0=batch or, for the second input alone, 1:0=batch. Repeatable.",
+            help="An axis that may vary: 0, 0=batch, or 1:0=batch for the second input alone. Repeatable.",
         ),
     ] = None,
     args: Args = None,

@@ -92,7 +92,7 @@ class Body:
 
 
 class Emitter:
-    """Emits IR into a body, each node once. `leaf` emits all that is not pointwise, or that `claims` picks."""
+    """Emits IR into a body, each node once. `leaf` emits what is not pointwise, or what `claims` picks."""
 
     def __init__(
         self, body: Body, leaf: Callable[[Node], str], claims: Callable[[Node], bool] = lambda node: False

@@ -17,7 +17,7 @@ import onnx_ir
 import torch
 from torch import Tensor, nn
 
-from layerswap import ops
+from layerswap import ops, torch_private
 from layerswap.backends import eager
 from layerswap.backends.call import Call, Tensors, empty_outputs
 from layerswap.errors import ExportError, LayerSwapError, LayerSwapWarning
@@ -29,6 +29,7 @@ from layerswap.onnx.norm import Norm
 from layerswap.onnx.packing import Packing
 
 _KINDS: dict[str, type[Norm | Conv | Cell]] = {"batch_norm": Norm, "depthwise_conv": Conv, "lstm": Cell}
+_DEBUGGING = r"\n(?:\n|Exception raised from)"  # where torch's messages turn to torch's own workings
 
 
 class _Recorder:
@@ -120,7 +121,7 @@ def capture(model: nn.Module, args: Any, kwargs: Any, **options: Any) -> torch.o
         while isinstance(cause, torch.onnx.OnnxExporterError) and cause.__cause__:
             cause = cause.__cause__
         named = "" if isinstance(cause, LayerSwapError) else f"{type(cause).__name__}: "
-        said = named + str(cause).strip().partition("\n\n")[0]  # the rest is on debugging torch
+        said = named + re.split(_DEBUGGING, str(cause).strip())[0]
         hints = "".join(f"\nA likely cause: {reason}" for reason in recorder.untraced)
         raise ExportError(f"torch cannot export this model: {said}{hints}") from error
     assert program is not None
@@ -133,18 +134,22 @@ def capture(model: nn.Module, args: Any, kwargs: Any, **options: Any) -> torch.o
 
 @contextmanager
 def _recording(model: nn.Module, recorder: _Recorder) -> Iterator[None]:
-    """Hooks confine the recorder to the model's forward, away from the exporter's own work."""
     inside = ExitStack()
 
+    # Hooks confine the mode to the forward, away from the exporter's own work and its retry with Dynamo.
     def enter(*_: object) -> None:
-        if torch.compiler.is_dynamo_compiling():  # the exporter's second attempt, which cannot be intercepted
-            raise ExportError("only a non-strict export can hold custom ops")
-        inside.enter_context(ops.intercepted(recorder))
-        inside.enter_context(recorder.packing)
+        if not torch.compiler.is_dynamo_compiling():
+            inside.enter_context(recorder.packing)
+
+    def leave(*_: object) -> None:
+        if not torch.compiler.is_dynamo_compiling():
+            inside.close()
 
     with (
+        torch_private.closing_transforms(),
+        ops.intercepted(recorder),
         model.register_forward_pre_hook(enter, prepend=True),
-        model.register_forward_hook(lambda *_: inside.close(), always_call=True),
+        model.register_forward_hook(leave, always_call=True),
         inside,
     ):
         yield

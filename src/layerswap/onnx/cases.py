@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.export import Dim, ExportedProgram
+from torch.export import Dim
 from torch.export.graph_signature import ConstantArgument, InputKind
+from torch.onnx import ONNXProgram
 
 from layerswap import ops, torch_private
 from layerswap.errors import ExportError
@@ -52,10 +53,11 @@ def _tensor(leaf: Tensor | float) -> Tensor:
     return torch.as_tensor(leaf).detach().to("cpu", copy=True)
 
 
-def cases(model: nn.Module, arguments: Arguments, program: ExportedProgram, hold_noise: bool) -> list[Case]:
+def cases(model: nn.Module, arguments: Arguments, program: ONNXProgram, hold_noise: bool) -> list[Case]:
     """The example, then other sizes, until each dynamic size has differed from the example's."""
     leaves, structure = torch_private.tree_flatten(arguments)
     symbolic = _symbolic_inputs(program)
+    ranges = program.exported_program.range_constraints if program.exported_program else {}
 
     def case(values: list[Any]) -> Case:
         outputs = reference(model, structure.unflatten(values), hold_noise)
@@ -71,7 +73,7 @@ def cases(model: nn.Module, arguments: Arguments, program: ExportedProgram, hold
     found, unchanged, failure = [case(leaves)], set(example), "its allowed range holds no other value"
     for change in _changes(example):
         if unchanged.isdisjoint(change) or not all(
-            size in program.range_constraints.get(symbol, [size]) for symbol, size in change.items()
+            size in ranges.get(symbol, [size]) for symbol, size in change.items()
         ):
             continue
         values = list(leaves)
@@ -92,7 +94,7 @@ def cases(model: nn.Module, arguments: Arguments, program: ExportedProgram, hold
     return found
 
 
-def check_dynamic(dynamic_shapes: Any, program: ExportedProgram) -> None:
+def check_dynamic(dynamic_shapes: Any, program: ONNXProgram) -> None:
     """torch's exporter fixes a size without a word where the model's code depends on it."""
     asked = sum(
         isinstance(leaf, str | Dim) or leaf == Dim.DYNAMIC
@@ -107,15 +109,24 @@ def check_dynamic(dynamic_shapes: Any, program: ExportedProgram) -> None:
         )
 
 
-def _symbolic_inputs(program: ExportedProgram) -> dict[int, list[Any]]:
+def _symbolic_inputs(program: ONNXProgram) -> dict[int, list[Any]]:
     """For each leaf of the arguments that is an input of the file, its sizes as ints or sympy expressions."""
-    fakes = {node.name: node.meta.get("val") for node in program.graph.nodes}
-    given = [spec.arg for spec in program.graph_signature.input_specs if spec.kind == InputKind.USER_INPUT]
-    return {
+    exported = program.exported_program
+    assert exported is not None
+    fakes = {node.name: node.meta.get("val") for node in exported.graph.nodes}
+    given = [spec.arg for spec in exported.graph_signature.input_specs if spec.kind == InputKind.USER_INPUT]
+    shapes = {
         at: [_expression(size) for size in _shape(fakes[arg.name])]
         for at, arg in enumerate(given)
         if not isinstance(arg, ConstantArgument)
     }
+    # Axes of one name are equal by the file's contract, even where the trace gave each its own symbol.
+    named: dict[str, Any] = {}
+    for shape, value in zip(shapes.values(), program.model.graph.inputs, strict=True):
+        for axis, dim in enumerate(value.shape or ()):
+            if not isinstance(shape[axis], int):
+                shape[axis] = named.setdefault(str(dim), shape[axis])
+    return shapes
 
 
 def _shape(leaf: Any) -> list[Any]:

@@ -72,9 +72,12 @@ class Cell(CustomOp):
         step = Body(body.dtype, body)
         old = {name: step.name() for name in self.states}
         scanned: dict[str, str] = {}  # the name of each sequence's slice inside the step
+        types = dict.fromkeys(old.values(), body.type)
 
-        def sliced(sequence: str) -> str:
-            return scanned.setdefault(sequence, step.name())
+        def sliced(sequence: str, boolean: bool = False) -> str:
+            name = scanned.setdefault(sequence, step.name())
+            types[name] = TensorProto.BOOL if boolean else body.type
+            return name
 
         # What depends on no state is computed before the loop, for all steps at once.
         carried = reached(roots, is_input("gates", "from_hidden", *self.states))
@@ -88,7 +91,7 @@ class Cell(CustomOp):
 
         def leaf(node: Node) -> str:
             if node not in carried:
-                return sliced(self.outside(node)) if node in timed else self.outside(node)
+                return sliced(self.outside(node), node.boolean) if node in timed else self.outside(node)
             if node.op in FOLDS:
                 return step(REDUCTIONS[node.op], inside(node.args[0]), [-1])
             return old.get(node.attr.name) or gates[node.attr.at]
@@ -103,10 +106,8 @@ class Cell(CustomOp):
             new["h"] = step("Gemm", new["h"], self.read("weight_hr"), transB=1)
         if not scanned:  # a Scan takes its length from an input
             sliced(self.read("x"))
-        types = dict.fromkeys([*old.values(), *scanned.values()], body.type)
         if LENGTHS in self.inputs:
-            live = sliced(self._live)
-            types[live] = TensorProto.BOOL
+            live = sliced(self._live, boolean=True)
             new |= {name: step("Where", live, new[name], old[name]) for name in self.states}
 
         backwards = int(self.call.reverse)
@@ -129,7 +130,8 @@ class Cell(CustomOp):
             return body(REDUCTIONS[node.op], self.outside(node.args[0]), [-1])
         if node.op == "size":
             return body.number(body("Div", body("Shape", "weight_hh", end=1), len(self.formula.gates)))
-        name, at = node.attr
+        ref: Ref = node.attr
+        name, at = ref
         if name == "from_input":
             return self._from_input[at]
         if name in self.formula.inputs:

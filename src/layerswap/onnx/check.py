@@ -52,7 +52,7 @@ def check(
         if len(outputs) != len(case.outputs):
             raise ExportError(f"the exported model has {len(outputs)} outputs {at}, not {len(case.outputs)}")
         triples = zip(session.get_outputs(), outputs, case.outputs, strict=True)
-        errors = [_error(f"the output {arg.name!r} {at}", *pair, tolerance) for arg, *pair in triples]
+        errors = [_error(f"the output {arg.name!r} {at}", a, b, tolerance) for arg, a, b in triples]
         runs.append(Run(shapes, max(errors, default=0.0)))
     return provider, tuple(runs)
 
@@ -76,7 +76,7 @@ def _error(what: str, found: Tensor, wanted: Tensor, tolerance: float) -> float:
     allowed = 0.0 if exact else tolerance * max(float(wanted.nan_to_num(0, 0, 0).abs().max()), _SMALLEST)
     if not error <= allowed:
         raise ExportError(
-            f"{what} differs from PyTorch's by {error:.2e}, where {allowed:.2e} is allowed. Either the forward "
+            f"{what} differs from PyTorch's by {error:.2e}, where {allowed:.2e} is allowed. Either forward "
             "depends on something that the export froze, such as a Python value, or the maths magnifies "
             "rounding, as round() does; for the latter, raise the tolerance"
         )

@@ -62,7 +62,7 @@ class CustomOp:
         return self._read[name]
 
     def per_channel(self, name: str, at: int) -> str:
-        """A number, or entry `at` of a tensor that is stored as `[C, *lead]`, shaped to broadcast against `x`."""
+        """A number, or entry `at` of a `[C, *lead]` tensor, shaped to broadcast against `x`."""
         body, value = self.body, self.read(name)
         if name in self._keys:
             return value

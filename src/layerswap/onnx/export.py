@@ -76,10 +76,9 @@ def export_onnx(
             output_names = ["output"] if count == 1 else [f"output_{at}" for at in range(count)]
         names = {"input_names": input_names, "output_names": output_names}
         program = capture.capture(model, *cases.copied(arguments), dynamic_shapes=dynamic_shapes, **names)
-        assert program.exported_program is not None
-        cases.check_dynamic(dynamic_shapes, program.exported_program)
+        cases.check_dynamic(dynamic_shapes, program)
         noisy = any(node.op_type in noise.RANDOM_OPS for node in program.model.graph)
-        trials = cases.cases(model, arguments, program.exported_program, noisy)
+        trials = cases.cases(model, arguments, program, noisy)
     if inline:
         program.optimize()
     ops = Counter(node.op_type for node in capture.custom_nodes(program.model))
@@ -100,7 +99,8 @@ def require_extra() -> None:
             import_module(name)
         except ImportError as error:
             raise ExportError(
-                f"export needs {name} ({error}): pip install 'layerswap[onnx]', or 'layerswap[onnx-gpu]' for CUDA"
+                f"export needs {name} ({error}): pip install 'layerswap[onnx]', "
+                "or 'layerswap[onnx-gpu]' for CUDA"
             ) from error
 
 
@@ -116,8 +116,8 @@ def _arguments(model: nn.Module, example_inputs: object) -> Arguments:
     for module in model.modules():
         if (settings := settings_of(module)) and settings.fed.now:
             raise ExportError(
-                f"the side inputs {list(settings.fed.now)} would be frozen into the file; export a module that "
-                "takes them as arguments and calls ls.feed in its forward"
+                f"the side inputs {list(settings.fed.now)} would be frozen into the file; export a module "
+                "that takes them as arguments and calls ls.feed in its forward"
             )
     # The file's inputs follow the signature, whatever the order of the keywords.
     order = [name for name in inspect.signature(model.forward).parameters if name in kwargs]

@@ -23,7 +23,7 @@ class Run:
 
 @dataclass(frozen=True)
 class Export:
-    """`provider` is the execution provider that ran the check, and `ops` counts the nodes of each custom op."""
+    """`provider` is the one that ran the check, and `ops` counts the nodes of each custom op."""
 
     path: Path
     provider: str
