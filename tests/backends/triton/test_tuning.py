@@ -1,0 +1,87 @@
+import pytest
+import torch
+from triton.runtime.errors import OutOfResources
+
+from layerswap.backends.triton import first_use, module_for, tuning
+from tests.backends.triton.test_first_use import Planted, call_of, last_element, raising
+
+
+@pytest.fixture(autouse=True)
+def tuning_on(monkeypatch, tmp_path):
+    monkeypatch.setenv("LAYERSWAP_CACHE", str(tmp_path))
+    monkeypatch.delenv("LAYERSWAP_TUNE", raising=False)
+    monkeypatch.setattr(first_use, "ON_CPU", True)
+
+
+@pytest.fixture
+def timed(monkeypatch):
+    """A clock by which each variant takes as long as its name says. The names that it has timed."""
+    names = []
+    monkeypatch.setattr(
+        tuning, "_seconds", lambda kernel, call: names.append(kernel.name) or float(kernel.name)
+    )
+    return names
+
+
+def chosen(device, *variants):
+    variants = [Planted(variant) if isinstance(variant, str) else variant for variant in variants]
+    return first_use.choose(call_of("l1_norm", device), "key", variants).name
+
+
+def test_the_fastest_right_variant_wins_and_is_remembered(timed, device):
+    variants = ("3", Planted("0.5", last_element("dx")), "1", "2", "0.1")
+    assert chosen(device, *variants) == "1"
+    assert set(timed) == {"3", "1", "2"}
+    timed.clear()
+    assert chosen(device, *variants) == "1"
+    assert not timed
+
+
+def test_a_gain_within_the_noise_changes_nothing():
+    assert tuning.fastest([1.0, 0.97]) == 0
+    assert tuning.fastest([1.0, 0.9, 0.89]) == 1
+    assert tuning.fastest([None, None]) == 0
+
+
+def test_a_last_resort_is_not_even_compiled_while_another_is_right(timed, device):
+    last = Planted("1")
+    last.last_resort = True
+    assert chosen(device, "2", last) == "2"
+    assert not last.runs and not timed
+    assert chosen(device, Planted("3", last_element("y")), last) == "1"
+
+
+def test_no_clock_has_a_say_when_results_must_repeat(timed, device, monkeypatch):
+    assert chosen(device, "2", "1") == "1"
+    with monkeypatch.context() as patch:
+        patch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
+        assert chosen(device, "2", "1") == "2"
+    monkeypatch.setenv("LAYERSWAP_TUNE", "0")
+    assert chosen(device, "2", "1") == "2"
+
+
+def test_without_room_to_time_the_first_serves(device, monkeypatch):
+    def full(kernel, call):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(tuning, "_seconds", full)
+    assert chosen(device, "2", "1") == "2"
+
+
+def test_a_variant_that_does_not_fit_at_the_real_size_loses(device):
+    variants = {
+        "large": Planted("large", raising(OutOfResources(2, 1, "shared memory"))),
+        "ok": Planted("ok"),
+    }
+    assert tuning.fastest(list(tuning.measure(call_of("l1_norm", device), variants).values())) == 1
+
+
+@pytest.mark.parametrize("name", ["l1_norm", "funnel", "peephole"])
+def test_real_kernels_are_timed_without_changing_an_operand(name, device, monkeypatch):
+    monkeypatch.setattr(tuning, "_ROUNDS", 1)
+    call = call_of(name, device)
+    before = {key: tensor.clone() for key, tensor in call.tensors.items()}
+    kernel = module_for(call.program.formula.kind).variants(call)[0]
+    with torch.no_grad():
+        assert tuning.measure(call, {"only": kernel}).keys() == {"only"}
+    torch.testing.assert_close(call.tensors, before, rtol=0, atol=0)
