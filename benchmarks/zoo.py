@@ -187,10 +187,10 @@ def distance(got, wanted):
 
 @torch.no_grad()
 def liven(model):
-    """Untrained models start with zero gains and tiny layer scales, which would hide whole branches."""
+    """Untrained models start with zero gains and heads and tiny layer scales, which hide whole branches."""
     for name, parameter in model.named_parameters():
-        if parameter.squeeze().dim() == 1 and parameter.abs().max() < 1e-3 and not name.endswith("bias"):
-            parameter.fill_(0.5)
+        if parameter.abs().max() < 1e-3 and not name.endswith("bias"):
+            parameter.uniform_(0.25, 0.75)
 
 
 def run(source, name, backend):
