@@ -21,6 +21,7 @@ from pathlib import Path
 
 from layerswap.backends import cache as disk
 from layerswap.errors import BackendError
+from layerswap.text import printable
 
 _FLAGS = (
     "-std=c++17",
@@ -32,6 +33,8 @@ _FLAGS = (
     "-ffp-contract=fast",
 )
 _FLAGS += ("-fno-exceptions", "-fno-rtti", "-fno-tree-vectorize", "-w")
+# All kernels use the same names, and the loader would let them share any table that they export.
+_FLAGS += ("-fvisibility=hidden",)
 _CURE = "install g++ or clang++, or name a compiler in CXX"
 
 _loaded: dict[str, ctypes.CDLL | BackendError] = {}
@@ -40,17 +43,25 @@ if os.name == "posix":
     os.register_at_fork(after_in_child=_locks.clear)
 
 
+def _words(variable: str) -> list[str]:
+    text = os.environ.get(variable, "")
+    try:
+        return [text] if os.path.isfile(text) else shlex.split(text)  # a path may hold spaces
+    except ValueError as error:
+        raise BackendError(f"{variable}={text!r} cannot be read as a command line: {error}") from None
+
+
 def compiler() -> list[str]:
     """The command that compiles: `CXX`, or the first of the usual ones on the path."""
     chosen = os.environ.get("CXX")
-    for command in [shlex.split(chosen)] if chosen else [["g++"], ["clang++"], ["c++"]]:
+    for command in [_words("CXX")] if chosen else [["g++"], ["clang++"], ["c++"]]:
         if command and (path := shutil.which(command[0])):
             return [path, *command[1:]]
     raise BackendError(f"there is no C++ compiler{f' {chosen!r}' if chosen else ''}; {_CURE}")
 
 
 def _flags() -> list[str]:
-    chosen = shlex.split(os.environ.get("LAYERSWAP_CXXFLAGS", ""))
+    chosen = _words("LAYERSWAP_CXXFLAGS")
     native = "-march=native" if platform.machine() in ("x86_64", "AMD64") else "-mcpu=native"
     apple = sys.platform == "darwin" and platform.machine() == "arm64"  # whose default is native enough
     return [
@@ -123,7 +134,7 @@ def _build(entry: str, name: str, source: str, command: list[str]) -> ctypes.CDL
 @contextmanager
 def _progress(name: str) -> Iterator[None]:
     """A line that is erased afterwards on a terminal, and stays in a log."""
-    line, terminal = f"layerswap: compiling {name}", bool(sys.stderr and sys.stderr.isatty())
+    line, terminal = f"layerswap: compiling {printable(name)}", bool(sys.stderr and sys.stderr.isatty())
     print(line, end="" if terminal else "\n", file=sys.stderr, flush=True)
     try:
         yield

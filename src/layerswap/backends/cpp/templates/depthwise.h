@@ -282,5 +282,5 @@ int run(const void* packed) {
   return 0;
 }
 
-extern "C" int forward(const void* arguments) { return run<Forward>(arguments); }
-extern "C" int backward(const void* arguments) { return run<Backward>(arguments); }
+ENTRY int forward(const void* arguments) { return run<Forward>(arguments); }
+ENTRY int backward(const void* arguments) { return run<Backward>(arguments); }

@@ -119,7 +119,7 @@ NOINLINE inline void turn(const real* from, i64 pitch, i64 height, i64 deep, Row
     }
 }
 
-extern "C" int product(const void* packed) {
+ENTRY int product(const void* packed) {
   constexpr i64 height = 16 * tile_rows, pitch = slab + lanes;  // an odd pitch spreads rows over the cache
   Product p;
   memcpy(&p, packed, sizeof p);

@@ -154,5 +154,5 @@ int run(const void* packed) {
   return 0;
 }
 
-extern "C" int forward(const void* arguments) { return run<true>(arguments); }
-extern "C" int backward(const void* arguments) { return run<false>(arguments); }
+ENTRY int forward(const void* arguments) { return run<true>(arguments); }
+ENTRY int backward(const void* arguments) { return run<false>(arguments); }

@@ -271,5 +271,5 @@ int run(const void* packed) {
   else return run_contiguous<Pass>(a);
 }
 
-extern "C" int forward(const void* arguments) { return run<Forward>(arguments); }
-extern "C" int backward(const void* arguments) { return run<Backward>(arguments); }
+ENTRY int forward(const void* arguments) { return run<Forward>(arguments); }
+ENTRY int backward(const void* arguments) { return run<Backward>(arguments); }

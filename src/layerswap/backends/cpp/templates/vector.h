@@ -17,6 +17,7 @@
 #define INLINE inline __attribute__((always_inline))
 #define INLINED __attribute__((always_inline))
 #define NOINLINE __attribute__((noinline))
+#define ENTRY extern "C" __attribute__((visibility("default")))
 
 #if defined(__AVX512F__)
 constexpr int vector_bytes = 64, registers = 32;

@@ -1,0 +1,45 @@
+import pytest
+import torch
+
+from tests.backends.agreement import CONVS, check_conv
+
+LAYOUTS = pytest.mark.parametrize("channels_last", [False, True])
+
+
+@LAYOUTS
+@pytest.mark.parametrize("name", CONVS)
+def test_every_built_in(name, channels_last):
+    check_conv(name, "cpp", shape=(3, 19, 9, 11), channels_last=channels_last)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "channels_last"), [(torch.float64, False), (torch.float16, True), (torch.bfloat16, False)]
+)
+def test_dtypes(dtype, channels_last):
+    check_conv("causal_conv_silu", "cpp", dtype=dtype, channels_last=channels_last)
+
+
+@LAYOUTS
+@pytest.mark.parametrize("stride", [1, 2])
+def test_sizes_share_one_kernel(stride, channels_last):
+    # Several bands, several groups of channels, two threads, and padding wider than a band.
+    shapes = [(1, 2, 1, 1), (2, 16, 3, 2), (1, 150, 7, 20), (2, 35, 70, 66), (1, 2, 9, 900)]
+    for shape in shapes:
+        for padding in (1, 2, 9):
+            options = {"stride": stride, "padding": padding, "channels_last": channels_last}
+            check_conv("stock_depthwise_conv", "cpp", shape=shape, **options)
+
+
+@pytest.mark.parametrize(
+    "geometry",
+    [
+        {"shape": (2, 5, 40), "kernel": 4, "stride": 3, "dilation": 2, "padding": 0},
+        {"shape": (2, 3, 50, 300), "kernel": (2, 9), "stride": (5, 1), "dilation": (1, 3), "multiplier": 3},
+        {"shape": (2, 18, 9, 21, 24), "kernel": (3, 2, 3), "stride": (2, 1, 2), "channels_last": True},
+        {"shape": (1, 3, 20, 25), "kernel": 51, "padding": 25, "bias": False},
+        {"kernel": 1, "padding": 0},
+    ],
+    ids=["1d", "gaps", "3d", "51x51", "1x1"],
+)
+def test_geometries(geometry):
+    check_conv("funnel", "cpp", **geometry)
