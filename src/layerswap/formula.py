@@ -31,7 +31,7 @@ _ARGUMENTS: dict[Kind, tuple[str, ...]] = {
 # What `layer` offers already, and the names that the kernels give their other operands.
 _TAKEN: dict[Kind, set[str]] = {
     "batch_norm": {"x", "weight", "bias", "running_mean", "running_var", "eps", "track"},
-    "lstm": {"x", "gates", "h", "c", "from_input", "from_hidden", "bias", "output", "batch_sizes"}
+    "lstm": {"x", "gates", "h", "c", "from_input", "from_hidden", "bias", "output"}
     | {"weight_ih", "weight_hh", "weight_hr", "bias_ih", "bias_hh"},
     "depthwise_conv": {"x", "weight", "bias", "center"},
 }
@@ -169,7 +169,8 @@ def _read_options(kind: Kind, fn: Maths) -> dict[str, Option]:
     positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     if len(positional) != len(_ARGUMENTS[kind]):
         raise FormulaError(
-            f"{_where(fn)}: a {kind} formula takes ({', '.join(_ARGUMENTS[kind])}), then its options after a *"
+            f"{_where(fn)}: a {kind} formula takes ({', '.join(_ARGUMENTS[kind])}), "
+            "then its options after a *"
         )
     options = {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY}
     for name, default in options.items():
@@ -184,7 +185,7 @@ def _read_options(kind: Kind, fn: Maths) -> dict[str, Option]:
 
 def _check_declared(kind: Kind, fn: Maths, tables: Mapping[str, Mapping[str, Any]]) -> None:
     types: dict[str, Any] = {"params": Param, "buffers": Param, "noise": Noise}
-    taken = _TAKEN[kind] | {"training"}
+    taken = _TAKEN[kind] | {"training", "y", "batch_sizes"}
     for argument, table in tables.items():
         for name, value in table.items():
             if not (isinstance(name, str) and name.isidentifier()) or keyword.iskeyword(name):
@@ -210,6 +211,8 @@ def _define(kind: Kind, fn: Maths | None, tables: dict[str, Any], **settings: An
         _check_declared(kind, fn, declared)
         defaults = _read_options(kind, fn)
         if settings.get("chunk_size"):
+            if "chunk_size" in defaults:
+                raise FormulaError(f"{_where(fn)}: chunk_size= makes that option itself; read x.shape[0]")
             defaults["chunk_size"] = settings["chunk_size"]
         return Formula(kind, fn, getattr(fn, "__name__", type(fn).__name__), defaults, **declared, **settings)
 

@@ -1,4 +1,4 @@
-"""The folder of generated sources and compiled kernels. Entries are named by content and written atomically."""
+"""The folder of generated sources and compiled kernels, named by content and written atomically."""
 
 from __future__ import annotations
 
@@ -26,8 +26,7 @@ def configured() -> Path:
 
 def directory() -> Path:
     """The folder in use: one of our own within `configured()`, or a temporary one if that is unusable."""
-    # Each user gets a private folder, because what lies in it is loaded as code.
-    folder = configured() / f"kernels-{_user()}"
+    folder = _own()
     if folder not in _unusable:
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -38,6 +37,11 @@ def directory() -> Path:
         except OSError as error:
             _give_up(folder, error)
     return _temporary()
+
+
+def _own() -> Path:
+    # Each user gets a private folder, because what lies in it is loaded as code.
+    return configured() / f"kernels-{_user()}"
 
 
 def _user() -> int:
@@ -88,7 +92,7 @@ def put(filename: str, data: bytes) -> Path:
         if not (path.is_file() and path.read_bytes() == data):
             write(path, data)
     except OSError as error:
-        if not path.is_relative_to(configured()):
+        if path.parent != _own():
             raise BackendError(f"cannot write {path} ({error}); set LAYERSWAP_CACHE") from error
         _give_up(path.parent, error)
         return put(filename, data)

@@ -15,6 +15,7 @@ Besides the pointwise operations and the folds there are these leaves:
 from __future__ import annotations
 
 import hashlib
+import itertools
 import operator
 from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass
@@ -73,12 +74,14 @@ class Graph:
     def __init__(self, sizes: Mapping[str, int] | None = None) -> None:
         self.sizes = dict(sizes or {})  # the axes whose length is fixed
         self._nodes: dict[tuple[Any, ...], Node] = {}
+        self._ids = itertools.count()
 
     def _make(self, op: str, args: tuple[Node, ...], attr: Any, axes: Iterable[str], boolean: bool) -> Node:
         key = (op, args, repr(attr) if op == "const" else attr)  # 0.0, -0.0 and False compare equal
-        if key not in self._nodes:
-            self._nodes[key] = Node(len(self._nodes), op, args, attr, frozenset(axes), boolean)
-        return self._nodes[key]
+        # One atomic step, since two threads may schedule the same trace.
+        return self._nodes.get(key) or self._nodes.setdefault(
+            key, Node(next(self._ids), op, args, attr, frozenset(axes), boolean)
+        )
 
     def const(self, value: float) -> Node:
         boolean = isinstance(value, bool)

@@ -9,6 +9,7 @@ from layerswap.ir.graph import Graph, Node, Trace, walk
 
 # A change in the last bit of an argument can change these by much more.
 _JUMPS = {"lt", "le", "eq", "ne", "floor", "round", "amax", "amin"}
+_FROM_ZERO = {"sqrt", "rsqrt", "log", "pow"}
 
 
 def _rewritten(trace: Trace, change: Callable[[Node, Node], Node]) -> Trace:
@@ -24,7 +25,10 @@ def exact_nodes(roots: Iterable[Node]) -> set[Node]:
 
     The backward of `amax` finds the winner by equality, so each sweep must compute the same bits.
     """
-    feeding = [arg for node in walk(roots) if node.op in _JUMPS for arg in node.args]
+    nodes = walk(roots)
+    feeding = [arg for node in nodes if node.op in _JUMPS for arg in node.args]
+    # A difference that is exactly 0 as written, such as 1 − x / max(x), must not come out just below it.
+    feeding += [node.args[0] for node in nodes if node.op in _FROM_ZERO and node.args[0].op == "sub"]
     return set(walk(feeding, stop=lambda node: node.op == "sum"))
 
 
@@ -51,15 +55,19 @@ def push_sums(trace: Trace) -> Trace:
     pushed: dict[tuple[Node, frozenset[str]], Node] = {}
 
     def push(node: Node, axes: frozenset[str]) -> Node:
+        if node.holds(0):
+            return node
         if (node, axes) not in pushed:
             outer, inner = _factor(graph, node, axes)
             pushed[node, axes] = graph("mul", outer, push_into(inner, axes))
         return pushed[node, axes]
 
     def push_into(node: Node, axes: frozenset[str]) -> Node:
-        if node.op in ("add", "sub") and _is_gradient(node):
+        # No kernel is told the number of positions, so a term that is the same at each stays where it is.
+        parts = "P" not in axes or all("P" in arg.axes or arg.holds(0) for arg in node.args[-2:])
+        if node.op in ("add", "sub") and parts and _is_gradient(node):
             return graph(node.op, *(push(arg, axes) for arg in node.args))
-        if node.op == "where" and not node.args[0].axes & axes:
+        if node.op == "where" and parts and not node.args[0].axes & axes:
             return graph("where", node.args[0], *(push(arg, axes) for arg in node.args[1:]))
         if node.op == "sum" and axes == {"P"}:
             return graph.fold("sum", push(node.args[0], axes), node.attr)
@@ -74,7 +82,29 @@ def push_sums(trace: Trace) -> Trace:
 
 
 def _is_gradient(node: Node) -> bool:
-    return any(part.op == "input" and part.attr.name.startswith("grad.") for part in walk([node]))
+    return any(map(_arrives, walk([node])))
+
+
+def _arrives(node: Node) -> bool:
+    return node.op == "input" and node.attr.name.startswith("grad.")
+
+
+def is_linear(node: Node) -> bool:
+    """Whether `node` is linear in the gradients that arrive, as all of autograd's own backwards are."""
+    carrying: set[Node] = set()
+    for part in walk([node]):
+        args = [arg in carrying for arg in part.args]
+        if not (any(args) or _arrives(part)):
+            continue
+        carrying.add(part)
+        if part.op in ("add", "sub", "where"):
+            linear = all(arg in carrying or is_zero(arg) for arg in part.args[-2:])
+        else:
+            linear = part.op in ("input", "neg", "sum") or (part.op == "mul" and not all(args))
+            linear = linear or (part.op == "div" and not args[1])
+        if not linear:
+            return False
+    return True
 
 
 def _factor(graph: Graph, node: Node, axes: frozenset[str]) -> tuple[Node, Node]:

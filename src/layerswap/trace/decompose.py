@@ -8,6 +8,7 @@ from functools import cache
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from layerswap.torch_private import core_decompositions
@@ -51,10 +52,47 @@ def _layer_norm(x: Tensor, shape: Sequence[int], weight: Any, bias: Any, eps: fl
     return y if bias is None else y + bias, mean, scale
 
 
+def _vector_norm(
+    x: Tensor, ord: Any = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
+) -> Any:
+    size = x.to(dtype or x.dtype).abs()
+    if ord == 0:
+        return (size != 0).to(size.dtype).sum(dim, keepdim)
+    if ord in (math.inf, -math.inf):
+        return (size.amax if ord > 0 else size.amin)(() if dim is None else dim, keepdim)
+    return (size**ord).sum(dim, keepdim) ** (1 / ord)
+
+
+def _eye(rows: int, columns: int | None = None, *, dtype: Any = None, **_: Any) -> Tensor:
+    return (torch.arange(rows)[:, None] == torch.arange(columns or rows)).to(
+        dtype or torch.get_default_dtype()
+    )
+
+
+def _layer_norm_of(
+    input: Tensor, normalized_shape: Sequence[int], weight: Any = None, bias: Any = None, eps: Any = 1e-5
+) -> Any:
+    if tuple(input.shape[-len(normalized_shape) :]) != tuple(normalized_shape):
+        raise ValueError(f"normalized_shape {list(normalized_shape)} does not end {list(input.shape)}")
+    return _layer_norm(input, normalized_shape, weight, bias, eps)[0]
+
+
+def _rms_norm_of(input: Tensor, normalized_shape: Sequence[int], weight: Any = None, eps: Any = None) -> Any:
+    if not isinstance(eps, Tensor):
+        return F.rms_norm(input, list(normalized_shape), weight, eps)
+    y = input * (_mean(input * input, [*range(-len(normalized_shape), 0)], True) + eps).rsqrt()
+    return y if weight is None else y * weight
+
+
+# ATen wants these functions' `eps` as a Python number, which `layer.eps` is not.
+WITH_TENSOR_EPS: dict[Any, Callable[..., Any]] = {F.layer_norm: _layer_norm_of, F.rms_norm: _rms_norm_of}
+
+
 @cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
     table = core_decompositions()
-    table.pop(aten.select_scatter.default, None)
+    for kept in (aten.select_scatter.default, aten.roll.default):
+        table.pop(kept, None)
     return table | {
         aten.mean.default: _mean,
         aten.mean.dim: _mean,
@@ -63,6 +101,12 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
         aten._softmax.default: _softmax,
         aten._log_softmax.default: _log_softmax,
         aten.native_layer_norm.default: _layer_norm,
+        aten.linalg_vector_norm.default: _vector_norm,
+        aten.addmm.default: lambda c, a, b, beta=1, alpha=1: alpha * (a[:, :, None] * b).sum(1) + beta * c,
+        aten.bmm.default: lambda a, b: (a[..., None] * b[:, None]).sum(2),
+        aten.new_empty_strided.default: lambda x, size, stride, **how: x.new_empty(size, **how),
+        aten.eye.default: _eye,
+        aten.eye.m: _eye,
         aten.dot.default: lambda a, b: (a * b).sum(),
         aten.mv.default: lambda a, b: (a * b).sum(1),
         aten.mm.default: lambda a, b: (a[:, :, None] * b).sum(1),

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import argparse
+import copy
 import dataclasses
 import dis
-from types import CellType, CodeType, FunctionType, MethodType
+from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
 import torch
 
 from layerswap.formula import Formula
+
+_STORES = {"STORE_SUBSCR", "STORE_ATTR"}
+_CHANGING = {"append", "extend", "insert", "update", "setdefault", "pop", "clear"}
 
 
 def freeze(formula: Formula) -> Formula:
@@ -24,10 +29,32 @@ def _instructions(code: CodeType) -> list[dis.Instruction]:
     return [*dis.get_instructions(code), *nested]
 
 
+def _snapshot(value: Any, home: dict[str, Any] | None, done: dict[Any, Any]) -> Any:
+    """Like `_frozen`, but also copies the containers that settings are kept in."""
+    if id(value) in done:
+        return done[id(value)]
+    if type(value) in (dict, list) and value:
+        done[id(value)] = twin = entries = copy.copy(value)
+    elif isinstance(value, SimpleNamespace | argparse.Namespace) or _is_record(value):
+        done[id(value)] = twin = copy.copy(value)
+        entries = vars(twin)
+    else:
+        return _frozen(value, home, done)
+    for key in list(entries) if isinstance(entries, dict) else range(len(entries)):
+        entries[key] = _snapshot(entries[key], home, done)
+    return twin
+
+
+def _is_record(value: Any) -> bool:
+    plain = not isinstance(value, type | Formula) and hasattr(value, "__dict__")
+    return plain and dataclasses.is_dataclass(value)
+
+
 def _frozen(value: Any, home: dict[str, Any] | None, done: dict[Any, Any]) -> Any:
     if isinstance(value, Formula):
         return dataclasses.replace(value, fn=_frozen(value.fn, home, done))
-    owner = value.__self__ if isinstance(value, MethodType) and value.__name__ == "apply" else None
+    is_apply = isinstance(value, MethodType | BuiltinMethodType) and value.__name__ == "apply"
+    owner = value.__self__ if is_apply else None
     if isinstance(owner, type) and issubclass(owner, torch.autograd.Function):
         # `ste = Round.apply` would slip past the eager back end, which adapts `apply` while it runs.
         return lambda *args, **kwargs: owner.apply(*args, **kwargs)
@@ -40,15 +67,18 @@ def _frozen(value: Any, home: dict[str, Any] | None, done: dict[Any, Any]) -> An
     # A function that assigns to an outer name must keep sharing it.
     shares = any(step.opname == "STORE_GLOBAL" for step in steps)
     scope = value.__globals__ if shares else dict(value.__globals__)
+    # So must one that writes to a container, such as a log of what it saw.
+    writes = any(step.opname in _STORES for step in steps) or not _CHANGING.isdisjoint(code.co_names)
+    read = _frozen if writes else _snapshot
     old = value.__closure__ or ()
     cells = tuple(c if name in written else CellType() for name, c in zip(code.co_freevars, old, strict=True))
-    done[value] = copy = FunctionType(code, scope, value.__name__, value.__defaults__, cells)
-    copy.__kwdefaults__, copy.__doc__ = value.__kwdefaults__, value.__doc__
-    vars(copy).update(vars(value))
+    done[value] = twin = FunctionType(code, scope, value.__name__, value.__defaults__, cells)
+    twin.__kwdefaults__, twin.__doc__ = value.__kwdefaults__, value.__doc__
+    vars(twin).update(vars(value))
     for before, cell in zip(old, cells, strict=True):
         if cell is not before and before != CellType():
-            cell.cell_contents = _frozen(before.cell_contents, home, done)
+            cell.cell_contents = read(before.cell_contents, home, done)
     if not shares:
         for name in {step.argval for step in steps if step.opname == "LOAD_GLOBAL"} & scope.keys():
-            scope[name] = _frozen(scope[name], home, done)
-    return copy
+            scope[name] = read(scope[name], home, done)
+    return twin

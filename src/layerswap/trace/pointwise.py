@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
+from functools import partial
 
 from layerswap.ir import Graph, Node
+from layerswap.trace.arrays import Unsupported
 
 Scalar = Node | float
 
@@ -79,18 +80,95 @@ def _cosine_of(g: Graph, sine: Scalar) -> Node:
     return g("sqrt", g("mul", g("sub", 1, sine), g("add", 1, sine)))
 
 
-RULES: dict[str, Callable[..., Any]] = {
+def _acosh(g: Graph, x: Scalar) -> Node:
+    above = g("sub", x, 1)
+    near = g("log1p", g("add", above, g("mul", g("sqrt", above), g("sqrt", g("add", x, 1)))))
+    return g("where", g("lt", x, 1e9), near, g("add", g("log", x), math.log(2)))
+
+
+def _signbit(g: Graph, x: Scalar) -> Node:
+    return g("or", g("lt", x, 0), g("lt", g("div", 1, x), 0))
+
+
+def _copysign(g: Graph, size: Scalar, of: Scalar) -> Node:
+    return g("where", _signbit(g, of), g("neg", g("abs", size)), g("abs", size))
+
+
+def _slope(g: Graph, rise: Node, run: Node) -> Node:
+    """`rise / run` for sizes, where 0 / 0 is 0 and ∞ / ∞ is 1."""
+    return g("where", g("eq", rise, run), g("ne", rise, 0), g("div", rise, run))
+
+
+def _atan2(g: Graph, y: Scalar, x: Scalar) -> Node:
+    angle = g("atan", _slope(g, g("abs", y), g("abs", x)))
+    return _copysign(g, g("where", _signbit(g, x), g("sub", math.pi, angle), angle), y)
+
+
+def _hypot(g: Graph, a: Scalar, b: Scalar) -> Node:
+    large, small = (g(op, g("abs", a), g("abs", b)) for op in ("max", "min"))
+    return g("mul", large, g("sqrt", g("add", 1, _pow(g, _slope(g, small, large), 2))))
+
+
+def _ignoring_nan(op: str) -> Callable[..., Node]:
+    return lambda g, a, b: g("where", g("ne", a, a), b, g("where", g("ne", b, b), a, g(op, a, b)))
+
+
+def _quotient(g: Graph, a: Scalar, b: Scalar, rounding_mode: str | None = None) -> Node:
+    ratio = g("div", a, b)
+    return (
+        ratio if rounding_mode is None else trunc(g, ratio) if rounding_mode == "trunc" else g("floor", ratio)
+    )
+
+
+def _rest(g: Graph, a: Scalar, b: Scalar, rounding_mode: str) -> Node:
+    return g("sub", a, g("mul", _quotient(g, a, b, rounding_mode), b))
+
+
+def _exactly(rule: Callable[..., Node]) -> Callable[..., Node]:
+    """`rule` for floats, whose rounded ratio can mislead: 1 / 0.1 is 10, 1 // 0.1 is 9."""
+
+    def checked(g: Graph, a: Scalar, b: Scalar) -> Node:
+        divisor = g.number(b)
+        if divisor.op != "const" or abs(math.frexp(divisor.attr)[0]) != 0.5:
+            raise Unsupported("it uses // or % on floats, not by a power of two; write torch.floor(a / b)")
+        return rule(g, a, b)
+
+    return checked
+
+
+def _div(g: Graph, a: Scalar, b: Scalar, rounding_mode: str | None = None) -> Node:
+    return RULES["floordiv"](g, a, b) if rounding_mode == "floor" else _quotient(g, a, b, rounding_mode)
+
+
+_WHOLE: dict[str, Callable[..., Node]] = {
+    **dict.fromkeys(("floordiv", "floor_divide"), partial(_quotient, rounding_mode="floor")),
+    **dict.fromkeys(("mod", "remainder"), partial(_rest, rounding_mode="floor")),
+    "fmod": partial(_rest, rounding_mode="trunc"),
+}
+# These take the place of `RULES` where the result is an integer.
+INTEGER_RULES: dict[str, Callable[..., Node]] = {**_WHOLE, "div": _quotient}
+
+RULES: dict[str, Callable[..., Node]] = {
+    **{name: _exactly(rule) for name, rule in _WHOLE.items()},
     **{op: _same(op) for op in ("neg", "abs", "sqrt", "rsqrt", "exp", "expm1", "log", "log1p", "tanh")},
-    **{op: _same(op) for op in ("sigmoid", "erf", "sin", "cos", "atan", "floor", "mul", "div", "where")},
+    **{op: _same(op) for op in ("sigmoid", "erf", "sin", "cos", "atan", "floor", "mul", "where")},
     **{op: _same(op) for op in ("lt", "le", "eq", "ne")},
     **{f"{kind}_{op}": _same(op) for kind in ("logical", "bitwise") for op in ("and", "or", "not")},
     **{f"{kind}_xor": lambda g, a, b: g("ne", g.truth(a), g.truth(b)) for kind in ("logical", "bitwise")},
     "add": lambda g, a, b, alpha=1: g("add", a, g("mul", b, alpha)),
     "sub": lambda g, a, b, alpha=1: g("sub", a, g("mul", b, alpha)),
+    "div": _div,
     "gt": lambda g, a, b: g("lt", b, a),
     "ge": lambda g, a, b: g("le", b, a),
     "maximum": _same("max"),
     "minimum": _same("min"),
+    "fmax": _ignoring_nan("max"),
+    "fmin": _ignoring_nan("min"),
+    "signbit": _signbit,
+    "copysign": _copysign,
+    "atan2": _atan2,
+    "hypot": _hypot,
+    "acosh": _acosh,
     "reciprocal": lambda g, x: g("div", 1, x),
     "isnan": lambda g, x: g("ne", x, x),
     "isinf": lambda g, x: g("eq", g("abs", x), math.inf),

@@ -33,6 +33,7 @@ class Program:
     runtime: tuple[str, ...]  # the float options that are inputs of the trace
     trace: Trace | None
     reason: str | None = None
+    as_tensors: tuple[str, ...] = ()  # the options that the formula expects as tensors when it runs eagerly
     kernels: dict[Any, Any] = field(default_factory=dict)  # for the back ends to cache in
 
     @cached_property
@@ -120,31 +121,40 @@ class Source:
         return signature, repr([value for name, value in options.items() if name not in self.runtime])
 
     def _make(self, signature: Signature, options: Mapping[str, Option]) -> Program:
-        from layerswap.trace.lower import Unsupported
+        from layerswap.trace.arrays import Unsupported
         from layerswap.trace.tracer import trace
+        from layerswap.trace.watch import NeedsNumber
 
-        def attempt(runtime: tuple[str, ...]) -> Trace | Exception:
+        def attempt(runtime: tuple[str, ...]) -> Trace | FormulaError | Unsupported:
             try:
                 return trace(self.frozen, signature, options, runtime)
             except (FormulaError, Unsupported) as error:
                 return error
 
         runtime, result = self.runtime, attempt(self.runtime)
+        while isinstance(result, NeedsNumber) and result.names.intersection(runtime):
+            runtime = tuple(name for name in runtime if name not in result.names)
+            result = attempt(runtime)
+        as_tensors = runtime
         if isinstance(result, Exception) and runtime:
-            # Perhaps it needs some options as numbers: fix all, then free each that it can do without.
-            runtime, result = (), attempt(())
-            for name in self.runtime if isinstance(result, Trace) else ():
-                if isinstance(freer := attempt((*runtime, name)), Trace):
-                    runtime, result = (*runtime, name), freer
+            # Perhaps PyTorch itself needs some as numbers: fix all, then free each that it can do without.
+            plain = attempt(())
+            if isinstance(plain, Trace):
+                candidates, runtime, result = runtime, (), plain
+                for name in candidates:
+                    if isinstance(freer := attempt((*runtime, name)), Trace):
+                        runtime, result = (*runtime, name), freer
+            elif isinstance(plain, Unsupported):
+                result, as_tensors = plain, ()
+        if isinstance(result, FormulaError):
+            raise result
         if isinstance(result, Trace):
             self.runtime = runtime
-        elif not isinstance(result, Unsupported):
-            raise result
         fixed = {name: value for name, value in options.items() if name not in self.runtime}
         if isinstance(result, Trace):
-            return Program(self.frozen, signature, fixed, runtime, result)
+            return Program(self.frozen, signature, fixed, runtime, result, as_tensors=runtime)
         reason = f"{result.where or self.formula.where}: {self.formula.name} cannot run as a kernel: {result}"
-        return Program(self.frozen, signature, fixed, self.runtime, None, reason)
+        return Program(self.frozen, signature, fixed, self.runtime, None, reason, as_tensors)
 
     def _review(self, program: Program) -> None:
         formula = self.formula
@@ -152,16 +162,17 @@ class Source:
             seen = {other.fixed.get(name, value) for other in self._programs.values()}
             if isinstance(value, float) and len(seen) >= _WARN_AFTER:
                 self.warn(
-                    f"{formula.where}: {formula.name} needs its option {name!r} as a Python number (in an `if` "
-                    "or a `math` function, say), so each new value compiles again; use torch functions on it"
+                    f"{formula.where}: {formula.name} needs its option {name!r} as a Python number "
+                    "(in an `if` or a `math` function, say), so each new value compiles again; "
+                    "use torch functions on it"
                 )
         if program.trace and program.signature.training and (dead := _without_gradient(program)):
             cure = "write round(p) in the straight-through form, p + (round(p) - p).detach()"
             if "straight_through" in formula.defaults:
                 cure = "set the option straight_through for the straight-through form"
             self.warn(
-                f"{formula.where}: in {formula.name}, {' and '.join(dead)} can get no gradient and will never "
-                f"learn. If the cause is round, sign or a comparison, {cure}"
+                f"{formula.where}: in {formula.name}, {' and '.join(dead)} can get no gradient and will "
+                f"never learn. If the cause is round, sign or a comparison, {cure}"
             )
 
 

@@ -2,34 +2,35 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import re
-import sys
 import traceback
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from pathlib import Path
+from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 from torch.fx import traceback as fx_traceback
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.overrides import TorchFunctionMode
 
 from layerswap import torch_private
 from layerswap.errors import FormulaError
 from layerswap.formula import Formula, Option
 from layerswap.ir import Graph, Node, Ref, Trace, walk
+from layerswap.ir.rewrite import is_linear, is_zero
+from layerswap.trace.arrays import Arrays, Unsupported, Value
 from layerswap.trace.decompose import decompositions
-from layerswap.trace.lower import Lowering, Unsupported, Value
+from layerswap.trace.lower import lower
 from layerswap.trace.view import APART, Signature, call, state_names
+from layerswap.trace.watch import CAPTURED, LIBRARIES, SIZE_AS_NUMBER, Watch, users_line
 
 # Stand-in lengths, unlike each other and unlike any static size that a formula is likely to use.
 _HINTS = {"N": 1009, "S": 1013, "H": 1019}
-_LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parent))
-_READS_VALUE = {"item", "tolist", "numpy", "__float__", "__int__", "__index__", "__array__"}
 
 
 @dataclass(frozen=True)
@@ -59,41 +60,6 @@ def _operands(formula: Formula, signature: Signature) -> dict[str, _Operand]:
         found |= {"x": _Operand(axes="K"), "weight": _Operand(axes="K"), "bias": _Operand()}
         found["grad.y"] = _Operand(learns=False)
     return {name: operand for name, operand in found.items() if name not in signature.absent}
-
-
-class _Watch(TorchFunctionMode):
-    """Marks each operation with the user's line, and stops at what no kernel can do."""
-
-    def __init__(self, formula: Formula, guards: list[Any]) -> None:
-        super().__init__()
-        self.formula, self.guards = formula, guards
-        self.where = formula.where
-        self.first_guard: str | None = None
-        self.made: list[Tensor] = []
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        frames = traceback.walk_stack(sys._getframe(1))
-        frame, line = next((f, n) for f, n in frames if not f.f_code.co_filename.startswith(_LIBRARIES))
-        if frame.f_code.co_name != "trace_in_isolation":
-            self.where = f"{frame.f_code.co_filename}:{line}"
-        fx_traceback.set_stack_trace([self.where])
-        name, said = getattr(func, "__name__", ""), f"{self.where}: {self.formula.name}"
-        for arg in torch_private.tree_leaves((args, kwargs)):
-            if isinstance(arg, Tensor) and not torch_private.is_fake(arg):
-                raise FormulaError(
-                    f"{said} uses a tensor from outside, which would not be saved, moved or trained; "
-                    "declare it in params="
-                )
-        if name == "__bool__":
-            raise FormulaError(f"{said} branches on the values of a tensor; use torch.where")
-        if name in _READS_VALUE:
-            raise Unsupported("it turns a tensor into a Python number; keep it a tensor")
-        if name == "__format__":  # so that print works while tracing
-            return repr(args[0])
-        result = func(*args, **(kwargs or {}))
-        if self.guards and self.first_guard is None:
-            self.first_guard = self.where
-        return result
 
 
 def trace(
@@ -127,9 +93,11 @@ def _trace(
     taps = math.prod(signature.kernel_size)
     mode, symbols = torch_private.symbolic_sizes(_HINTS)
     sizes: dict[str, Any] = symbols | {"K": taps}
-    watch = _Watch(formula, mode.shape_env.guards)
+    watch = Watch(formula, mode.shape_env.guards)
+    torch_private.on_size_decision(mode.shape_env, _refuse_users_decision)
     outputs: list[str] = []
     reached: list[str] = []
+    shared: list[bool] = []  # whether a Function takes parameters alone
 
     def joint(*tensors: Tensor) -> list[Tensor]:
         given = dict(zip(operands, tensors, strict=True))
@@ -138,19 +106,21 @@ def _trace(
         # Copies, since a formula may change its arguments in place.
         plain = {name: leaves.get(name, given[name]).clone() for name in operands if "." not in name}
         numbers = {name: given.get(f"option.{name}", value) for name, value in options.items()}
-        with watch:
+        runtime = {name: number for name, number in numbers.items() if isinstance(number, Tensor)}
+        with watch.over(runtime | ({"layer.eps": plain["eps"]} if formula.kind == "batch_norm" else {})):
             results = call(formula, signature, plain, numbers, read)
         for name, tensor in plain.items():
             if torch_private.version(tensor):
-                cure = "use layer.track" if name in ("running_mean", "running_var", *formula.buffers) else ""
-                raise FormulaError(
-                    f"{formula.where}: {formula.name} changes {name} in place; {cure or 'compute a new tensor'}"
-                )
+                is_buffer = name in ("running_mean", "running_var", *formula.buffers)
+                cure = "use layer.track" if is_buffer else "compute a new tensor"
+                raise FormulaError(f"{formula.where}: {formula.name} changes {name} in place; {cure}")
         live = [name for name in results if results[name].requires_grad]
         roots, arriving = [results[name] for name in live], [given[f"grad.{name}"] for name in live]
         grads = torch.autograd.grad(roots, [*leaves.values()], arriving, allow_unused=True) if live else ()
         found = {name: grad for name, grad in zip(learning, grads, strict=False) if grad is not None}
         outputs[:], reached[:] = results, found
+        data = [leaf for name, leaf in leaves.items() if name not in ("weight", "bias", *formula.params)]
+        shared.append(formula.kind != "batch_norm" and _has_function_apart_from(data, roots))
         return [*results.values(), *found.values()]
 
     with mode:
@@ -161,28 +131,59 @@ def _trace(
         except Exception as error:
             names = {str(symbol): axis for axis, symbol in symbols.items()}
             raise _explained(error, formula, watch.where, names) from None
-    graph = Graph({"K": taps} if signature.kernel_size else {})
     _check_guards(mode.shape_env, watch.first_guard or formula.where)
-    lowering = Lowering(graph, {symbol.node.expr: axis for axis, symbol in symbols.items()})
-    inputs = [_input(lowering, *entry, shape) for entry, shape in zip(operands.items(), shapes, strict=True)]
-    values = lowering.run(module, inputs)
+    if any(node.op == "get_attr" and not _is_literal(node) for node in module.graph.nodes):
+        raise FormulaError(f"{formula.where}: the backward of {formula.name} {CAPTURED}")
+    graph = Graph({"K": taps} if signature.kernel_size else {})
+    arrays = Arrays(graph, {symbol.node.expr: axis for axis, symbol in symbols.items()})
+    inputs = [_input(arrays, *entry, shape) for entry, shape in zip(operands.items(), shapes, strict=True)]
+    values = lower(arrays, module, inputs, signature.dtype)
 
     def flat(names: list[str], values: list[Value]) -> dict[Ref, Node]:
-        pairs = zip(names, values, strict=True)
-        return {Ref(name, at): node for name, value in pairs for at, node in enumerate(value.items.flat)}
+        # A parameter has an entry for each index, even if it happens to be as long as the taps.
+        return {
+            Ref(name, at): node
+            for name, value in zip(names, values, strict=True)
+            for at, node in enumerate(
+                (arrays.unrolled(value) if name in formula.params else value.items).flat
+            )
+        }
 
     results, grads = flat(outputs, values[: len(outputs)]), flat(reached, values[len(outputs) :])
+    if any(shared) and not all(map(is_linear, grads.values())):
+        # Autograd hands such a Function the summed gradient; a kernel would hand it each term of the sum.
+        raise Unsupported("a backward on parameters alone is not linear in its gradient; use a hook instead")
     for ref, node in grads.items():
-        if signature.kernel_size and ref.name != "x":
+        if signature.kernel_size and ref.name != "x" and ("P" in node.axes or not is_zero(node)):
             grads[ref] = graph.fold("sum", node, "P")
-    traced = Trace(graph, results, grads)
     if any(node.op == "size" and node.attr == "P" for node in walk(grads.values())):
         raise Unsupported("its backward gives a gradient that does not depend on the one it receives")
-    return traced
+    return Trace(graph, results, grads)
+
+
+def _has_function_apart_from(data: list[Tensor], roots: list[Tensor]) -> bool:
+    """Whether a `torch.autograd.Function` on the way to `roots` depends on none of `data`."""
+
+    @cache
+    def reaches(step: Any) -> bool:
+        before = [reaches(earlier) for earlier, _ in step.next_functions if earlier]
+        found = any(before) or any(getattr(step, "variable", None) is leaf for leaf in data)
+        apart.append(isinstance(step, BackwardCFunction) and not found)
+        return found
+
+    apart: list[bool] = []
+    for root in roots:
+        reaches(root.grad_fn)
+    return any(apart)
+
+
+def _is_literal(constant: torch.fx.Node) -> bool:
+    """Whether the formula made this tensor itself, with `torch.tensor`."""
+    return all("lift_fresh" in str(user.target) for user in constant.users)
 
 
 def _record(joint: Callable[..., Any], fakes: list[Tensor]) -> torch.fx.GraphModule:
-    with fx_traceback.preserve_node_meta():
+    with fx_traceback.preserve_node_meta(), torch_private.symbolic_friendly():
         module = make_fx(joint, decompositions())(*fakes)
         if any(torch_private.mutates(node.target) for node in module.graph.nodes):
             run = torch.func.functionalize(torch.fx.Interpreter(module).run)
@@ -191,37 +192,37 @@ def _record(joint: Callable[..., Any], fakes: list[Tensor]) -> torch.fx.GraphMod
     return module
 
 
-def _input(lowering: Lowering, name: str, operand: _Operand, shape: tuple[Any, ...]) -> Value:
-    graph = lowering.g
-    axes = operand.axes + ("P" if lowering.taps and name in ("x", "grad.y") else "")
-    nodes = [graph.input(Ref(name, at), axes) for at in range(math.prod(operand.lead))]
-    if lowering.taps == 1:
-        nodes = [graph.tap(node, 0) for node in nodes]
-    return lowering.value(
-        np.array(nodes, dtype=object).reshape(operand.lead + (1,) * len(operand.axes)), shape
-    )
+def _input(arrays: Arrays, name: str, operand: _Operand, shape: tuple[Any, ...]) -> Value:
+    axes = operand.axes + ("P" if arrays.taps and name in ("x", "grad.y") else "")
+    nodes = [arrays.g.input(Ref(name, at), axes) for at in range(math.prod(operand.lead))]
+    if arrays.taps == 1:
+        nodes = [arrays.g.tap(node, 0) for node in nodes]
+    return arrays.value(np.array(nodes, dtype=object).reshape(operand.lead + (1,) * len(operand.axes)), shape)
+
+
+def _refuse_users_decision(file: str) -> None:
+    # PyTorch takes each size to be 2 or more, and so would decide `x.shape[1] > 1` without leaving a guard.
+    if not file.startswith(LIBRARIES):
+        raise Unsupported(SIZE_AS_NUMBER)
 
 
 def _check_guards(shape_env: Any, where: str) -> None:
-    """Refuse a trace that took a decision on a size, unless every size would decide the same."""
+    """Refuse a trace in which PyTorch took a decision on a size, unless every size would decide the same."""
     for guard in shape_env.guards:
         symbols = sorted(guard.expr.free_symbols, key=str)
-        grid = np.array(np.meshgrid(*[[1, 2, 3, 2**20]] * len(symbols))).reshape(len(symbols), -1).T
-        if not all(guard.expr.subs(dict(zip(symbols, map(int, sizes), strict=True))) for sizes in grid):
-            error = Unsupported(
-                "it needs a size as a Python number; keep sizes in tensor arithmetic, "
-                "as in torch.full_like(mean, x.numel()).log()"
-            )
-            error.where = where
-            raise error
+        named = {abs(int(atom)) for atom in guard.expr.atoms() if atom.is_Integer} - {0}
+        for sizes in itertools.product({1, 2, 3, 2**20, *named}, repeat=len(symbols)):
+            if not guard.expr.subs(dict(zip(symbols, sizes, strict=True))):
+                raise Unsupported(SIZE_AS_NUMBER, where)
 
 
 def _explained(error: Exception, formula: Formula, where: str, names: Mapping[str, str]) -> Exception:
     """`error` with the user's line, and with the axes' names for the symbols."""
-    frames = [f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith(_LIBRARIES)]
-    where = f"{frames[-1].filename}:{frames[-1].lineno}" if frames else where
+    where = users_line(reversed([*traceback.walk_tb(error.__traceback__)])) or where
     if torch_private.needs_real_data(error):
         error = Unsupported("it needs the values of a tensor while tracing; use torch.where")
+    elif isinstance(error, RuntimeError) and re.search("symbolic (shapes|sizes)|concrete int", str(error)):
+        error = Unsupported("PyTorch cannot trace an operation here for all sizes; write it with others")
     if isinstance(error, Unsupported):
         error.where = where
         return error

@@ -30,10 +30,14 @@ def run(call: Call) -> Tensors:
     program, x = call.program, call.tensors["x"]
     dtype = program.signature.dtype
     tensors = {name: t if name == "batch_sizes" else t.to(dtype) for name, t in call.tensors.items()}
-    options = call.options
+    # Run-time numbers are tensors here as they are while tracing, so that torch functions take them.
+    eps = {"eps": x.new_full((), call.scalars["eps"], dtype=dtype)} if "eps" in call.scalars else {}
+    options = {
+        name: x.new_full((), float(value), dtype=dtype) if name in program.as_tensors else value
+        for name, value in call.options.items()
+    }
 
     def formula(operands: Mapping[str, Any]) -> Tensors:
-        eps = {"eps": call.scalars["eps"]} if "eps" in call.scalars else {}
         return view.call(program.formula, program.signature, {**operands, **eps}, options)
 
     with without_autocast(x.device.type):

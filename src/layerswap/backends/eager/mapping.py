@@ -74,7 +74,7 @@ class _Context(SimpleNamespace):
 
 
 def _apply_adapted(cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Run `cls` as a Function of the form that `vmap` accepts: all it keeps is among its inputs and outputs."""
+    """Run `cls` in the form that `vmap` accepts: all it keeps is among its inputs and outputs."""
     notes = _Context(needs_input_grad=tuple(isinstance(arg, Tensor) for arg in args))
     shape = SimpleNamespace()
 
