@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import warnings
 
 import typer
 
@@ -43,6 +44,7 @@ app.command()(verify)
 
 def main() -> None:
     """Exit with 0 on success, 1 where a check fails, and 2 on unusable input."""
+    warnings.formatwarning = lambda message, *_, **__: f"layerswap: warning: {message}\n"
     try:
         app(prog_name="layerswap")
     except LayerSwapError as error:
