@@ -136,9 +136,9 @@ def _forward_cell(data, scalars, sizes, here, after, b, n, held):
     tl.debug_barrier()  # the gates are about to be overwritten, and several threads may read each
     for g in tl.static_range(GATES):
         if APART:
-            tl.store(_at(data.from_hidden, row, n + g * HIDDEN, GATES * HIDDEN), from_hidden[g], valid)
+            tl.store(_at(data.from_hidden, row, n, GATES * HIDDEN) + g * HIDDEN, from_hidden[g], valid)
         else:
-            tl.store(_at(data.gates, row, n + g * HIDDEN, GATES * HIDDEN), terms[g], valid)
+            tl.store(_at(data.gates, row, n, GATES * HIDDEN) + g * HIDDEN, terms[g], valid)
     tl.store(_at(data.y, row, n, HIDDEN), y, valid)
     for i in tl.static_range(FOLDS):
         tl.store(_at(data.folds, row, i, FOLDS), folds[i], b < here[1])
@@ -180,20 +180,20 @@ def _backward_cell(data, scalars, sizes, here, after, b, n, held):
     dterms, dcarried, h = backward_maths(terms, given, _numbers(scalars), n < HIDDEN, folds, arriving)
 
     for g in tl.static_range(GATES):
-        tl.store(_at(data.dgates, row, n + g * HIDDEN, GATES * HIDDEN), dterms[g], valid)
+        tl.store(_at(data.dgates, row, n, GATES * HIDDEN) + g * HIDDEN, dterms[g], valid)
         if APART:
-            tl.store(_at(data.dhidden, row, n + g * HIDDEN, GATES * HIDDEN), dterms[GATES + g], valid)
+            tl.store(_at(data.dhidden, row, n, GATES * HIDDEN) + g * HIDDEN, dterms[GATES + g], valid)
     if PROJECTED:
         tl.store(_at(data.unprojected, row, n, HIDDEN), h, valid)
     leaving = ()
     for i in tl.static_range(CARRIED):
         value = dcarried[i]
         if i > STATES:
-            value += _read(_at(data.carried, b, n + i * HIDDEN, CARRIED * HIDDEN), valid)
+            value += _read(_at(data.carried, b, n, CARRIED * HIDDEN) + i * HIDDEN, valid)
         leaving += (value,)
     tl.debug_barrier()  # as in the forward
     for i in tl.static_range(CARRIED):
-        tl.store(_at(data.carried, b, n + i * HIDDEN, CARRIED * HIDDEN), leaving[i], valid)
+        tl.store(_at(data.carried, b, n, CARRIED * HIDDEN) + i * HIDDEN, leaving[i], valid)
 
 
 @triton.jit
@@ -221,7 +221,7 @@ def _blocks(pointer, row, n, valid, COUNT: tl.constexpr, ACROSS: tl.constexpr = 
     # The first COUNT blocks of HIDDEN units in rows of ACROSS blocks, or of COUNT.
     blocks = ()
     for i in tl.static_range(COUNT):
-        blocks += (_read(_at(pointer, row, n + i * HIDDEN, (ACROSS if ACROSS else COUNT) * HIDDEN), valid),)
+        blocks += (_read(_at(pointer, row, n, (ACROSS if ACROSS else COUNT) * HIDDEN) + i * HIDDEN, valid),)
     return blocks
 
 
@@ -256,7 +256,7 @@ def _pass_on(data, sizes, here, after, b, n, held, BACKWARD: tl.constexpr):
     sums = _into_cell(data, here, after, b, n, held, BACKWARD)
     for g in tl.static_range(len(sums)):
         tl.store(
-            _at(data.passed, b, n + g * HIDDEN, len(sums) * HIDDEN), sums[g], (b < here[1]) & (n < HIDDEN)
+            _at(data.passed, b, n, len(sums) * HIDDEN) + g * HIDDEN, sums[g], (b < here[1]) & (n < HIDDEN)
         )
 
 
@@ -341,7 +341,7 @@ def _right(weight, n, at, COUNT: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.co
     k = tl.expand_dims(_depths(CHUNK) + at, -1)
     blocks = ()
     for g in tl.static_range(COUNT):
-        blocks += (tl.load(_at(weight, n + g * WIDTH, k, DEPTH), (n < WIDTH) & (k < DEPTH), 0.0),)
+        blocks += (tl.load(_at(weight, n, k, DEPTH) + g * WIDTH * DEPTH, (n < WIDTH) & (k < DEPTH), 0.0),)
     return blocks
 
 
