@@ -183,7 +183,7 @@ class TestNoise:
 
     @pytest.mark.parametrize("reentrant", [False, True])
     def test_checkpointing_draws_the_same_again(self, reentrant):
-        layer, x, grads = swapped(nn.LSTM(3, 5).double(), zoneout), randn(6, 4, 3), []
+        layer, x, grads = swapped(nn.LSTM(3, 5).double(), zoneout, backend="eager"), randn(6, 4, 3), []
         for run in (lambda f: f(x), lambda f: checkpoint(f, x, use_reentrant=reentrant)):
             torch.manual_seed(1)
             run(lambda x: layer(x)[0]).sum().backward()

@@ -76,7 +76,7 @@ def test_two_forwards_then_one_backward_use_the_buffers_of_their_time():
 
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_a_recomputation_reads_the_buffers_that_its_forward_read(reentrant):
-    layer, a, b = swapped(nn.BatchNorm1d(3).double(), by_peak), randn(5, 3), randn(5, 3)
+    layer, a, b = swapped(nn.BatchNorm1d(3).double(), by_peak, backend="eager"), randn(5, 3), randn(5, 3)
     for _ in range(2):
         a.grad = b.grad = None
         first = layer.peak.clone()

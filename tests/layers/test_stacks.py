@@ -56,7 +56,8 @@ def test_compile_with_fullgraph_at_several_sizes(net, training):
 def test_inductor_keeps_the_buffers_that_each_forward_read():
     torch.compiler.reset()
     layer, x = shaken(swapped(nn.BatchNorm1d(3).double(), batch_renorm, backend="eager")), randn(5, 3, 2)
-    twin, compiled = copy.deepcopy(layer), torch.compile(layer, fullgraph=True)
+    quick = {"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False}  # each takes seconds to set up
+    twin, compiled = copy.deepcopy(layer), torch.compile(layer, fullgraph=True, options=quick)
     found = step(layer, x, call=lambda x: compiled(x) + compiled(x * x))
     assert_close(found, step(twin, x, call=lambda x: twin(x) + twin(x * x)))
 
