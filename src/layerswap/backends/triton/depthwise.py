@@ -20,7 +20,7 @@ from layerswap.errors import BackendError
 
 _WARPS = 4
 _PROGRAMS = 8  # for each processor, where programs sum over many tiles
-_HELD = 72  # registers that a thread may spend on the sums of the taps
+_HELD = 64  # registers that a thread may spend on the sums of the taps
 _UNROLLED = 4096  # pairs of a tap and a column: more would take minutes to compile
 
 _maths = cache(Maths)
