@@ -21,7 +21,7 @@ from layerswap.formula import Formula
 from layerswap.text import printable, table
 
 Result = dict[str, Any]
-_PATIENCE = 150.0  # seconds; a case that takes longer is taken to hang
+_PATIENCE = 150.0  # seconds; a case that takes longer, and over a third of the budget, is taken to hang
 _RIVALS = ("layerswap", "eager", "compile")
 
 
@@ -131,11 +131,12 @@ def selftest(
         (cases.timings(timed if compiled else [], where, True), 1.0),
     ]
     stages = [stage for stage in stages if stage[0]]
+    patience = max(_PATIENCE, seconds / 3)
     with Workers() as workers:
         for stage, share in stages:
             left = (start + seconds - monotonic()) * (1.0 if stage is stages[-1][0] else share)
             count = jobs if stage[0].task == "values" else 1  # timing needs the machine to itself
-            for at, status, value in workers.run(stage, count=count, seconds=left, patience=_PATIENCE):
+            for at, status, value in workers.run(stage, count=count, seconds=left, patience=patience):
                 case = stage[at]
                 result: Result = {
                     "task": case.task,
