@@ -64,7 +64,7 @@ def _temporary() -> Path:
         folder, owner = Path(tempfile.mkdtemp(prefix="layerswap-")), os.getpid()
     except OSError as error:
         raise BackendError(f"there is no folder to keep kernels in ({error}); set LAYERSWAP_CACHE") from error
-    atexit.register(lambda: os.getpid() == owner and shutil.rmtree(folder, ignore_errors=True))
+    atexit.register(lambda: shutil.rmtree(folder, ignore_errors=True) if os.getpid() == owner else None)
     return folder
 
 

@@ -71,6 +71,10 @@ def push_sums(trace: Trace) -> Trace:
             return graph("where", node.args[0], *(push(arg, axes) for arg in node.args[1:]))
         if node.op == "sum" and axes == {"P"}:
             return graph.fold("sum", push(node.args[0], axes), node.attr)
+        if node.op == "mul" and axes == node.axes == {"P"}:
+            for total, other in (node.args, node.args[::-1]):
+                if total.op == "sum" and _arrives(other):
+                    return graph.fold("sum", push(graph("mul", other, total.args[0]), axes), total.attr)
         if node.op == "sum" and axes == {"N"}:
             return push(node.args[0], axes | node.attr)
         return graph.fold("sum", node, axes)

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from layerswap.ir import Graph, Node
 
-Items = NDArray[np.object_]
+Items = NDArray[Any]  # of nodes
 Axes = tuple[frozenset[str], ...]
 
 _MOST_UNROLLED = 64

@@ -20,7 +20,7 @@ def _count(x: Tensor, dim: Sequence[int] | None) -> Any:
     return math.prod(x.shape[d] for d in dim) if dim and x.ndim else x.numel()
 
 
-def _mean(x: Tensor, dim: Sequence[int] | None = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
+def _mean(x: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
     return x.sum(dim, keepdim, dtype=dtype) / _count(x, dim)
 
 

@@ -8,7 +8,6 @@ import re
 import traceback
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -68,6 +67,7 @@ def trace(
     """The formula in the IR, with the options in `runtime` as inputs. Raises FormulaError or Unsupported."""
 
     def trace_in_isolation() -> Trace:
+        _start_autograd()
         operands = _operands(formula, signature) | {f"option.{n}": _Operand(learns=False) for n in runtime}
         read: set[str] = set()
         result = _trace(formula, signature, options, operands, read)
@@ -81,6 +81,16 @@ def trace(
         return result
 
     return torch_private.isolated(trace_in_isolation)
+
+
+def _start_autograd() -> None:
+    """Started among fake tensors, autograd would make threads for a fake GPU, and so fail after a fork."""
+    try:
+        torch.ones((), device="cpu", requires_grad=True).backward()
+    except RuntimeError as error:
+        raise Unsupported(
+            "autograd cannot trace it in a forked process; call the layer this way once before the fork"
+        ) from error
 
 
 def _trace(
@@ -163,18 +173,21 @@ def _trace(
 
 def _has_function_apart_from(data: list[Tensor], roots: list[Tensor]) -> bool:
     """Whether a `torch.autograd.Function` on the way to `roots` depends on none of `data`."""
+    return any(
+        all(getattr(earlier, "variable", None) is not leaf for earlier in _behind([step]) for leaf in data)
+        for step in _behind([root.grad_fn for root in roots])
+        if isinstance(step, BackwardCFunction)
+    )
 
-    @cache
-    def reaches(step: Any) -> bool:
-        before = [reaches(earlier) for earlier, _ in step.next_functions if earlier]
-        found = any(before) or any(getattr(step, "variable", None) is leaf for leaf in data)
-        apart.append(isinstance(step, BackwardCFunction) and not found)
-        return found
 
-    apart: list[bool] = []
-    for root in roots:
-        reaches(root.grad_fn)
-    return any(apart)
+def _behind(steps: list[Any]) -> set[Any]:
+    """`steps` of autograd's graph, and all that they lead to."""
+    seen = set()
+    while steps:
+        if (step := steps.pop()) and step not in seen:
+            seen.add(step)
+            steps += (earlier for earlier, _ in step.next_functions)
+    return seen
 
 
 def _is_literal(constant: torch.fx.Node) -> bool:

@@ -25,7 +25,7 @@ def mapped(fn: Callable[[Tensors], Tensors]) -> Callable[[Tensors], Tensors]:
     def over(operands: Tensors) -> Tensors:
         try:
             with _adapting():
-                return torch.vmap(fn, randomness="different")(operands)  # type: ignore[no-any-return]
+                return torch.vmap(fn, randomness="different")(operands)
         except RuntimeError as error:
             if not any(word in str(error) for word in ("vmap", "functorch", "have storage")):
                 raise
@@ -41,14 +41,14 @@ def mapped(fn: Callable[[Tensors], Tensors]) -> Callable[[Tensors], Tensors]:
 def _adapting() -> Iterator[None]:
     with _lock:
         _inside.append(threading.get_ident())
-        Function.apply = classmethod(_apply)  # type: ignore[method-assign, assignment]
+        Function.apply = classmethod(_apply)
     try:
         yield
     finally:
         with _lock:
             _inside.remove(threading.get_ident())
             if not _inside:
-                Function.apply = _STOCK_APPLY  # type: ignore[method-assign]
+                Function.apply = _STOCK_APPLY
 
 
 def _apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
@@ -109,6 +109,7 @@ def _apply_adapted(cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
         context.saved_tensors = tuple(kept[: shape.saved])
         return cls.backward(context, *grads[: shape.results])
 
-    methods = {fn.__name__: staticmethod(fn) for fn in (forward, setup_context, backward)}
+    functions: list[Callable[..., Any]] = [forward, setup_context, backward]
+    methods = {fn.__name__: staticmethod(fn) for fn in functions}
     results = type(cls.__name__, (Function,), {"generate_vmap_rule": True, **methods}).apply(*args)  # type: ignore[attr-defined]
     return results[0] if shape.single else results[: shape.results]
