@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import logging
+import os
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
-from threading import RLock
 from typing import Any, TypeVar
 
 import torch
@@ -22,8 +22,6 @@ dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
 jit_tracing: Callable[[], bool] = torch._C._is_tracing
 func_transforms_active: Callable[[], bool] = torch._C._are_functorch_transforms_active
 
-_tracing = RLock()  # make_fx patches globals
-
 
 def forward_ad_active() -> bool:
     return torch.autograd.forward_ad._current_level >= 0
@@ -32,10 +30,16 @@ def forward_ad_active() -> bool:
 def isolated(fn: Callable[[], T]) -> T:
     """Run `fn` free of the caller's modes (no_grad, autocast, fake tensors, a compiler's tracing).
 
-    They are all thread-local, so a new thread has none.
+    They are all thread-local, so another thread has none.
     """
-    with _tracing, ThreadPoolExecutor(1) as pool:
-        return pool.submit(fn).result()
+    return _tracing_thread(os.getpid()).submit(fn).result()
+
+
+@cache
+def _tracing_thread(process: int) -> ThreadPoolExecutor:
+    # Only one, since make_fx patches globals. It must stay alive: without a GPU, torch 2.11 keeps a pointer
+    # into the first thread that made fake tensors.
+    return ThreadPoolExecutor(1, thread_name_prefix="layerswap-trace")
 
 
 @contextmanager

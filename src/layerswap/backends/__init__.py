@@ -5,13 +5,14 @@ from __future__ import annotations
 import functools
 import importlib.util
 import os
+from types import ModuleType
 from typing import TYPE_CHECKING
-
-import torch
 
 from layerswap.errors import BackendError
 
 if TYPE_CHECKING:
+    import torch
+
     from layerswap.backends.call import Call, Kernel
 
 NAMES = ("auto", "triton", "cpp", "eager")
@@ -19,7 +20,7 @@ BY_DEVICE = {"cuda": "triton", "cpu": "cpp"}
 
 
 @functools.cache
-def _package(backend: str):  # type: ignore[no-untyped-def]
+def _package(backend: str) -> ModuleType:
     return importlib.import_module(f"layerswap.backends.{backend}")
 
 
@@ -33,7 +34,7 @@ def require(backend: str) -> None:
 
 def expected_backend(device: torch.device | str) -> str:
     """The back end that `auto` would pick for tensors on `device`."""
-    backend = BY_DEVICE.get(torch.device(device).type, "eager")
+    backend = BY_DEVICE.get(str(device).partition(":")[0], "eager")
     try:
         require(backend)
     except BackendError:
