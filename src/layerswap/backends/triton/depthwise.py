@@ -122,8 +122,10 @@ class Run:
         programs = self.blocks(y) * (self.tiling.groups if held == 1 else 1)
         parts = min(self.tiles(y), cdiv(_PROGRAMS * limits(y).processors, programs))
         partials = y.new_empty((parts, sum(widths.values())), dtype=maths.dtype)
+        # With eight channels in a thread, ptxas would spill a few values to stay within 128 registers.
+        room = {"maxnreg": 255} if compute and self.tiling.across == 8 else {}
         self.module.at_outputs[(programs * parts,)](
-            *self.inputs, y, fields, partials, parts, *self.sizes, compute, held, **self.options
+            *self.inputs, y, fields, partials, parts, *self.sizes, compute, held, **self.options, **room
         )
         sums = (partials.sum(0) if parts > 1 else partials[0]).split(list(widths.values()))
         return {at: total.view(y.shape[1], -1) for at, total in zip(widths, sums, strict=False)}
