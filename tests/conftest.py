@@ -1,7 +1,10 @@
 import os
+from pathlib import Path
 
 # Test workers share the cores; threads that spin while they wait would starve one another.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+# Hundreds of kernels, some with planted faults, do not belong in the user's cache.
+os.environ.setdefault("LAYERSWAP_CACHE", str(Path(__file__).parents[1] / ".pytest_cache" / "layerswap"))
 
 import pytest
 import torch
