@@ -1,4 +1,4 @@
-"""Draw the README's chart: python benchmarks/chart.py times.json docs/speed.svg, after cpu_speed.py --json."""
+"""Draw the README's chart from cpu_speed.py --json: python benchmarks/chart.py times.json docs/speed.svg"""
 
 import json
 import sys

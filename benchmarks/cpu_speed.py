@@ -1,4 +1,4 @@
-"""Time swapped layers on the CPU, as multiples of the stock layer, and print the tables of docs/performance.md.
+"""Time swapped layers on the CPU, as multiples of the stock layer: the tables of docs/performance.md.
 
 python benchmarks/cpu_speed.py                   everything: about ten minutes
 python benchmarks/cpu_speed.py l1_norm --quick   the rows that mention l1_norm, against the stock layer alone

@@ -54,7 +54,8 @@ def show(title, stock, rules, x, target, seconds=3.0):
     times = in_turns({"stock": trainer(stock, x, target), "swapped": step}, seconds=seconds, device=DEVICE)
     ratio = times["swapped"] / times["stock"]
     print(
-        f"\na step: stock {times['stock'] * 1e3:.1f} ms, swapped {times['swapped'] * 1e3:.1f} ms ({ratio:.2f}×)"
+        f"\na step: stock {times['stock'] * 1e3:.1f} ms, "
+        f"swapped {times['swapped'] * 1e3:.1f} ms ({ratio:.2f}×)"
     )
 
 

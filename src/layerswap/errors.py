@@ -14,7 +14,7 @@ class FormulaError(LayerSwapError):
 
 
 class BackendError(LayerSwapError):
-    """A back end cannot run here: no compiler, no kernels for the device, or a kernel that failed its check."""
+    """A back end cannot run: no compiler, no kernels for the device, or a kernel that failed its check."""
 
 
 class PlacementError(LayerSwapError):

@@ -174,7 +174,7 @@ def simulating() -> Iterator[None]:
     log = logging.getLogger("torch._subclasses.fake_tensor")
     disabled, log.disabled = log.disabled, True
     try:
-        with PassThrough():
+        with PassThrough():  # type: ignore[no-untyped-call]
             yield
     finally:
         log.disabled = disabled
@@ -225,7 +225,7 @@ def symbolic_friendly() -> Iterator[None]:
     """Use the forms of operations that take symbolic sizes, and differentiate views without their strides."""
     from torch._dispatch.python import enable_python_dispatcher
 
-    with enable_python_dispatcher(), torch.autograd._force_original_view_tracking(True):
+    with enable_python_dispatcher(), torch.autograd.grad_mode._force_original_view_tracking(True):
         yield
 
 

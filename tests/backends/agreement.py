@@ -181,7 +181,8 @@ def check_lstm(
             }
             out, final = cells.REFERENCES[name](
                 given["x"][own, None], tuple(given[key][sample, None] for key in names), weights, options,
-                training=training, noise=noise, inputs={key: given[key][own, None] for key in declared.inputs},
+                training=training, noise=noise,
+                inputs={key: given[key][own, None] for key in declared.inputs},
             )  # fmt: skip
             y[own] = out[:, 0]
             finals.append(final)

@@ -113,7 +113,7 @@ def test_a_checkpoint_inside_or_around_compiled_code_reads_the_old_buffers(insid
 
 def test_torchscript_refuses_rather_than_runs_the_stock_maths(net):
     for layer in net.children():
-        with pytest.raises(Exception, match="Settings|layerswap"):
+        with pytest.raises(Exception, match=r"Settings|layerswap"):
             torch.jit.script(layer)
 
 

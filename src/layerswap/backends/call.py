@@ -98,7 +98,7 @@ class Kernel(Protocol):
     def backward(
         self, call: Call, saved: Sequence[Tensor], grads: Tensors, needs: Collection[str]
     ) -> Tensors:
-        """The gradient of each operand in `needs`, in its shape and in any float dtype. `saved` stays intact."""
+        """The gradient of each operand in `needs`, in its shape and any float dtype. `saved` stays intact."""
 
 
 def is_channels_last(x: Tensor) -> bool:

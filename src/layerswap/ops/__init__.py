@@ -74,7 +74,7 @@ def depthwise_conv(
     padding: Sequence[tuple[int, int]],
     dilation: Sequence[int],
 ) -> Tensor:
-    """`x` is `[N, C, *]` and `weight` is `[C·m, 1, *k]`. `padding` is filled with the formula's `pad_value`."""
+    """`x` is `[N, C, *]` and `weight` is `[C·m, 1, *k]`. `padding` holds the formula's `pad_value`."""
     shape = tensors["weight"].shape
     size = tuple(map(int, shape[2:]))
     _expect(binding, tensors, "weight", (shape[0] - shape[0] % x.shape[1], 1, *size[: x.ndim - 2]))

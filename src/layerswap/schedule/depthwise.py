@@ -86,9 +86,9 @@ def _peel(graph: Graph, node: Node) -> tuple[Node, dict[int, Node]]:
             placed[at] = graph("add", placed.get(at, 0.0), value)
         return graph("add", left, right), placed
     if node.op == "where" and node.args[0].op == "eq" and node.args[2].holds(0):
-        index, at = node.args[0].args
-        if index.op == "index" and at.op == "const" and at.attr in range(graph.sizes["K"]):
-            return graph.const(0), {int(at.attr): graph.tap(node.args[1], int(at.attr))}
+        index, tap = node.args[0].args
+        if index.op == "index" and tap.op == "const" and tap.attr in range(graph.sizes["K"]):
+            return graph.const(0), {int(tap.attr): graph.tap(node.args[1], int(tap.attr))}
     return node, {}
 
 

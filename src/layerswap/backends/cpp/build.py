@@ -31,10 +31,12 @@ _FLAGS = (
     "-fno-math-errno",
     "-fno-trapping-math",
     "-ffp-contract=fast",
+    "-fno-exceptions",
+    "-fno-rtti",
+    "-fno-tree-vectorize",
+    "-w",
+    "-fvisibility=hidden",  # all kernels use the same names, and would share any table that they export
 )
-_FLAGS += ("-fno-exceptions", "-fno-rtti", "-fno-tree-vectorize", "-w")
-# All kernels use the same names, and the loader would let them share any table that they export.
-_FLAGS += ("-fvisibility=hidden",)
 _CURE = "install g++ or clang++, or name a compiler in CXX"
 
 _loaded: dict[str, ctypes.CDLL | BackendError] = {}

@@ -59,7 +59,7 @@ def _function(
     """A function from the arrays `given` to the arrays `found`. Truth values cross as their bits."""
     known = {node: f"{array}[{at}]" for array, nodes in given.items() for at, node in enumerate(nodes)}
     names: dict[Node, str] = {}
-    lines = []
+    lines: list[str] = []
     for node in walk((node for nodes in found.values() for node in nodes), stop=known):
         if node.op == "const":
             names[node] = f"(mask{{}} - {int(node.attr)})" if node.boolean else f"splat({literal(node.attr)})"

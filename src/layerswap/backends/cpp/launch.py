@@ -47,7 +47,7 @@ def _madvise() -> Callable[..., int]:
 
 
 def fresh(tensor: Tensor) -> Tensor:
-    """Ask for huge pages for a large new tensor, as NumPy does: faults on small ones can outlast the kernel."""
+    """Ask for huge pages for a large new tensor, as NumPy does: page faults can outlast the kernel."""
     if tensor.nbytes >= 2 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
         start = tensor.data_ptr()
         skipped = -start % _HUGE_PAGE
