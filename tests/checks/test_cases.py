@@ -19,6 +19,16 @@ def test_a_wrong_kernel_fails_its_case(monkeypatch):
     assert case() == {"status": "failed", "backend": "cpp", "reason": "wrong gradient of bias"}
 
 
+def test_a_case_on_cuda_holds_back_the_tuning_unless_it_is_timed():
+    first_use = pytest.importorskip("layerswap.backends.triton.first_use")
+    timed = cases.timings([l1_norm], "cuda", False)
+    efforts = []
+    for case in (*cases.basic_checks([l1_norm], "cuda"), *cases.warm_ups(timed), *timed):
+        with case._watched():
+            efforts.append(first_use._effort())
+    assert efforts == ["first", "check", "time"]
+
+
 def test_targets_are_for_cuda_alone_and_build():
     formulas = list(FORMULAS.values())
     assert not cases.targets(formulas, "cpu", True)
@@ -28,6 +38,7 @@ def test_targets_are_for_cuda_alone_and_build():
         small = replace(case.sample, shape=(2, 3, 8, 8)[: len(case.sample.shape)])
         x = small.input("cpu")
         assert tensors_of(plain.plain(small, x, compiled=False)[1]())[0].numel() == x.numel()
+    assert cases.Case("warm", Sample(l1_norm, (2, 3, 8, 8)), "cpu")() == {"status": "ok"}
 
 
 @pytest.mark.parametrize("name", [*plain.BY_HAND, "ghost_norm", "dilation", "slstm", "zoneout"])

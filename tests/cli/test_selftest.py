@@ -5,9 +5,11 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from typer.testing import CliRunner
 
 from layerswap import LayerSwapError
+from layerswap.builtin import funnel, stock_lstm
 from layerswap.checks import selftest
 from layerswap.checks.workers import Outcome
 from layerswap.cli import app
@@ -42,6 +44,21 @@ def test_a_failed_or_missing_check_exits_with_1_and_results_are_saved_as_they_co
     result = CliRunner().invoke(app, ["selftest", *flags], catch_exceptions=False)
     assert (result.exit_code, seen) == (1, [0, 1, 2])
     assert says in result.stdout and not json.loads(path.read_text())["ok"]
+
+
+def test_on_cuda_kernels_compile_side_by_side_and_a_refused_variant_is_shown(tmp_path, monkeypatch):
+    stages, choice = [], {"variant": "stepwise", "refused": {"cooperative": "disagrees"}, "seconds": {}}
+
+    def run(self, jobs, count, **_):
+        stages.append((jobs[0].task, len(jobs), count))
+        return [Outcome(at, "done", {"status": "ok", "kernels": [choice]}) for at in range(len(jobs))]
+
+    monkeypatch.setattr(selftest.Workers, "run", run)
+    monkeypatch.setattr(selftest, "machine", lambda device: {"hardware": "-", "torch": "-"})
+    found = selftest.selftest([funnel, stock_lstm], torch.device("cuda"), tmp_path / "a", seconds=9, jobs=4)
+    assert stages[:4] == [("values", 4, 4), ("warm", 6, 4), ("time", 4, 1), ("time", 2, 1)]
+    assert {result["task"] for result in found.results} == {"values", "time"}
+    assert "stock_lstm, T256 B16 H768 float16: cooperative disagrees" in str(found)
 
 
 def test_targets_are_shown_beside_the_times():

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
 
 import torch
 
-from layerswap.builtin import choice_lstm, funnel, l1_norm
+from layerswap.builtin import choice_lstm, funnel, l1_norm, stock_batch_norm, stock_depthwise_conv, stock_lstm
 from layerswap.checks.plain import plain
 from layerswap.checks.samples import Sample
 from layerswap.checks.steps import step_of
@@ -30,7 +31,7 @@ _SECONDS = 0.5
 class Case:
     """`target` is the most time that the layer should take on an H100, as a multiple of the stock layer's."""
 
-    task: Literal["values", "time"]
+    task: Literal["values", "warm", "time"]
     sample: Sample
     device: str
     compiled: bool = False  # whether to time torch.compile too
@@ -41,13 +42,28 @@ class Case:
         torch.manual_seed(0)
         if self.device != "cpu":
             torch.cuda.set_device(torch.device(self.device).index or 0)
-        return self._values() if self.task == "values" else self._time()
+        with self._watched() as choices:
+            found = {"values": self._values, "warm": self._warm, "time": self._time}[self.task]()
+        return found | {"kernels": choices} if choices else found
+
+    def _watched(self) -> AbstractContextManager[list[dict[str, Any]]]:
+        if self.device == "cpu":
+            return nullcontext([])
+        from layerswap.backends.triton.first_use import watched
+
+        # The other tasks share the device, and what they timed would stay in the user's cache.
+        return watched("time" if self.task == "time" else "check" if self.task == "warm" else "first")
+
+    def _warm(self) -> dict[str, Any]:
+        self.sample.swapped(self.device)(self.sample.input(self.device))
+        return {"status": "ok"}
 
     def _values(self) -> dict[str, Any]:
         sample, layer = self.sample, self.sample.swapped(self.device)
         with torch.no_grad():  # starting values of 0 and 1 would hide a wrong term
-            for tensor in (*layer.parameters(), *layer.buffers()):
-                if tensor.is_floating_point():
+            for name, tensor in (*layer.named_parameters(), *layer.named_buffers()):
+                # A cell's matrices start at random, and a shift would saturate a wide one.
+                if tensor.is_floating_point() and not name.startswith(("weight_ih", "weight_hh")):
                     tensor.mul_(1 + torch.rand_like(tensor)).add_(torch.rand_like(tensor) / 16)
         with sample.fed(layer, self.device):
             (row,) = verify(layer, sample.input(self.device), modes=("train", "eval"))
@@ -78,6 +94,15 @@ def basic_checks(formulas: Sequence[Formula], device: str) -> list[Case]:
     return [Case("values", Sample(formula, _CHECKED[formula.kind]), device) for formula in formulas]
 
 
+def large_checks(formulas: Sequence[Formula], device: str) -> list[Case]:
+    """Sizes that fill a GPU. Only at these do programs split a channel, or wait for one another."""
+    samples = [Sample(stock_lstm, (256, 16, 768), torch.float16), Sample(stock_lstm, (50, 200, 512))]
+    for last in (False, True):
+        samples.append(Sample(stock_batch_norm, (64, 32, 56, 56), channels_last=last))
+        samples.append(Sample(stock_depthwise_conv, (8, 48, 56, 56), channels_last=last, kernel_size=7))
+    return [Case("values", s, device) for s in samples if s.formula in formulas and device != "cpu"]
+
+
 def other_checks(formulas: Sequence[Formula], device: str) -> list[Case]:
     """The other layout and dtypes, with all formulas in one before the next, since time may run out."""
     variants = [(torch.bfloat16, True), (torch.float32, True), (torch.float16, False)]
@@ -93,6 +118,11 @@ def other_checks(formulas: Sequence[Formula], device: str) -> list[Case]:
 def timings(formulas: Sequence[Formula], device: str, compiled: bool) -> list[Case]:
     shapes = _TIMED[torch.device(device).type]
     return [Case("time", Sample(formula, shapes[formula.kind]), device, compiled) for formula in formulas]
+
+
+def warm_ups(timed: Sequence[Case]) -> list[Case]:
+    """Compile the variants of the timed layers beforehand, which many processes can do at once."""
+    return [replace(case, task="warm") for case in timed if case.device != "cpu"]
 
 
 def targets(formulas: Sequence[Formula], device: str, compiled: bool) -> list[Case]:

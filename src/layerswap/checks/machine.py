@@ -46,13 +46,13 @@ def machine(device: torch.device) -> dict[str, Any]:
             "host": found["hardware"],
             "hardware": gpu.name,
             "architecture": f"sm_{gpu.major}{gpu.minor}",
-        }
-        found |= {
             "memory": gpu.total_memory,
             "cuda": torch.version.cuda,
             "cudnn": torch.backends.cudnn.version(),
+            # A swapped cell follows the first switch and the stock one the second, and their defaults differ.
+            "matmul_fp32_precision": torch.backends.cuda.matmul.fp32_precision,
+            "cudnn_fp32_precision": torch.backends.cudnn.rnn.fp32_precision,
         }
-        found["matmul_fp32_precision"] = torch.backends.cuda.matmul.fp32_precision
     return found
 
 

@@ -65,6 +65,8 @@ class Selftest:
             parts.append("Times are of forward plus backward, as multiples of the stock layer's.")
         if failures := self._with(status="failed"):
             parts.append("\n".join(map(line, failures)))
+        if refusals := self._refusals():
+            parts.append("\n".join(["Another variant served in place of each of these:", *refusals]))
         if self.unchecked:
             parts.append(f"Not checked at all: {', '.join(self.unchecked)}.")
         counts = [f"{len(self._with(status=status))} {status}" for status in ("ok", "failed", "skipped")]
@@ -73,6 +75,15 @@ class Selftest:
         )
         verdict = "Passed" if self.ok else "FAILED" if failures else "INCOMPLETE"
         return "\n\n".join([*parts, f"{verdict} in {self.seconds:.0f} s: {', '.join(counts)}.{more}"])
+
+    def _refusals(self) -> list[str]:
+        lines = [
+            printable(f"{result['formula']}, {result['case']}: {variant} {fault}")
+            for result in self.results
+            for choice in result.get("kernels", ())
+            for variant, fault in choice["refused"].items()
+        ]
+        return list(dict.fromkeys(lines))
 
     def _formulas(self) -> str:
         cells = []
@@ -103,6 +114,11 @@ def line(result: Result) -> str:
     return printable(f"{result['task']} of {result['formula']}, {result['case']}: {said}")
 
 
+def _result(case: Case, outcome: Result) -> Result:
+    named = {"task": case.task, "formula": case.sample.formula.name, "case": str(case.sample)}
+    return {**named, "target": case.target, **outcome}
+
+
 def selftest(
     formulas: Sequence[Formula],
     device: torch.device,
@@ -121,12 +137,15 @@ def selftest(
     found.save(output)
     timed = formulas if timing else []
     targets = [] if quick else cases.targets(timed, where, compiled)
+    timings = cases.timings(timed, where, False)
+    large = [] if quick else cases.large_checks(formulas, where)
     others = [] if quick else cases.other_checks(formulas, where)
     # Each stage may take its share of the time that is left; what it does not use passes on.
     stages: list[tuple[list[Case], float]] = [
-        (cases.basic_checks(formulas, where), 0.8),
-        (targets, 0.5),
-        (cases.timings(timed, where, False), 0.5),
+        (cases.basic_checks(formulas, where) + large, 0.8),
+        (cases.warm_ups(targets + timings) if jobs > 1 else [], 0.35),
+        (targets, 0.6),
+        (timings, 0.5),
         (others, 0.6),
         (cases.timings(timed if compiled else [], where, True), 1.0),
     ]
@@ -135,16 +154,12 @@ def selftest(
     with Workers() as workers:
         for stage, share in stages:
             left = (start + seconds - monotonic()) * (1.0 if stage is stages[-1][0] else share)
-            count = jobs if stage[0].task == "values" else 1  # timing needs the machine to itself
+            count = 1 if stage[0].task == "time" else jobs  # timing needs the machine to itself
             for at, status, value in workers.run(stage, count=count, seconds=left, patience=patience):
-                case = stage[at]
-                result: Result = {
-                    "task": case.task,
-                    "formula": case.sample.formula.name,
-                    "case": str(case.sample),
-                }
-                result |= {"target": case.target} | (
-                    value if status == "done" else {"status": status, "reason": value}
+                if stage[at].task == "warm":  # any trouble comes again when the layer is timed
+                    continue
+                result = _result(
+                    stage[at], value if status == "done" else {"status": status, "reason": value}
                 )
                 found.results.append(result)
                 found.seconds = monotonic() - start

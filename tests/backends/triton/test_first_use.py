@@ -1,4 +1,5 @@
 import dataclasses
+from unittest import mock
 
 import pytest
 import torch
@@ -65,6 +66,10 @@ class Planted:
         return {name: self.spoil(f"d{name}", grad.clone()) for name, grad in found.items()}
 
 
+def choose(call, variants):
+    return first_use.choose(call, "key", lambda: variants)
+
+
 def last_element(of):
     def spoil(name, tensor):
         if name == of:
@@ -97,7 +102,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*can get no gradient")
 )
 def test_one_wrong_element_gives_way_to_the_next_variant(name, result, device):
     variants = [Planted("wrong", last_element(result)), Planted("right"), Planted("unneeded")]
-    assert first_use.choose(call_of(name, device), "key", variants).name == "right"
+    assert choose(call_of(name, device), variants).name == "right"
     assert not variants[2].runs
 
 
@@ -155,19 +160,19 @@ def test_verdicts_outlast_the_process_but_errors_do_not(device):
     chosen = first_use.choose(call, "key", variants)
     assert chosen.name == "right"
     assert first_use.choose(call, "key", pytest.fail) is chosen
-    first_use.choose(call_of("l1_norm", device), "key", again := variants())
+    choose(call_of("l1_norm", device), again := variants())
     assert [variant.runs for variant in again] == [0, 0, 1, 0]
     again[3].source += "changed"
-    first_use.choose(call_of("l1_norm", device), "key", again)
+    choose(call_of("l1_norm", device), again)
     assert again[3].runs
 
 
 @pytest.mark.parametrize("text", ["", "[]", '{"faults": 1, "seconds": {}}', '{"faults": {"right": ""}'])
 def test_a_damaged_verdict_is_made_again(text, device, tmp_path):
-    first_use.choose(call_of("l1_norm", device), "key", [Planted("right")])
+    choose(call_of("l1_norm", device), [Planted("right")])
     (path,) = tmp_path.rglob("*.json")
     path.write_text(text)
-    assert first_use.choose(call_of("l1_norm", device), "key", [Planted("right")]).runs
+    assert choose(call_of("l1_norm", device), [Planted("right")]).runs
 
 
 def test_nothing_is_checked_during_a_capture(device, monkeypatch):
@@ -175,18 +180,35 @@ def test_nothing_is_checked_during_a_capture(device, monkeypatch):
     with monkeypatch.context() as capture:
         capture.setattr(first_use, "_capturing", lambda device: True)
         with pytest.raises(ls.BackendError, match="run the model once before the capture"):
-            first_use.choose(call, "key", variants)
+            choose(call, variants)
     assert not variants[0].runs
-    assert first_use.choose(call, "key", variants) is variants[0]
+    assert choose(call, variants) is variants[0]
     monkeypatch.setattr(first_use, "_capturing", lambda device: True)
-    assert first_use.choose(call_of("l1_norm", device), "key", variants) is variants[0]
+    assert choose(call_of("l1_norm", device), variants) is variants[0]
+
+
+def test_a_triton_that_cannot_start_is_a_backend_error_and_is_tried_once(device, monkeypatch):
+    limits = mock.Mock(side_effect=RuntimeError("Failed to find C compiler"))
+    monkeypatch.setattr(first_use, "limits", limits)
+    call = call_of("peephole", device)
+    for _ in range(2):
+        with pytest.raises(ls.BackendError, match=r"cannot start: .*Failed to find C compiler"):
+            kernel_for(call)
+    assert limits.call_count == 1
+
+
+@pytest.mark.parametrize("name", ["l1_norm", "funnel", "peephole"])
+def test_parameters_of_another_dtype_get_their_own_check(name, device):
+    call = call_of(name, device)
+    key = module_for(call.program.formula.kind).variant_key
+    assert key(call.with_tensors({"bias": call.tensors["bias"].half()})) != key(call)
 
 
 def test_running_out_of_memory_is_not_a_verdict(device):
     call = call_of("l1_norm", device)
     with pytest.raises(torch.OutOfMemoryError):
-        first_use.choose(call, "key", [Planted("only", raising(torch.OutOfMemoryError()))])
-    assert first_use.choose(call, "key", [Planted("only")]).name == "only"
+        choose(call, [Planted("only", raising(torch.OutOfMemoryError()))])
+    assert choose(call, [Planted("only")]).name == "only"
 
 
 @pytest.mark.parametrize("name", ["l1_norm", "funnel", "zoneout"])
@@ -201,14 +223,14 @@ def test_real_kernels_pass_and_leave_no_trace(name, device, monkeypatch, tmp_pat
 
     checked = step()
     assert len(list(tmp_path.rglob("*.json"))) == 1
-    monkeypatch.setattr(first_use, "_decide", lambda call, key, variants, tune: variants[0])
+    monkeypatch.setattr(first_use, "_decide", lambda call, key, offer, effort: offer()[0])
     torch.testing.assert_close(checked, step(), rtol=0, atol=0)
 
 
 def test_the_check_runs_under_inference_mode_and_autocast(device):
     call = call_of("peephole", device)
     with torch.inference_mode(), torch.autocast(device):
-        assert first_use.choose(call, "key", [Planted("right")]).name == "right"
+        assert choose(call, [Planted("right")]).name == "right"
 
 
 @pytest.mark.parametrize("strict", [False, True])

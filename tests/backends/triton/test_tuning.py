@@ -3,7 +3,7 @@ import torch
 from triton.runtime.errors import OutOfResources
 
 from layerswap.backends.triton import first_use, module_for, tuning
-from tests.backends.triton.test_first_use import Planted, call_of, last_element, raising
+from tests.backends.triton.test_first_use import Planted, call_of, choose, last_element, raising
 
 
 @pytest.fixture(autouse=True)
@@ -25,7 +25,7 @@ def timed(monkeypatch):
 
 def chosen(device, *variants):
     variants = [Planted(variant) if isinstance(variant, str) else variant for variant in variants]
-    return first_use.choose(call_of("l1_norm", device), "key", variants).name
+    return choose(call_of("l1_norm", device), variants).name
 
 
 def test_the_fastest_right_variant_wins_and_is_remembered(timed, device):
@@ -60,6 +60,19 @@ def test_no_clock_has_a_say_when_results_must_repeat(timed, device, monkeypatch)
     assert chosen(device, "2", "1") == "2"
 
 
+def test_a_watched_process_checks_the_rivals_but_leaves_the_timing_for_later(timed, device):
+    call, variants = call_of("l1_norm", device), [Planted("3", last_element("y")), Planted("2"), Planted("1")]
+    with first_use.watched("check"):
+        assert choose(call, variants).name == "2"
+    runs = variants[2].runs
+    assert runs and not timed
+    with first_use.watched("time") as choices:
+        assert choose(call, variants).name == "1"
+    refused = {"3": "disagrees with the formula in y"}
+    assert choices == [{"variant": "1", "refused": refused, "seconds": {"2": 2, "1": 1}}]
+    assert variants[2].runs == runs
+
+
 def test_without_room_to_time_the_first_serves(device, monkeypatch):
     def full(kernel, call):
         raise torch.OutOfMemoryError
@@ -68,11 +81,9 @@ def test_without_room_to_time_the_first_serves(device, monkeypatch):
     assert chosen(device, "2", "1") == "2"
 
 
-def test_a_variant_that_does_not_fit_at_the_real_size_loses(device):
-    variants = {
-        "large": Planted("large", raising(OutOfResources(2, 1, "shared memory"))),
-        "ok": Planted("ok"),
-    }
+@pytest.mark.parametrize("error", [OutOfResources(2, 1, "shared memory"), RuntimeError("too many blocks")])
+def test_a_variant_that_fails_at_the_real_size_loses(error, device):
+    variants = {"large": Planted("large", raising(error)), "ok": Planted("ok")}
     assert tuning.fastest(list(tuning.measure(call_of("l1_norm", device), variants).values())) == 1
 
 

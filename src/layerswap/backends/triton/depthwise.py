@@ -15,7 +15,15 @@ from torch import Tensor
 from layerswap.backends.call import Call, Tensors, dense, empty, empty_outputs, is_channels_last, stacked
 from layerswap.backends.triton import load
 from layerswap.backends.triton.depthwise_source import Maths, Tiling, source
-from layerswap.backends.triton.launch import Variant, cdiv, index_type, limits, on_device, power_of_two
+from layerswap.backends.triton.launch import (
+    Variant,
+    cdiv,
+    dtypes,
+    index_type,
+    limits,
+    on_device,
+    power_of_two,
+)
 from layerswap.errors import BackendError
 
 _WARPS = 4
@@ -162,7 +170,7 @@ def _tiling(call: Call, name: str) -> Tiling:
 
 
 def variant_key(call: Call) -> Hashable:
-    return call.tensors["x"].dtype, _tiling(call, "vector")
+    return dtypes(call), _tiling(call, "vector")
 
 
 def variants(call: Call) -> list[Variant]:

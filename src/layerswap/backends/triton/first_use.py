@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import hashlib
 import json
+import math
 import os
-from collections.abc import Callable, Hashable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, field
 from functools import cache
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 import triton
@@ -20,31 +21,47 @@ from layerswap import torch_private
 from layerswap.backends import cache as disk
 from layerswap.backends.call import Call
 from layerswap.backends.triton import tuning
-from layerswap.backends.triton.launch import Variant
+from layerswap.backends.triton.launch import Variant, limits
 from layerswap.backends.triton.trial import Trial
 from layerswap.errors import BackendError
 
 ON_CPU = False  # whether to check and tune in Triton's interpreter too, as tests of this file do
 
-
 T = TypeVar("T")
 V = TypeVar("V", bound=Variant)
+Effort = Literal["first", "check", "time"]  # stop at one that passes, check its rivals too, or time them too
+
+_watches: list[tuple[Effort, list[dict[str, Any]]]] = []
 
 
-def choose(call: Call, key: Hashable, variants: Sequence[V] | Callable[[], Sequence[V]]) -> V:
+@contextmanager
+def watched(effort: Effort) -> Iterator[list[dict[str, Any]]]:
+    """Hold this process's choices to `effort`, and list those that the block makes."""
+    _watches.append((effort, []))
+    try:
+        yield _watches[-1][1]
+    finally:
+        _watches.pop()
+
+
+def _effort() -> Effort:
+    # A choice by the clock could differ between runs, and the last bits of the results with it.
+    if torch.are_deterministic_algorithms_enabled() or os.environ.get("LAYERSWAP_TUNE") == "0":
+        return "first"
+    return _watches[-1][0] if _watches else "time"
+
+
+def choose(call: Call, key: Hashable, variants: Callable[[], Sequence[V]]) -> V:
     """The fastest of `variants` that is right, or BackendError.
 
     `key` holds all else that the choice depends on, and its repr names it on disk. A variant with a true
     `last_resort` attribute is not timed, and serves only if all before it fail.
     """
-    device, chosen = call.tensors["x"].device, call.program.kernels
-    # A choice by the clock could differ between runs, and the last bits of the results with it.
-    entry = ("triton", device, key, torch.are_deterministic_algorithms_enabled())
+    device, chosen, effort = call.tensors["x"].device, call.program.kernels, _effort()
+    entry = ("triton", device, key, effort)
     found = chosen.get(entry)
     if found is None:
-        offered = variants() if callable(variants) else variants
-        tune = not entry[-1] and os.environ.get("LAYERSWAP_TUNE") != "0"
-        found = _decide(call, key, offered, tune) if device.type == "cuda" or ON_CPU else offered[0]
+        found = _decide(call, key, variants, effort) if device.type == "cuda" or ON_CPU else variants()[0]
         # A refusal is kept too: a kernel's backward must never follow an eager forward.
         found = chosen.setdefault(entry, found)
     if isinstance(found, str):
@@ -69,9 +86,14 @@ class _Record:
             return _Record()
 
 
-def _decide(call: Call, key: Hashable, variants: Sequence[V], tune: bool) -> V | str:
+def _decide(call: Call, key: Hashable, offer: Callable[[], Sequence[V]], effort: Effort) -> V | str:
     """A variant, or why there is none."""
     device, name = call.tensors["x"].device, call.program.formula.name
+    try:
+        limits(call.tensors["x"])
+    except Exception as error:  # Triton's first look at a device builds its driver
+        return f"Triton, which needs a C compiler and Python's headers, cannot start: {_brief(error)}"
+    variants, rivals = offer(), 1 if effort == "first" else tuning.RIVALS
     identity = [_environment(device), call.program.key, key, [(v.name, v.source) for v in variants]]
     filename = disk.entry_name(name, repr(identity)) + ".json"
     record, trial = _Record.read(filename), Trial(call)
@@ -79,7 +101,7 @@ def _decide(call: Call, key: Hashable, variants: Sequence[V], tune: bool) -> V |
     errors: dict[str, str] = {}  # their cause may pass, so the next process tries again
     passed: list[V] = []
     for variant in variants:
-        if passed and (not tune or len(passed) == tuning.RIVALS or getattr(variant, "last_resort", False)):
+        if len(passed) == rivals or (passed and getattr(variant, "last_resort", False)):
             break
         if variant.name not in record.faults:
             _refuse_capture(call)
@@ -90,17 +112,27 @@ def _decide(call: Call, key: Hashable, variants: Sequence[V], tune: bool) -> V |
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:  # the compiler, the assembler and the driver each have their own
-                errors[variant.name] = f"fails with {type(error).__name__}: {str(error).strip()[-300:]}"
+                errors[variant.name] = f"fails with {_brief(error)}"
         if record.faults.get(variant.name) == "":
             passed.append(variant)
-    if len(passed) > 1 and not _capturing(device) and any(v.name not in record.seconds for v in passed):
+    untimed = len(passed) > 1 and any(variant.name not in record.seconds for variant in passed)
+    if untimed and effort == "time" and not _capturing(device):
         record.seconds = _apart(device, tuning.measure, call, {v.name: v for v in passed})
     if asdict(record) != before:
         disk.put(filename, json.dumps(asdict(record), indent=1).encode())
+    refused = {variant: fault for variant, fault in (record.faults | errors).items() if fault}
     if not passed:
-        reasons = "; ".join(f"{variant} {reason}" for variant, reason in (record.faults | errors).items())
+        reasons = "; ".join(f"{variant} {reason}" for variant, reason in refused.items())
         return f"no Triton kernel for {name} passed its check on {device}: {reasons}"
-    return passed[tuning.fastest([record.seconds.get(variant.name) for variant in passed])]
+    best = passed[tuning.fastest([record.seconds.get(variant.name) for variant in passed])]
+    for _, choices in _watches:
+        seconds = {variant: time for variant, time in record.seconds.items() if math.isfinite(time)}
+        choices.append({"variant": best.name, "refused": refused, "seconds": seconds})
+    return best
+
+
+def _brief(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).strip()[-300:]}"
 
 
 def _capturing(device: torch.device) -> bool:

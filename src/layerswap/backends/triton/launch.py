@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from layerswap.backends.call import Kernel
+from layerswap.backends.call import Call, Kernel
 
 NARROW_LIMIT = 2**30
 
@@ -81,6 +81,11 @@ def power_of_two(count: int) -> int:
 def uses_tf32(dtype: torch.dtype) -> bool:
     """Whether PyTorch's switch lets matrix products of `dtype` round their operands to TF32."""
     return dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+def dtypes(call: Call) -> tuple[torch.dtype, ...]:
+    """Part of every variant key: Triton compiles anew for each, and what it compiles must be checked."""
+    return tuple([tensor.dtype for name, tensor in call.tensors.items() if name != "batch_sizes"])
 
 
 def index_type(*tensors: Tensor) -> Any:

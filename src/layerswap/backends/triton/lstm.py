@@ -15,6 +15,7 @@ from layerswap.backends.triton import emit, load
 from layerswap.backends.triton.launch import (
     Limits,
     cdiv,
+    dtypes,
     interpreting,
     limits,
     on_device,
@@ -59,9 +60,7 @@ class _Data(NamedTuple):
 
 
 def variant_key(call: Call) -> Hashable:
-    tensors = call.tensors
-    dtypes = tuple([tensor.dtype for name, tensor in tensors.items() if name != "batch_sizes"])
-    return tensors["weight_hh"].shape, dtypes, uses_tf32(tensors["x"].dtype)
+    return call.tensors["weight_hh"].shape, dtypes(call), uses_tf32(call.tensors["x"].dtype)
 
 
 def variants(call: Call) -> list[Recurrence]:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from layerswap.backends.call import Call, Tensors, dense, empty, empty_saved, is_channels_last, stacked
 from layerswap.backends.triton import emit, load
-from layerswap.backends.triton.launch import Variant, cdiv, index_type, limits, on_device, packed
+from layerswap.backends.triton.launch import Variant, cdiv, dtypes, index_type, limits, on_device, packed
 from layerswap.ir import Node, Ref
 from layerswap.schedule import schedule_norm
 from layerswap.trace.program import Program
@@ -244,7 +244,7 @@ def _is_small(call: Call) -> bool:
 
 def variant_key(call: Call) -> Hashable:
     x = call.tensors["x"]
-    return x.dtype, _is_last(x), _units(x), _is_small(call)
+    return dtypes(call), _is_last(x), _units(x), _is_small(call)
 
 
 def variants(call: Call) -> list[Variant]:

@@ -163,8 +163,8 @@ def _image_sample(call: Call, seed: int) -> Call:
         least = [window.span - window.before - window.after for window in call.windows]
         weight = call.tensors["weight"]
         made["weight"] = draws.normal(weight.shape) / math.sqrt(weight.shape[1:].numel())
-    # Triton compiles apart for sizes that are 1 or multiples of 16, so the last two keep their remainders.
-    periods = [4] * (x.ndim - 4) + [16] * min(2, x.ndim - 2)
+    # Sizes keep their remainders, which decide the width of the loads: 8 elements at most, at a stride of 2.
+    periods = [8] * (x.ndim - 3) + [16] * min(1, x.ndim - 2)
     lengths = [
         min(length, (floor := max(low, 4)) + (length - floor) % period)
         for length, low, period in zip(x.shape[2:], least, periods, strict=True)

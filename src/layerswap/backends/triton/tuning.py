@@ -7,7 +7,6 @@ import time
 from collections.abc import Mapping, Sequence
 
 import torch
-from triton.runtime.errors import OutOfResources
 
 from layerswap.backends.call import Call, Kernel
 from layerswap.backends.triton import trial
@@ -57,7 +56,9 @@ def _seconds(variant: Kernel, call: Call) -> float:
     try:
         outputs, saved = variant.forward(call, True)
         variant.backward(call, saved, {name: outputs[name] for name in trial.live(call)}, trial.needs(call))
-    except OutOfResources:  # these sizes took another kernel than the check's
+    except torch.OutOfMemoryError:
+        raise
+    except Exception:  # these sizes took another kernel or a larger grid than the check's
         return math.inf
     _wait(device)
     return time.perf_counter() - start
