@@ -5,7 +5,8 @@
 The real launch code runs on meta tensors, and its kernels compile for a stand-in device. Each launch counts
 every tensor that its compiled code uses, once: what memory would move if a cache served all reads after the
 first within a launch, and none between launches. "floor" counts only the operands, the results and their
-gradients: each operand read once in each direction, and all others moved once.
+gradients: each operand read once in each direction, and all others moved once. "target" is the time that
+the row should take on an H100, as a multiple of the stock layer's; `layerswap selftest` measures it.
 """
 
 import argparse
@@ -24,6 +25,8 @@ from torch.utils._pytree import tree_leaves
 from layerswap.backends.call import empty_outputs
 from layerswap.backends.triton import module_for
 from layerswap.backends.triton.trial import live, needs
+from layerswap.builtin import FORMULAS
+from layerswap.checks.cases import targets
 from layerswap.text import table
 from tests.backends.triton.compiled import described
 from tests.backends.triton.driver import ARCHITECTURES, compiling
@@ -47,19 +50,12 @@ class TorchLaunches(TorchDispatchMode):
         return result
 
 
-def rows():
-    for dtype, steps, batch, hidden in (
-        ("bfloat16", 1024, 16, 768),
-        ("float32", 100, 64, 128),
-        ("float32", 100, 64, 512),
-    ):
-        call = meta_call("choice_lstm", getattr(torch, dtype), steps, batch, hidden)
-        yield f"choice_lstm T{steps} B{batch} H{hidden} {dtype}", call
-    for last, layout in ((False, "contiguous"), (True, "channels-last")):
-        yield f"l1_norm 256×64×56×56 {layout}", described("l1_norm", (256, 64, 56, 56), last=last)
-        for size in (3, 7):
-            call = described("funnel", (128, 96, 56, 56), last=last, kernel=size)
-            yield f"funnel {size}×{size} 128×96×56×56 {layout}", call
+def call_of(sample):
+    name = sample.formula.name
+    if sample.formula.kind == "lstm":
+        return meta_call(name, sample.dtype, *sample.shape)
+    dtype = str(sample.dtype).removeprefix("torch.")
+    return described(name, sample.shape, dtype, sample.channels_last, sample.kernel_size)
 
 
 def count(call, arch):
@@ -82,8 +78,12 @@ def main():
     parser.add_argument("--arch", type=int, choices=ARCHITECTURES, default=90)
     arch = parser.parse_args().arch
     warnings.filterwarnings("ignore", ".*can get no gradient")
-    header = ["work", "variant", "Triton launches", "PyTorch operations", "MB moved", "MB floor"]
-    print(table(header, [[name, *map(str, count(call, arch))] for name, call in rows()]))
+    header = ["work", "variant", "Triton launches", "PyTorch operations", "MB moved", "MB floor", "target"]
+    rows = [
+        (f"{case.sample.formula.name} {case.sample}", *count(call_of(case.sample), arch), case.target)
+        for case in targets(list(FORMULAS.values()), "cuda", compiled=False)
+    ]
+    print(table(header, rows))
 
 
 if __name__ == "__main__":

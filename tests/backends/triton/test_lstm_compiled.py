@@ -6,7 +6,7 @@ from tests.backends.agreement import CELLS
 from tests.backends.triton.driver import ARCHITECTURES, in_compiler
 
 # The rows of the benchmark, as dtype, steps, batch, hidden and projection.
-LONG, SMALL, WIDE = "bfloat16,1024,16,768,0", "float32,100,64,128,0", "float32,100,64,512,0"
+LONG, SMALL, WIDE = "float16,1024,16,768,0", "float32,100,64,128,0", "float32,100,64,512,0"
 
 
 def compiled(*cases):
@@ -26,14 +26,14 @@ def assert_fast(*cases):
 
 def test_the_main_paths_use_tensor_cores_and_do_not_spill():
     rows = [(LONG, 90), (WIDE, 80), (SMALL, 86), (LONG, 120)]
-    assert_fast(*(f"peephole,{row},{arch},0" for row, arch in rows))
+    assert_fast(*(f"choice_lstm,{row},{arch},0" for row, arch in rows))
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("arch", ARCHITECTURES)
 def test_every_row_on_every_architecture(arch):
-    rows = [LONG, SMALL, WIDE, LONG.replace("bfloat16", "float16"), WIDE.replace("float32", "tf32")]
-    assert_fast(*(f"peephole,{row},{arch},0" for row in rows), f"choice_lstm,{LONG},{arch},0")
+    rows = [LONG, SMALL, WIDE, LONG.replace("float16", "bfloat16"), WIDE.replace("float32", "tf32")]
+    assert_fast(*(f"choice_lstm,{row},{arch},0" for row in rows))
 
 
 @pytest.mark.full

@@ -38,6 +38,13 @@ def test_every_builtin_on_every_variant(check, name, last):
     check(name, channels_last=last)
 
 
+@pytest.mark.full
+@layouts
+@pytest.mark.parametrize("name", NORMS)
+def test_every_builtin_on_every_variant_for_large_input(check, large, name, last):
+    assert check(name, channels_last=last) == ["split-4", "split-2", "split-12"]
+
+
 @pytest.mark.parametrize("name", NORMS)
 def test_every_builtin_in_eval(device, name):
     agreement.check_norm(name, "triton", shape=(3, 2, 5), training=False, device=device)

@@ -130,8 +130,8 @@ class Run:
         programs = self.blocks(y) * (self.tiling.groups if held == 1 else 1)
         parts = min(self.tiles(y), cdiv(_PROGRAMS * limits(y).processors, programs))
         partials = y.new_empty((parts, sum(widths.values())), dtype=maths.dtype)
-        # With eight channels in a thread, ptxas would spill a few values to stay within 128 registers.
-        room = {"maxnreg": 255} if compute and self.tiling.across == 8 else {}
+        # With several channels in a thread, ptxas would spill a few values to fit one more program.
+        room = {"maxnreg": 255} if compute and self.tiling.last else {}
         self.module.at_outputs[(programs * parts,)](
             *self.inputs, y, fields, partials, parts, *self.sizes, compute, held, **self.options, **room
         )
