@@ -5,8 +5,10 @@ import torch
 from safetensors.torch import save_file
 from torch import nn
 
+import layerswap as ls
 from layerswap import LayerSwapError
 from layerswap.cli.targets import load_model, make_inputs, parse_args
+from layerswap.cli.weights import load_weights, swap_and_load
 
 LINEAR = ("torch.nn:Linear", ["in_features=2", "out_features=3"])
 
@@ -46,7 +48,8 @@ def test_weights(layout, tmp_path):
     else:
         nested = {"state_dict": {f"model.module.{key}": value for key, value in state.items()}, "epoch": 1}
         torch.save(state if layout == "plain" else nested, path)
-    torch.testing.assert_close(load_model(*LINEAR, path).state_dict(), state, rtol=0, atol=0)
+    load_weights(model := load_model(*LINEAR), path)
+    torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(
@@ -56,7 +59,26 @@ def test_weights(layout, tmp_path):
 def test_bad_weights(content, message, tmp_path):
     torch.save(content, tmp_path / "w.pt")
     with pytest.raises(LayerSwapError, match=message):
-        load_model(*LINEAR, tmp_path / "w.pt")
+        load_weights(load_model(*LINEAR), tmp_path / "w.pt")
+
+
+@pytest.mark.parametrize("swapped", [False, True])
+def test_weights_load_on_either_side_of_the_swap(swapped, tmp_path):
+    saved, model = ls.swap_layers(nn.LSTM(2, 3), "peephole") if swapped else nn.LSTM(2, 3), nn.LSTM(2, 3)
+    torch.save(state := {name: torch.randn_like(t) for name, t in saved.state_dict().items()}, "w.pt")
+    swap_and_load(model, "peephole", tmp_path / "w.pt")
+    assert ls.report(model) and all(torch.equal(model.state_dict()[name], t) for name, t in state.items())
+
+
+@ls.lstm(gates=("f", "i", "g", "o"))
+def reordered(gates, state, layer):
+    return ls.builtin.stock_lstm(gates[[1, 0, 2, 3]], state, layer)
+
+
+def test_weights_that_mean_two_things_are_refused(tmp_path):
+    torch.save(nn.LSTM(2, 3).state_dict(), "w.pt")
+    with pytest.raises(LayerSwapError, match=r"both before and after.*weight_ih_l0"):
+        swap_and_load(nn.LSTM(2, 3), reordered, tmp_path / "w.pt")
 
 
 @pytest.mark.parametrize(
@@ -80,7 +102,7 @@ def test_inputs():
     image, tokens = make_inputs(["1x3x4x4", "8x20:int64"])
     assert (image.shape, image.dtype) == ((1, 3, 4, 4), torch.float32)
     assert (tokens.shape, tokens.dtype, tokens.unique().tolist()) == ((8, 20), torch.int64, [0, 1])
-    assert torch.equal(make_inputs(["1x3x4x4"])[0], image)
+    assert torch.equal(make_inputs(["(1, 3, 4, 4)"])[0], image)
 
 
 @pytest.mark.parametrize("spec", ["", "3x", "0x2", "2x2:flaot32", "9999999999x9999999999"])

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import sys
 import warnings
+from typing import Annotated
 
 import typer
 
+from layerswap import __version__
 from layerswap.cli.bench import bench
 from layerswap.cli.cache import cache
 from layerswap.cli.devices import devices
@@ -22,12 +24,23 @@ app = typer.Typer(
     help="Run your own maths for BatchNorm, LSTM and depthwise convolution as fused kernels.",
     no_args_is_help=True,
     add_completion=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
     pretty_exceptions_enable=False,
 )
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"layerswap {__version__}")
+        raise typer.Exit
+
+
 @app.callback()
-def _root() -> None:
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version.")
+    ] = False,
+) -> None:
     pass
 
 

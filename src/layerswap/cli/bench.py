@@ -8,14 +8,15 @@ from typing import Annotated
 import typer
 
 from layerswap.cli import running
-from layerswap.cli.targets import Args, Inputs, Target, Weights
+from layerswap.cli.targets import Args, AsJson, Inputs, Rules, RulesOption, Target, Weights, one_of
+from layerswap.cli.weights import load_weights
 from layerswap.errors import LayerSwapError
 
 
 def bench(
     model: Target,
-    rules: running.Rules = None,
-    option: running.RulesOption = None,
+    rules: Rules = None,
+    option: RulesOption = None,
     inputs: Inputs = None,
     args: Args = None,
     weights: Weights = None,
@@ -25,7 +26,7 @@ def bench(
     channels_last: running.ChannelsLast = False,
     eager: Annotated[bool, typer.Option(help="Time the formulas in eager too, which can be slow.")] = True,
     seconds: Annotated[float, typer.Option(min=0, max=3600, help="How long to measure each row.")] = 5.0,
-    as_json: running.AsJson = False,
+    as_json: AsJson = False,
 ) -> None:
     """Time a model stock, swapped and with its formulas in eager: each kind of layer, and the whole."""
     import torch
@@ -34,10 +35,12 @@ def bench(
     from layerswap.checks.bench import bench
     from layerswap.checks.machine import usable_device
 
-    rules, place = running.one_of(rules, option), usable_device(device)
-    stock, example = running.load(model, args, weights, inputs, place, channels_last)
+    rules, place = one_of(rules, option), usable_device(device)
+    stock, example = running.load(model, args, inputs, place, channels_last)
     if swap.report(stock):
         raise LayerSwapError("the model is swapped already; name the stock model, and give the rules apart")
+    if weights is not None:
+        load_weights(stock, weights)
     with running.users_code(inputs):
         result = bench(
             stock,

@@ -11,7 +11,19 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from layerswap.cli.targets import SPELLINGS, Args, Inputs, Weights, load_model, make_inputs
+from layerswap.cli.targets import (
+    SPELLINGS,
+    Args,
+    AsJson,
+    Inputs,
+    Rules,
+    RulesOption,
+    Weights,
+    load_model,
+    make_inputs,
+    one_of,
+)
+from layerswap.cli.weights import swap_and_load
 from layerswap.errors import LayerSwapError
 from layerswap.text import printable, table
 
@@ -29,23 +41,22 @@ def devices(
     target: Annotated[
         str, typer.Argument(help=f"A checkpoint, or a model: {SPELLINGS}.", show_default=False)
     ],
+    rules: Rules = None,
+    option: RulesOption = None,
     args: Args = None,
     weights: Weights = None,
     to: Annotated[str | None, typer.Option(metavar="DEVICE", help="Simulate model.to(DEVICE).")] = None,
     inputs: Inputs = None,
-    rules: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Swap first, and show each layer's back end.")
-    ] = None,
     expect: Annotated[
         str | None, typer.Option(metavar="DEVICE", help="Exit with 1 if anything is elsewhere.")
     ] = None,
     everything: Annotated[bool, typer.Option("--all", help="List every tensor.")] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON and nothing else.")] = False,
+    as_json: AsJson = False,
     unpickle: Annotated[
         bool, typer.Option("--unpickle", help="Let a checkpoint that you trust run its pickled code.")
     ] = False,
 ) -> None:
-    """Show where every tensor lives, and what .to() would leave behind."""
+    """Show where every tensor lives, and what .to() would leave behind. Rules add the back ends."""
     from layerswap.devices import placement
     from layerswap.devices.checkpoint import read_checkpoint
     from layerswap.devices.rows import parse_device
@@ -53,7 +64,7 @@ def devices(
     for device in (to, expect):
         if device is not None:
             parse_device(device)
-    layers = None
+    rules, layers = one_of(rules, option), None
     with redirect_stdout(sys.stderr):  # the model may print
         if target.lower().endswith(_SUFFIXES) or (os.path.exists(target) and not target.endswith(".py")):
             given = {"--arg": args, "--weights": weights, "--to": to, "--input": inputs, "--rules": rules}
@@ -63,11 +74,8 @@ def devices(
             report = read_checkpoint(Path(target), unpickle=unpickle)
         else:
             example = make_inputs(inputs) or None
-            model = load_model(target, args, weights)
-            if rules is not None:
-                from layerswap.swap import swap_layers
-
-                swap_layers(model, rules)
+            model = load_model(target, args)
+            swap_and_load(model, rules, weights)
             report = placement(model, to=to, example_inputs=example)
             layers = None if rules is None else _layers(model, report)
 

@@ -11,16 +11,26 @@ from typing import Annotated
 
 import typer
 
-from layerswap.cli.targets import Args, Inputs, Target, Weights, _load_weights, load_model, make_inputs
+from layerswap.cli.targets import (
+    Args,
+    Inputs,
+    Rules,
+    RulesOption,
+    Target,
+    Weights,
+    load_model,
+    make_inputs,
+    one_of,
+)
+from layerswap.cli.weights import swap_and_load
 from layerswap.errors import LayerSwapError
 
 
 def export(
     target: Target,
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The file to write.")],
-    rules: Annotated[
-        str | None, typer.Option(metavar="FILE", help="A rules file or a shipped set to apply first.")
-    ] = None,
+    rules: Rules = None,
+    option: RulesOption = None,
     inputs: Inputs = None,
     dynamic: Annotated[
         list[str] | None,
@@ -39,7 +49,6 @@ def export(
 ) -> None:
     """Export to ONNX, and check the file in ONNX Runtime against PyTorch."""
     from layerswap.onnx.export import export_onnx, require_extra
-    from layerswap.swap import swap_layers
 
     if not inputs:
         raise LayerSwapError("export needs an example: give --input SHAPE, as in --input 1x3x224x224")
@@ -47,17 +56,8 @@ def export(
     example = make_inputs(inputs)
     shapes = _dynamic_shapes(dynamic, [tensor.ndim for tensor in example]) if dynamic else None
     with redirect_stdout(sys.stderr):  # the model may print
-        model = load_model(target, args)
-        swapped_weights = None
-        if weights is not None:
-            try:
-                _load_weights(model, weights)
-            except LayerSwapError:  # it may have been saved after the swap, with the formulas' tensors
-                swapped_weights = weights
-        if rules is not None:
-            swap_layers(model, rules, example_inputs=example)
-        if swapped_weights is not None:
-            _load_weights(model, swapped_weights)
+        model = load_model(target, args).eval()
+        swap_and_load(model, one_of(rules, option), weights, example)
         result = export_onnx(
             model,
             example,

@@ -6,7 +6,6 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from enum import StrEnum
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -29,29 +28,17 @@ class Mode(StrEnum):
     eval = "eval"
 
 
-_RULES = "A rules file, a shipped set, a built-in formula or file.py:FORMULA. Default: stock."
-
-Rules = Annotated[str | None, typer.Argument(help=_RULES, show_default=False)]
-RulesOption = Annotated[str | None, typer.Option("--rules", metavar="RULES", help="The same as RULES.")]
 Device = Annotated[
     str | None,
     typer.Option("--device", metavar="DEVICE", help="cpu or cuda. Default: the GPU if there is one."),
 ]
 Autocast = Annotated[Half | None, typer.Option("--autocast", help="Run under torch.autocast.")]
 ChannelsLast = Annotated[bool, typer.Option("--channels-last", help="Keep images' channels innermost.")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON and nothing else.")]
-
-
-def one_of(rules: str | None, option: str | None) -> str | None:
-    if rules and option:
-        raise typer.BadParameter("give the rules once, as RULES or with --rules")
-    return rules or option
 
 
 def load(
     target: str,
     args: Sequence[str] | None,
-    weights: Path | None,
     inputs: Sequence[str] | None,
     device: torch.device,
     channels_last: bool,
@@ -63,7 +50,7 @@ def load(
         raise LayerSwapError("give the shape of each input, as in --input 8x3x224x224")
     example = [tensor.to(device) for tensor in make_inputs(inputs)]
     torch.manual_seed(0)
-    model = load_model(target, args, weights).to(device)
+    model = load_model(target, args).to(device)
     if channels_last:
         for tensor in (*model.parameters(), *example):
             if tensor.ndim in (4, 5):

@@ -12,7 +12,7 @@ from typing import Annotated
 import typer
 
 from layerswap.cli import running
-from layerswap.cli.targets import parse_args
+from layerswap.cli.targets import parse_args, parse_shape
 from layerswap.errors import LayerSwapError
 
 _SHAPES = {"batch_norm": "8x64x32x32", "depthwise_conv": "8x64x32x32", "lstm": "16x16x128"}
@@ -67,7 +67,7 @@ def show(
             raise LayerSwapError(str(error).replace("rule 1: ", "")) from None
         if not isinstance(rule.use, Formula):
             raise LayerSwapError(f"{formula!r} is not a formula; decorate it with ls.batch_norm or the like")
-        sizes = _sizes(shape or _SHAPES[rule.use.kind])
+        sizes = parse_shape(shape or _SHAPES[rule.use.kind])
         geometry = (channels_last, kernel_size, stride, dilation)
         sample = Sample(rule.use, sizes, getattr(torch, dtype), *geometry, rule.options)
         layer = sample.swapped("cpu", "eager").train(mode == "train")
@@ -75,9 +75,3 @@ def show(
             call = first_call(layer, sample.input("cpu"))
         source = import_module(f"layerswap.backends.{backend}").source(call)
     print(source.rstrip("\n"))
-
-
-def _sizes(shape: str) -> tuple[int, ...]:
-    if not re.fullmatch(r"[1-9][0-9]*([x×,][1-9][0-9]*)*", shape):
-        raise LayerSwapError(f"--input takes a shape, as in 8x64x32x32, not {shape!r}")
-    return tuple(map(int, re.split("[x×,]", shape)))

@@ -23,6 +23,10 @@ if TYPE_CHECKING:
 SPELLINGS = "file.py:NAME, package.module:NAME, torchvision:NAME or timm:NAME"
 
 Target = Annotated[str, typer.Argument(metavar="MODEL", help=f"The model: {SPELLINGS}.", show_default=False)]
+_RULES = "A rules file, a shipped set, a built-in formula or file.py:FORMULA."
+Rules = Annotated[str | None, typer.Argument(help=_RULES, show_default=False)]
+RulesOption = Annotated[str | None, typer.Option("--rules", metavar="RULES", help="The same as RULES.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON and nothing else.")]
 Args = Annotated[
     list[str] | None,
     typer.Option(
@@ -36,14 +40,18 @@ Inputs = Annotated[
 ]
 
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
-# Where training scripts and Lightning keep the state dict inside a checkpoint.
-_STATE_KEYS = ("state_dict", "model_state_dict", "model", "module", "net")
 
 
-def load_model(
-    target: str, args: Sequence[str] | None = None, weights: Path | None = None
-) -> torch.nn.Module:
-    """Build the model that `target` names, with `NAME=VALUE` constructor arguments and saved weights."""
+def one_of(rules: str | None, option: str | None) -> str | None:
+    if rules is not None and option is not None:
+        raise LayerSwapError("give the rules once, as RULES or with --rules")
+    if "" in (rules, option):  # an unset shell variable must not stand for the stock maths
+        raise LayerSwapError("the name of the rules is empty")
+    return rules or option
+
+
+def load_model(target: str, args: Sequence[str] | None = None) -> torch.nn.Module:
+    """Build the model that `target` names, with `NAME=VALUE` constructor arguments."""
     import torch
 
     keywords = parse_args(args)
@@ -57,8 +65,6 @@ def load_model(
             found = _build(target, found, keywords)
     if not isinstance(found, torch.nn.Module):
         raise LayerSwapError(f"{printable(target)} gives a {type(found).__name__}, not a torch.nn.Module")
-    if weights is not None:
-        _load_weights(found, weights)
     return found
 
 
@@ -76,6 +82,13 @@ def parse_args(args: Sequence[str] | None) -> dict[str, Any]:
     return keywords
 
 
+def parse_shape(shape: str) -> tuple[int, ...]:
+    sizes = re.split(r"\s*[xX×,]\s*", shape.strip("()[] ,"))
+    if not all(re.fullmatch("[1-9][0-9]*", size) for size in sizes):
+        raise LayerSwapError(f"--input takes a shape, as in 1x3x224x224, not {shape!r}")
+    return tuple(map(int, sizes))
+
+
 def make_inputs(specs: Sequence[str] | None) -> tuple[torch.Tensor, ...]:
     """A CPU tensor for each `SHAPE[:DTYPE]`, the same on every run.
 
@@ -87,15 +100,14 @@ def make_inputs(specs: Sequence[str] | None) -> tuple[torch.Tensor, ...]:
     tensors = []
     for spec in specs or ():
         shape, _, name = spec.partition(":")
-        if not re.fullmatch(r"[1-9][0-9]*([x×,][1-9][0-9]*)*", shape):
-            raise LayerSwapError(f"--input takes a shape, as in 1x3x224x224 or 8x20:int64, not {spec!r}")
+        sizes = parse_shape(shape)
         dtypes = {key: value for key, value in vars(torch).items() if isinstance(value, torch.dtype)}
         dtype = dtypes.get(name or "float32")
         if dtype is None:
             raise LayerSwapError(f"--input {spec!r}: torch has no dtype {name!r}.{suggest(name, dtypes)}")
         draw = torch.randn if dtype.is_floating_point or dtype.is_complex else partial(torch.randint, 2)
         try:
-            tensors.append(draw([int(n) for n in re.split("[x×,]", shape)], generator=generator).to(dtype))
+            tensors.append(draw(sizes, generator=generator).to(dtype))
         except (RuntimeError, TypeError) as error:
             raise LayerSwapError(f"cannot make --input {spec}: {describe(error)}") from None
     return tuple(tensors)
@@ -143,44 +155,3 @@ def _build(target: str, build: Callable[..., object], keywords: dict[str, Any]) 
         hint = ". Give it with --arg NAME=VALUE" if missing else ""
         cause = describe(error, Path(target.rpartition(":")[0]).resolve())
         raise LayerSwapError(f"cannot build {printable(target)}: {cause}{hint}") from error
-
-
-def _load_weights(model: torch.nn.Module, path: Path) -> None:
-    state = _read_state(path)
-    wanted = model.state_dict().keys()
-    # DataParallel, torch.compile and Lightning each put a prefix on every key.
-    while state and not state.keys() & wanted and len({key.partition(".")[0] for key in state}) == 1:
-        if not all("." in key for key in state):
-            break
-        state = {key.partition(".")[2]: value for key, value in state.items()}
-    try:
-        model.load_state_dict(state)
-    except RuntimeError as error:
-        reason = " ".join(str(error).partition("\n")[2].split())
-        cut = reason if len(reason) <= 300 else f"{reason[:300]}..."
-        raise LayerSwapError(printable(f"the weights in {path} do not fit the model: {cut}")) from None
-
-
-def _read_state(path: Path) -> dict[str, Any]:
-    import pickle
-
-    import torch
-
-    if not path.is_file():
-        raise LayerSwapError(f"there is no file {printable(path)}")
-    try:
-        if path.suffix == ".safetensors":
-            state = load_module("safetensors.torch").load_file(path)
-        else:
-            state = torch.load(path, map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError:
-        raise LayerSwapError(
-            f"{printable(path)} is not a plain state dict; save one with torch.save(model.state_dict(), path)"
-        ) from None
-    except Exception as error:
-        raise LayerSwapError(f"cannot read {printable(path)}: {describe(error)}") from None
-    if isinstance(state, dict):
-        state = next((state[key] for key in _STATE_KEYS if isinstance(state.get(key), dict)), state)
-    if not (isinstance(state, dict) and all(isinstance(key, str) for key in state)):
-        raise LayerSwapError(f"{printable(path)} holds a {type(state).__name__}, not a state dict")
-    return state

@@ -10,13 +10,14 @@ from typing import Annotated
 import typer
 
 from layerswap.cli import running
-from layerswap.cli.targets import Args, Inputs, Target, Weights
+from layerswap.cli.targets import Args, AsJson, Inputs, Rules, RulesOption, Target, Weights, one_of
+from layerswap.cli.weights import swap_and_load
 
 
 def verify(
     model: Target,
-    rules: running.Rules = None,
-    option: running.RulesOption = None,
+    rules: Rules = None,
+    option: RulesOption = None,
     inputs: Inputs = None,
     args: Args = None,
     weights: Weights = None,
@@ -24,7 +25,7 @@ def verify(
     device: running.Device = None,
     autocast: running.Autocast = None,
     channels_last: running.ChannelsLast = False,
-    as_json: running.AsJson = False,
+    as_json: AsJson = False,
 ) -> None:
     """Compare each swapped layer's kernel with its formula. Exits with 1 if one differs or never runs."""
     import torch
@@ -33,13 +34,13 @@ def verify(
     from layerswap.checks.machine import usable_device
     from layerswap.checks.verify import verify
 
-    rules, place = running.one_of(rules, option), usable_device(device)
-    built, example = running.load(model, args, weights, inputs, place, channels_last)
+    rules, place = one_of(rules, option), usable_device(device)
+    built, example = running.load(model, args, inputs, place, channels_last)
     with running.users_code(inputs):
         if mode:
             built.train(mode == "train")
-        if rules or not swap.report(built):  # a model may come swapped
-            swap.swap_layers(built, rules or "stock", example_inputs=example)
+        default = None if swap.report(built) else "stock"  # a model may come swapped
+        swap_and_load(built, rules or default, weights, example)
         dtype = getattr(torch, autocast) if autocast else None
         with torch.autocast(place.type, dtype, enabled=bool(autocast)):
             result = verify(built, example, modes=[mode] if mode else list(running.Mode))

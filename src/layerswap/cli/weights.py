@@ -1,0 +1,93 @@
+"""`--weights`: a state dict from before or after the swap."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from layerswap.errors import LayerSwapError
+from layerswap.loading import describe, load_module
+from layerswap.text import printable
+
+if TYPE_CHECKING:
+    import torch
+
+# Where training scripts and Lightning keep the state dict inside a checkpoint.
+_STATE_KEYS = ("state_dict", "model_state_dict", "model", "module", "net")
+
+
+def swap_and_load(
+    model: torch.nn.Module, rules: str | None, path: Path | None, example: object = None
+) -> None:
+    """Apply `rules`, and load the weights on the side of the swap where they fit."""
+    import torch
+
+    from layerswap.swap import swap_layers
+
+    stock = None
+    if path is not None:
+        try:
+            load_weights(model, path)
+            stock = model.state_dict()
+        except LayerSwapError:  # they may hold the formulas' own tensors
+            if rules is None:
+                raise
+    if rules is None:
+        return
+    swap_layers(model, rules, example_inputs=example)
+    if path is None:
+        return
+    if stock is None:
+        return load_weights(model, path)
+    # Four gates in another order have the stock shapes, so either reading could be wrong.
+    before, after = (
+        {k: v for k, v in state.items() if torch.is_tensor(v)} for state in (stock, model.state_dict())
+    )
+    if {k: v.shape for k, v in before.items()} == {k: v.shape for k, v in after.items()}:
+        for name, tensor in after.items():
+            if not (tensor.is_meta or tensor.is_set_to(before[name]) or tensor.equal(before[name])):
+                raise LayerSwapError(
+                    f"{printable(path)} fits both before and after the swap, which rearranges "
+                    f"{printable(name)}; name a function that builds, swaps and loads the model in the right order"
+                )
+
+
+def load_weights(model: torch.nn.Module, path: Path) -> None:
+    state = _read_state(path)
+    wanted = model.state_dict().keys()
+    # DataParallel, torch.compile and Lightning each put a prefix on every key.
+    while state and not state.keys() & wanted and len({key.partition(".")[0] for key in state}) == 1:
+        if not all("." in key for key in state):
+            break
+        state = {key.partition(".")[2]: value for key, value in state.items()}
+    try:
+        model.load_state_dict(state)
+    except RuntimeError as error:
+        reason = " ".join(str(error).partition("\n")[2].split())
+        cut = reason if len(reason) <= 300 else f"{reason[:300]}..."
+        raise LayerSwapError(printable(f"the weights in {path} do not fit the model: {cut}")) from None
+
+
+def _read_state(path: Path) -> dict[str, Any]:
+    import pickle
+
+    import torch
+
+    if not path.is_file():
+        raise LayerSwapError(f"there is no file {printable(path)}")
+    try:
+        if path.suffix == ".safetensors":
+            state = load_module("safetensors.torch").load_file(path)
+        else:
+            state = torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError:
+        raise LayerSwapError(
+            f"{printable(path)} is not a plain state dict; save one with torch.save(model.state_dict(), path)"
+        ) from None
+    except Exception as error:
+        raise LayerSwapError(f"cannot read {printable(path)}: {describe(error)}") from None
+    if isinstance(state, dict):
+        state = next((state[key] for key in _STATE_KEYS if isinstance(state.get(key), dict)), state)
+    if not (isinstance(state, dict) and all(isinstance(key, str) for key in state)):
+        raise LayerSwapError(f"{printable(path)} holds a {type(state).__name__}, not a state dict")
+    return state
