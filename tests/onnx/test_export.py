@@ -92,6 +92,29 @@ def test_a_failed_export_leaves_the_earlier_file(path, model, message):
     assert path.read_bytes() == b"earlier" and list(path.parent.iterdir()) == [path]
 
 
+class Branching(nn.Module):
+    def forward(self, x):
+        return x.relu() if x.shape[0] < 20 else -x
+
+
+def test_a_branch_on_a_size_must_be_declared(path):
+    for rows in (4, 30):
+        with pytest.raises(ls.ExportError, match="branch on a size"):
+            ls.export_onnx(Branching(), torch.randn(rows, 2), path, dynamic_shapes={0: "rows"})
+    ls.export_onnx(Branching(), torch.randn(4, 2), path, dynamic_shapes={0: Dim("rows", max=19)})
+
+
+def test_wrappers_autocast_and_an_lstm_that_is_not_swapped(path):
+    model = Mixed()
+    ls.restore(model.lstm)
+    wrapped = nn.DataParallel(torch.compile(model))
+    with torch.autocast("cpu"):
+        result = ls.export_onnx(wrapped, torch.randn(2, 4, 6), path, dynamic_shapes={2: "steps"})
+    assert result.ops.keys() == bodies(path).keys() == {"central_difference", "l1_norm"}
+    assert type(model.lstm) is nn.LSTM
+    assert_same(path, model, torch.randn(2, 4, 11))
+
+
 @ls.depthwise_conv
 def ranked(x, layer):
     return (x.sort().values * layer.weight).sum()

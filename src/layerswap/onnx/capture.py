@@ -5,21 +5,25 @@ They come last because the exporter would inline them.
 
 from __future__ import annotations
 
+import io
 import logging
 import re
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, redirect_stderr
+from dataclasses import replace
 from typing import Any
 
 import onnx
 import onnx_ir
 import torch
+from onnx_ir.passes.common import InlinePass
 from torch import Tensor, nn
 
-from layerswap import ops, torch_private
+from layerswap import layers, ops, torch_private
 from layerswap.backends import eager
 from layerswap.backends.call import Call, Tensors, empty_outputs
+from layerswap.builtin import stock_lstm
 from layerswap.errors import ExportError, LayerSwapError, LayerSwapWarning
 from layerswap.onnx.body import OPSET
 from layerswap.onnx.cell import Cell
@@ -30,6 +34,7 @@ from layerswap.onnx.packing import Packing
 
 _KINDS: dict[str, type[Norm | Conv | Cell]] = {"batch_norm": Norm, "depthwise_conv": Conv, "lstm": Cell}
 _DEBUGGING = r"\n(?:\n|Exception raised from)"  # where torch's messages turn to torch's own workings
+_UNSWAPPED = replace(stock_lstm, name="_unswapped_lstm")
 
 
 class _Recorder:
@@ -82,7 +87,7 @@ class _Recorder:
     def _named(self, function: onnx.FunctionProto, formula: str) -> str:
         text = function.SerializeToString()
         if text not in self._names:
-            stem = re.sub(r"\W", "", formula, flags=re.ASCII) or "formula"
+            stem = "_".join(re.findall(r"\w+", formula, flags=re.ASCII)) or "formula"
             names = (f"{stem}_{n}" if n > 1 else stem for n in range(1, len(self.functions) + 2))
             function.name = self._names[text] = next(name for name in names if name not in self.functions)
             self.functions[function.name] = function
@@ -98,6 +103,7 @@ class _Recorder:
                 function = onnx_ir.serde.deserialize_function(self.functions[node.op_type])
                 model.functions[function.identifier()] = function
             model.opset_imports[DOMAIN] = VERSION
+        InlinePass(lambda function: function.name.startswith(_UNSWAPPED.name))(model)
 
 
 def _on(tensor: Tensor, device: torch.device) -> Tensor:
@@ -112,7 +118,7 @@ def capture(model: nn.Module, args: Any, kwargs: Any, **options: Any) -> torch.o
     """`torch.onnx.export` with `options`, and with custom ops for the swapped layers."""
     recorder = _Recorder()
     try:
-        with _recording(model, recorder), _quiet():
+        with _stock_lstms_taken_over(model), _recording(model, recorder), _quiet():
             program = torch.onnx.export(
                 model, args, kwargs=kwargs, dynamo=True, opset_version=OPSET, verbose=False, **options
             )
@@ -123,6 +129,8 @@ def capture(model: nn.Module, args: Any, kwargs: Any, **options: Any) -> torch.o
         named = "" if isinstance(cause, LayerSwapError) else f"{type(cause).__name__}: "
         said = named + re.split(_DEBUGGING, str(cause).strip())[0]
         hints = "".join(f"\nA likely cause: {reason}" for reason in recorder.untraced)
+        if "data-dependent" in said:
+            hints += "\nforward must not read a tensor's values, as .tolist() or `if tensor:` do"
         raise ExportError(f"torch cannot export this model: {said}{hints}") from error
     assert program is not None
     recorder.attach(program.model)
@@ -130,6 +138,19 @@ def capture(model: nn.Module, args: Any, kwargs: Any, **options: Any) -> torch.o
         message = f"{reason}. It is exported as the operations that it runs, without a custom op."
         warnings.warn(message, LayerSwapWarning, stacklevel=3)
     return program
+
+
+@contextmanager
+def _stock_lstms_taken_over(model: nn.Module) -> Iterator[None]:
+    """torch's exporter fixes the length of a stock LSTM, and takes no packed input. Ours stands in."""
+    with ExitStack() as undo:
+        for module in model.modules():
+            if type(module) is nn.LSTM:
+                settings = layers.Settings(ops.Binding(_UNSWAPPED, backend="eager"))
+                layers.check(module, settings)  # traces the formula, before the exporter starts tracing
+                layers.convert(module, settings)
+                undo.callback(layers.revert, module)
+        yield
 
 
 @contextmanager
@@ -158,11 +179,12 @@ def _recording(model: nn.Module, recorder: _Recorder) -> Iterator[None]:
 @contextmanager
 def _quiet() -> Iterator[None]:
     """Hide the exporter's notes on its own workings; the check decides whether the file is right."""
-    loggers = {log: log.level for log in map(logging.getLogger, ("torch.onnx", "onnxscript", "onnx_ir"))}
+    names = ("torch.onnx", "torch.export", "onnxscript", "onnx_ir")
+    loggers = {log: log.level for log in map(logging.getLogger, names)}
     try:
         for log in loggers:
-            log.setLevel(logging.ERROR)
-        with warnings.catch_warnings():
+            log.setLevel(logging.CRITICAL)
+        with warnings.catch_warnings(), redirect_stderr(io.StringIO()):  # a failed trace prints its graph
             for category in (FutureWarning, DeprecationWarning):
                 warnings.simplefilter("ignore", category)
             warnings.filterwarnings("ignore", "# The axis name|The tensor attributes? .*_flat_weights")

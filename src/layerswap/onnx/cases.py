@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from contextlib import nullcontext
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +20,7 @@ from layerswap.loading import describe
 from layerswap.onnx.noise import HeldNoise
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+_LONGEST, _MOST_ELEMENTS = 4096, 2**23  # larger inputs than these are too costly to make up
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ def reference(model: nn.Module, arguments: Arguments, hold_noise: bool = False) 
         torch.no_grad(),
         ops.uncounted(),
         ops.forced("eager"),
+        torch.compiler.set_stance("force_eager"),
         torch.backends.cudnn.flags(enabled=False) if on_gpu else nullcontext(),  # it would use TF32
         HeldNoise() if hold_noise else nullcontext(),
     ):
@@ -53,15 +55,14 @@ def _tensor(leaf: Tensor | float) -> Tensor:
     return torch.as_tensor(leaf).detach().to("cpu", copy=True)
 
 
-def cases(model: nn.Module, arguments: Arguments, program: ONNXProgram, hold_noise: bool) -> list[Case]:
-    """The example, then other sizes, until each dynamic size has differed from the example's."""
+def cases(
+    model: nn.Module, arguments: Arguments, program: ONNXProgram, dynamic_shapes: Any, hold_noise: bool
+) -> list[Case]:
+    """The example; other sizes, until each dynamic size has had two values; and sizes past a branch."""
+    _check_dynamic(dynamic_shapes, program)
     leaves, structure = torch_private.tree_flatten(arguments)
     symbolic = _symbolic_inputs(program)
     ranges = program.exported_program.range_constraints if program.exported_program else {}
-
-    def case(values: list[Any]) -> Case:
-        outputs = reference(model, structure.unflatten(values), hold_noise)
-        return Case([_tensor(values[at]) for at in symbolic], outputs)
 
     sizes = {
         size: given
@@ -70,18 +71,23 @@ def cases(model: nn.Module, arguments: Arguments, program: ONNXProgram, hold_noi
         if not isinstance(size, int)
     }
     example = _solved(sizes)
-    found, unchanged, failure = [case(leaves)], set(example), "its allowed range holds no other value"
+
+    def case(change: dict[Any, int]) -> Case:
+        values = list(leaves)
+        for at, shape in symbolic.items():
+            wanted = [size if isinstance(size, int) else int(size.subs(example | change)) for size in shape]
+            values[at] = _resized(leaves[at], wanted)
+        outputs = reference(model, structure.unflatten(values), hold_noise)
+        return Case([_tensor(values[at]) for at in symbolic], outputs)
+
+    found, unchanged, failure = [case({})], set(example), "its allowed range holds no other value"
     for change in _changes(example):
         if unchanged.isdisjoint(change) or not all(
             size in ranges.get(symbol, [size]) for symbol, size in change.items()
         ):
             continue
-        values = list(leaves)
-        for at, shape in symbolic.items():
-            wanted = [size if isinstance(size, int) else int(size.subs(example | change)) for size in shape]
-            values[at] = _resized(leaves[at], wanted)
         try:
-            found.append(case(values))
+            found.append(case(change))
             unchanged -= change.keys()
         except Exception as error:  # the model does not take these sizes
             failure = describe(error)
@@ -91,10 +97,27 @@ def cases(model: nn.Module, arguments: Arguments, program: ONNXProgram, hold_noi
             f"the dynamic sizes that are {stuck} in the example cannot be checked, since the model runs with "
             f"no other value that was tried ({failure}); make them static"
         )
+    elements = sum(tensor.numel() for tensor in found[0].inputs)
+    for symbol, size in _past_branches(example, ranges, dynamic_shapes):
+        if size < example[symbol] or elements * size <= _MOST_ELEMENTS * example[symbol]:
+            with suppress(Exception):  # a limit of the model itself, such as a table of positions
+                found.append(case({symbol: size}))
     return found
 
 
-def check_dynamic(dynamic_shapes: Any, program: ONNXProgram) -> None:
+def _past_branches(symbols: Iterable[Any], ranges: Any, dynamic_shapes: Any) -> Iterator[tuple[Any, int]]:
+    """`if x.shape[0] < 20` narrows a size's range in the trace, but the file would take any size."""
+    dims = [getattr(dim, "root", dim) for dim in torch_private.tree_leaves(dynamic_shapes)]
+    declared = {getattr(dim, end, None) for dim in dims for end in ("min", "max")}
+    for symbol in ranges.keys() & symbols:
+        lower, upper = ranges[symbol].lower, ranges[symbol].upper
+        if lower > 2 and int(lower) not in declared:  # torch assumes 2 or more of any size
+            yield symbol, int(lower) - 1
+        if upper <= _LONGEST and int(upper) not in declared:
+            yield symbol, int(upper) + 1
+
+
+def _check_dynamic(dynamic_shapes: Any, program: ONNXProgram) -> None:
     """torch's exporter fixes a size without a word where the model's code depends on it."""
     asked = sum(
         isinstance(leaf, str | Dim) or leaf == Dim.DYNAMIC
@@ -104,7 +127,7 @@ def check_dynamic(dynamic_shapes: Any, program: ONNXProgram) -> None:
     if asked > sum(not isinstance(size, int) for shape in shapes for size in shape):
         shown = [[size if isinstance(size, int) else "dynamic" for size in shape] for shape in shapes]
         raise ExportError(
-            f"the model's code fixes a size that was to be dynamic, as a Python loop over it or int() would; "
+            f"the model's code fixes a size that was to be dynamic, as len(), int() or a loop over it do; "
             f"the inputs came out as {shown}"
         )
 

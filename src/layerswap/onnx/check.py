@@ -77,7 +77,7 @@ def _error(what: str, found: Tensor, wanted: Tensor, tolerance: float) -> float:
     if not error <= allowed:
         raise ExportError(
             f"{what} differs from PyTorch's by {error:.2e}, where {allowed:.2e} is allowed. Either forward "
-            "depends on something that the export froze, such as a Python value, or the maths magnifies "
-            "rounding, as round() does; for the latter, raise the tolerance"
+            "depends on something that the export froze, such as a Python value or a branch on a size, or "
+            "the maths magnifies rounding, as round() does; for the latter, raise the tolerance"
         )
     return error

@@ -6,7 +6,8 @@ import inspect
 import os
 import tempfile
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -53,7 +54,10 @@ def export_onnx(
     require_extra()
     from layerswap.onnx import capture, cases, check, noise, runtime
 
+    model = _unwrapped(model)
     arguments = _arguments(model, example_inputs)
+    if len(arguments[0]) == 1 and isinstance(dynamic_shapes, dict) and {*map(type, dynamic_shapes)} == {int}:
+        dynamic_shapes = (dynamic_shapes,)  # the axes of the one input
     target, providers = _destination(path), runtime.providers(provider)
     tensors = [*torch_private.tree_leaves(arguments), *model.parameters()]
     dtypes = {tensor.dtype for tensor in tensors if isinstance(tensor, Tensor)}
@@ -66,7 +70,7 @@ def export_onnx(
     elif not tolerance >= 0:
         raise ExportError(f"tolerance must be zero or more, not {tolerance!r}")
 
-    with preserved(model):
+    with preserved(model), _without_autocast():
         model.eval()
         try:
             count = len(cases.reference(model, arguments))
@@ -76,9 +80,8 @@ def export_onnx(
             output_names = ["output"] if count == 1 else [f"output_{at}" for at in range(count)]
         names = {"input_names": input_names, "output_names": output_names}
         program = capture.capture(model, *cases.copied(arguments), dynamic_shapes=dynamic_shapes, **names)
-        cases.check_dynamic(dynamic_shapes, program)
         noisy = any(node.op_type in noise.RANDOM_OPS for node in program.model.graph)
-        trials = cases.cases(model, arguments, program, noisy)
+        trials = cases.cases(model, arguments, program, dynamic_shapes, noisy)
     if inline:
         program.optimize()
     ops = Counter(node.op_type for node in capture.custom_nodes(program.model))
@@ -104,9 +107,26 @@ def require_extra() -> None:
             ) from error
 
 
-def _arguments(model: nn.Module, example_inputs: object) -> Arguments:
+def _unwrapped(model: nn.Module) -> nn.Module:
+    """The model inside the wrappers that only change how it is run."""
     if not isinstance(model, nn.Module):
         raise ExportError(f"export_onnx takes a torch.nn.Module, not a {type(model).__name__}")
+    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return _unwrapped(model.module)
+    compiled = model._modules.get("_orig_mod")
+    return model if compiled is None else _unwrapped(compiled)
+
+
+@contextmanager
+def _without_autocast() -> Iterator[None]:
+    """The file has the model's own dtypes, even when the caller is inside autocast."""
+    with ExitStack() as stack:
+        for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+            stack.enter_context(torch.autocast(device, enabled=False))
+        yield
+
+
+def _arguments(model: nn.Module, example_inputs: object) -> Arguments:
     args, kwargs = as_call(example_inputs)
     if any(isinstance(value, PackedSequence) for value in (*args, *kwargs.values())):
         raise ExportError(
