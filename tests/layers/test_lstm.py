@@ -194,3 +194,9 @@ class TestNoise:
     def test_a_cell_warns_that_it_cannot_hold_noise_for_a_sequence(self):
         with pytest.warns(ls.LayerSwapWarning, match="one step at a time"):
             swapped(nn.LSTMCell(3, 5), variational_dropout)
+
+
+def test_a_cell_gives_zero_gradients_for_an_empty_batch():
+    cell = swapped(nn.LSTMCell(3, 5), stock_lstm)
+    cell(torch.empty(0, 3))[0].sum().backward()
+    assert all(p.grad is not None and not p.grad.any() for p in cell.parameters())

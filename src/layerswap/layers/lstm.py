@@ -104,7 +104,8 @@ class _Recurrent(Swapped):
         for name in formula.params:
             tensors[name] = getattr(self, name + suffix)
         if x.shape[0] == 0:
-            return empty_result((0, state[0].shape[1]), x, tensors.values()), state
+            ends = tuple([empty_result(part.shape, part, [x, *tensors.values()]) for part in state])
+            return empty_result((0, state[0].shape[1]), x, tensors.values()), ends
         for name, noise in formula.noise.items():
             if binding.reads(name, self.training):
                 draw = torch.rand if noise.distribution == "uniform" else torch.randn
