@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from datetime import timedelta
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -75,6 +76,41 @@ def no_samples_on_any_rank():
     layer = ls.swap_layers(nn.SyncBatchNorm(3).double(), ls.builtin.stock_batch_norm)
     layer(randn(0, 3, 2)).sum().backward()
     assert layer.running_mean.tolist() == [0] * 3 and layer.weight.grad.tolist() == [0] * 3
+
+
+@ls.batch_norm
+def extremes(x, layer):
+    return (x * x.amin(1, keepdim=True) - x.amin()) / x.abs().amax() * layer.weight + layer.bias
+
+
+@cache
+def synchronised_and_joined():
+    """One swap for both, so that the formula is traced once."""
+    return ls.swap_layers(
+        nn.Sequential(nn.SyncBatchNorm(3), nn.BatchNorm1d(3)).double(), extremes, backend="eager"
+    )
+
+
+@check
+def a_nan_on_one_rank_reaches_the_extremes_of_both():
+    layer, joined = synchronised_and_joined()
+    x = randn(5, 3, 4).detach()
+    x[0, 0, 0] = x[4, 1, 0] = torch.nan
+    for first in (0, 2):
+        assert_close(layer(share(x, first)), share(joined(x), first), equal_nan=True)
+
+
+@check
+def second_derivatives():
+    def penalty(layer, x):
+        (slope,) = torch.autograd.grad(layer(x).sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), [x, layer.weight])
+
+    (layer, joined), x = synchronised_and_joined(), randn(5, 3, 4)
+    expected = penalty(joined, x)
+    for first in (0, 2):
+        by_x, by_weight = penalty(layer, share(x, first))
+        assert_close((by_x, summed(by_weight)), (share(expected[0], first), expected[1]))
 
 
 @check

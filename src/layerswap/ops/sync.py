@@ -10,7 +10,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from layerswap.backends import eager
 from layerswap.backends.call import Call, Tensors, dense, stacked
@@ -61,11 +60,18 @@ class _Folded(torch.autograd.Function):
         return y, *results
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         if ctx.nothing:
             return None, None, *map(torch.zeros_like, ctx.saved_tensors)
-        call = ctx.call.with_tensors({"grad.y": grad, **dict(zip(ctx.names, ctx.saved_tensors, strict=True))})
+        tensors = dict(zip(ctx.names, ctx.saved_tensors, strict=True))
+        if torch.is_grad_enabled():  # create_graph=True
+            leaves = {
+                name: tensor.view_as(tensor) for name, tensor in tensors.items() if tensor.requires_grad
+            }
+            y = _gathered(ctx.call.with_tensors(tensors | leaves), ctx.group)["y"]
+            again = torch.autograd.grad(y, [*leaves.values()], grad, create_graph=True, allow_unused=True)
+            return None, None, *map(dict(zip(leaves, again, strict=True)).get, ctx.names)
+        call = ctx.call.with_tensors({"grad.y": grad, **tensors})
         x, roots = call.tensors["x"], _pushed(call.program.ir).grads
         found = dict(zip(roots, _evaluate(call, roots.values(), dict(ctx.values), ctx.group), strict=True))
         grads = {"x": _like_input(found.pop(Ref("x")), x)} if Ref("x") in found else {}
@@ -98,10 +104,16 @@ def _evaluate(call: Call, roots: Iterable[Node], values: dict[Node, Tensor], gro
         return value.to(like.dtype)[None, :, None] if isinstance(value, Tensor) else value
 
     def join(fold: Node, value: Tensor) -> Tensor:
-        if "N" in fold.attr:
-            how = {"sum": dist.ReduceOp.SUM, "amax": dist.ReduceOp.MAX, "amin": dist.ReduceOp.MIN}[fold.op]
-            dist.all_reduce(value := value.contiguous(), how, group=group)
-        return value
+        if "N" not in fold.attr:
+            return value
+        if fold.op == "sum":
+            dist.all_reduce(value := value.contiguous(), group=group)
+            return value
+        # The collective's maximum may drop a NaN, so that travels beside it.
+        sign = 1 if fold.op == "amax" else -1
+        pair = torch.stack([sign * value, value.isnan().to(value.dtype)])
+        dist.all_reduce(pair, dist.ReduceOp.MAX, group=group)
+        return (sign * pair[0]).masked_fill(pair[1] > 0, math.nan)
 
     with eager.without_autocast(x.device.type):
         return evaluate(roots, values, leaf, {"N": 0, "S": 2}, like, join)
