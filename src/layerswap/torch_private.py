@@ -8,11 +8,12 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import Any, TypeVar
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_flatten as tree_flatten
 from torch.utils._pytree import tree_leaves as tree_leaves
 
@@ -30,9 +31,10 @@ def forward_ad_active() -> bool:
 def isolated(fn: Callable[[], T]) -> T:
     """Run `fn` free of the caller's modes (no_grad, autocast, fake tensors, a compiler's tracing).
 
-    They are all thread-local, so another thread has none.
+    Another thread has none of them, except those of `torch.export`, which are global.
     """
-    return _tracing_thread(os.getpid()).submit(fn).result()
+    with _disable_current_modes():
+        return _tracing_thread(os.getpid()).submit(fn).result()
 
 
 @cache
@@ -44,12 +46,12 @@ def _tracing_thread(process: int) -> ThreadPoolExecutor:
 
 @contextmanager
 def autograd_inside_op() -> Iterator[None]:
-    """Let autograd record again within a custom op, which runs below it."""
+    """Let autograd and vmap work again within a custom op, which runs below them."""
     keys = torch._C.DispatchKey
-    with (
-        torch._C._SetExcludeDispatchKeyGuard(keys.AutogradFunctionality, False),
-        torch._C._SetExcludeDispatchKeyGuard(keys.ADInplaceOrView, False),
-    ):
+    vmap = [key for name, key in keys.__members__.items() if name.startswith("FuncTorch")]
+    with ExitStack() as stack:
+        for key in (keys.AutogradFunctionality, keys.ADInplaceOrView, *vmap):
+            stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
         yield
 
 

@@ -40,11 +40,15 @@ LOAD = """
 import torch
 model, lstm = (torch.load(name, weights_only=False) for name in ("model.pt", "lstm.pt"))
 y = torch.compile(lstm, fullgraph=True, backend="eager")(torch.ones(3, 2))[0]
-torch.save((model(torch.ones(3, 2)), y), "result.pt")
+
+import layerswap as ls
+ls.swap_layers(torch.nn.BatchNorm1d(7), "l1_norm")
+exported = torch.export.load("program.pt2").module()(torch.eye(2))
+torch.save((model(torch.ones(3, 2)), y, exported), "result.pt")
 """
 
 
-def test_a_new_process_loads_formulas_from_main_a_path_and_a_module(tmp_path):
+def test_a_new_process_loads_formulas_from_main_a_path_a_module_and_an_export(tmp_path):
     (tmp_path / "by_path.py").write_text(FORMULA.format(shift=10))
     (tmp_path / "importable.py").write_text(FORMULA.format(shift=100))
     subprocess.run([sys.executable, "-c", FORMULA.format(shift=1) + SAVE], cwd=tmp_path, check=True)
@@ -53,9 +57,13 @@ def test_a_new_process_loads_formulas_from_main_a_path_and_a_module(tmp_path):
     (tmp_path / "importable.py").write_text(FORMULA.format(shift=1000))
     lstm = ls.swap_layers(nn.LSTM(2, 3), ls.builtin.coupled_lstm, backend="eager")
     torch.save(lstm, tmp_path / "lstm.pt")
+    norm = ls.swap_layers(nn.BatchNorm1d(2), "l1_norm").eval()
+    torch.export.save(torch.export.export(norm, (torch.eye(2),)), tmp_path / "program.pt2")
     subprocess.run([sys.executable, "-c", LOAD], cwd=tmp_path, check=True)
     expected = torch.full((3, 2), ((1 * 3 * 2 + 1) * 3 + 10) * 3 + 1000.0)
-    assert_close(torch.load(tmp_path / "result.pt"), (expected, lstm(torch.ones(3, 2))[0]))
+    assert_close(
+        torch.load(tmp_path / "result.pt"), (expected, lstm(torch.ones(3, 2))[0], norm(torch.eye(2)))
+    )
 
 
 def test_a_loaded_model_keeps_its_settings_and_can_be_restored():

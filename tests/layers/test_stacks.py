@@ -136,6 +136,15 @@ def test_export_with_dynamic_sizes(net, strict):
     assert_close(torch.export.load(io.BytesIO(file.getvalue())).module()(x), reference_net(net, x))
 
 
+def test_an_export_traces_a_formula_that_has_not_run_in_this_dtype():
+    doubled = ls.depthwise_conv(lambda x, layer: 2 * (x * layer.weight).sum())
+    stock, x = nn.Conv1d(4, 4, 3, groups=4, bias=False), randn(2, 4, 5)
+    layer = swapped(copy.deepcopy(stock), doubled, backend="eager").double()
+    exported = torch.export.export(layer, (x,)).module()
+    with Recorder():  # a dispatch mode turns vmap off within the op
+        assert_close(step(exported, x)["result"], [2 * stock.double()(x)])
+
+
 def test_an_exported_training_step_moves_the_buffers(net):
     x, twin = randn(3, 4, 6), copy.deepcopy(net)
     exported = torch.export.export(net, (x,)).module()

@@ -11,7 +11,7 @@ from layerswap import torch_private
 from layerswap.backends import eager
 from layerswap.backends.call import Call, dense, empty, empty_outputs, empty_saved
 from layerswap.formula import Kind
-from layerswap.ops.binding import SITES
+from layerswap.ops.binding import SITES, Binding
 from layerswap.ops.execute import choose, count, differentiable_outputs, eager_gradients, refuse_plain_onnx
 from layerswap.trace.program import program_for
 
@@ -29,13 +29,21 @@ def _call(
     return Call(found, dict(zip(names.split(","), tensors, strict=True)), values, tuple(geometry))
 
 
+def _binding(call: Call, scalars: Tensor) -> Binding | None:
+    """None if the layer is gone. A graph from another process may give the number of an unrelated one."""
+    binding = SITES.get(float(scalars[0]))
+    return binding if binding and binding.formula.name == call.program.formula.name else None
+
+
 def _forward(
     program: str, names: str, tensors: list[Tensor], scalars: Tensor, geometry: list[int]
 ) -> list[Tensor]:
-    call, binding = _call(program, names, tensors, scalars, geometry), SITES.get(float(scalars[0]))
+    call = _call(program, names, tensors, scalars, geometry)
+    binding = _binding(call, scalars)
     backend, kernel = choose(binding, call)
     if kernel is None:
-        found = eager.run(call)
+        with torch.no_grad(), torch_private.autograd_inside_op():
+            found = eager.run(call)
         outputs = {name: tensor.copy_(found[name]) for name, tensor in empty_outputs(call).items()}
         saved = [tensor.zero_() for tensor in empty_saved(call)]
     else:
@@ -64,7 +72,7 @@ def _backward(
 ) -> list[Tensor]:
     call, wanted = _call(program, names, tensors, scalars, geometry), needs.split(",")
     grads = dict(zip(differentiable_outputs(call), arriving, strict=True))
-    kernel = choose(SITES.get(float(scalars[0])), call)[1]
+    kernel = choose(_binding(call, scalars), call)[1]
     if kernel is None:
         with torch_private.autograd_inside_op():
             found = eager_gradients(call, grads, wanted, False)

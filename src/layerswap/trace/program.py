@@ -43,9 +43,7 @@ class Program:
         shapes = [(name, param.lead) for name, param in (*formula.params.items(), *formula.buffers.items())]
         parts = [self.ir.digest, self.runtime, shapes, formula.pad_value, formula.noise, formula.gates]
         parts += [signature.dtype, sorted(signature.absent), signature.kernel_size, signature.projected]
-        key = f"{formula.name}.{hashlib.sha256(repr(parts).encode()).hexdigest()[:16]}"
-        _PROGRAMS.setdefault(key, self)
-        return key
+        return f"{formula.name}.{hashlib.sha256(repr(parts).encode()).hexdigest()[:16]}"
 
     @property
     def ir(self) -> Trace:
@@ -82,8 +80,9 @@ class Program:
 def program_for(key: str) -> Program:
     if key not in _PROGRAMS:
         raise LayerSwapError(
-            f"this graph calls the formula {key}, which has not run in this process; "
-            "swap the same formula into a model and run it once before the graph"
+            f"this graph calls the formula {key}, which this process does not know. First swap the same "
+            "formula, with the same options, into a layer like the exported one; if the graph was exported "
+            "under ls.feed, run that layer once under ls.feed too"
         )
     return _PROGRAMS[key]
 
@@ -114,6 +113,8 @@ class Source:
         if self._identity(signature, options) not in self._programs:
             program = self._make(signature, options)
             self._programs[self._identity(signature, options)] = program
+            if program.trace:  # an exported graph may ask for it, even after its layers are gone
+                _PROGRAMS.setdefault(program.key, program)
             self._review(program)
         return self._programs[self._identity(signature, options)]
 
