@@ -1,5 +1,6 @@
 import copy
 import io
+from functools import partial
 
 import pytest
 import torch
@@ -164,3 +165,15 @@ def test_a_checkpoint_that_does_not_fit_changes_nothing():
     with pytest.raises(ls.LayerSwapError, match=r"1\.bias"):
         ls.load_stock_state(model, state)
     assert_close(model.state_dict(), before)
+
+
+def test_resized_weights_stay_tied_across_layers():
+    model = nn.ModuleList([nn.LSTM(3, 3), nn.LSTMCell(3, 3)])
+    model[1].weight_hh = model[0].weight_hh_l0
+    optimizer = torch.optim.SGD(model.parameters())
+    with pytest.raises(ls.RuleError, match="1 shares one"):
+        swap(model, [{"match": {"name": "0"}, "use": "coupled_lstm"}])
+    for change, rows in ((partial(swap, rules="coupled_lstm"), 9), (ls.restore, 12)):
+        change(model, optimizer=optimizer)
+        assert model[1].weight_hh is model[0].weight_hh_l0 and len(model[1].weight_hh) == rows
+        assert list(map(id, optimizer.param_groups[0]["params"])) == list(map(id, model.parameters()))

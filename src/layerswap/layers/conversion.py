@@ -80,7 +80,7 @@ def convert(module: nn.Module, settings: Settings) -> list[Exchange]:
     leaving, coming = _extra_changes(module, formula)
     exchanged = remove_extras(module, leaving)
     if formula.kind == "lstm":
-        exchanged += gates.resize(module, _gates_of(module), formula.gates)
+        exchanged += gates.resize(module, gates_of(module), formula.gates)
     exchanged += add_extras(module, coming)
     add_mixin(module, _mixin_for(module))
     vars(module)["_layerswap"] = settings
@@ -89,15 +89,19 @@ def convert(module: nn.Module, settings: Settings) -> list[Exchange]:
     return exchanged
 
 
+def check_revert(module: nn.Module) -> None:
+    """Raise if `revert` would fail on the swapped `module`."""
+    _check_replaceable(module, None, _extra_changes(module, None)[0], adding=False)
+
+
 def revert(module: nn.Module) -> list[Exchange]:
     """Make `module` a stock layer again. Gates that the formula had dropped start afresh."""
     if settings_of(module) is None:
         return []
-    leaving, _ = _extra_changes(module, None)
-    _check_replaceable(module, None, leaving, adding=False)
-    exchanged = remove_extras(module, leaving)
+    check_revert(module)
+    exchanged = remove_extras(module, _extra_changes(module, None)[0])
     if kind_of(module) == "lstm":
-        exchanged += gates.resize(module, _gates_of(module), STOCK_GATES)
+        exchanged += gates.resize(module, gates_of(module), STOCK_GATES)
     remove_mixin(module, Swapped)
     del vars(module)["_layerswap"]
     if isinstance(module, nn.LSTM):
@@ -109,18 +113,18 @@ def adapt_stock_state(module: nn.Module, prefix: str, state_dict: MutableMapping
     """Make a stock layer's entries fit the swapped `module`. What they lack keeps its present value."""
     if not isinstance(module, Swapped):
         return
-    if kind_of(module) == "lstm" and _gates_of(module) != STOCK_GATES:
+    if kind_of(module) == "lstm" and gates_of(module) != STOCK_GATES:
         for name in gates.gated_names(module):
             if (stock := state_dict.get(prefix + name)) is None:
                 continue
             own = getattr(module, name).detach()
-            shape = [4 * len(own) // len(_gates_of(module)), *own.shape[1:]]
+            shape = [4 * len(own) // len(gates_of(module)), *own.shape[1:]]
             if list(stock.shape) != shape:
                 raise LayerSwapError(
                     f"{prefix + name} has shape {list(stock.shape)}, but the stock layer's is {shape}; "
                     "load a checkpoint of a swapped model with load_state_dict"
                 )
-            state_dict[prefix + name] = gates.inherit(own.clone(), _gates_of(module), stock, STOCK_GATES)
+            state_dict[prefix + name] = gates.inherit(own.clone(), gates_of(module), stock, STOCK_GATES)
     for extra in module._own_extras():
         state_dict.setdefault(prefix + extra.name, getattr(module, extra.name).detach())
 
@@ -129,7 +133,7 @@ def _mixin_for(module: nn.Module) -> type[Swapped]:
     return next(mixin for stock, _, mixin in _LAYERS if isinstance(module, stock))
 
 
-def _gates_of(module: nn.Module) -> tuple[str, ...]:
+def gates_of(module: nn.Module) -> tuple[str, ...]:
     settings = settings_of(module)
     return STOCK_GATES if settings is None else settings.binding.formula.gates
 
@@ -149,7 +153,7 @@ def _check_replaceable(
     module: nn.Module, formula: Formula | None, leaving: list[Extra], adding: bool
 ) -> None:
     names = [extra.name for extra in leaving if not extra.is_buffer]
-    if kind_of(module) == "lstm" and _gates_of(module) != (formula.gates if formula else STOCK_GATES):
+    if kind_of(module) == "lstm" and gates_of(module) != (formula.gates if formula else STOCK_GATES):
         names += gates.gated_names(module)
     for name in names:
         if module._parameters.get(name) is None:

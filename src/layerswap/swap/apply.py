@@ -17,7 +17,7 @@ from layerswap.layers.classes import add_mixin
 from layerswap.layers.extras import Exchange, template_of
 from layerswap.layers.intercept import Intercepting
 from layerswap.layers.site import CallSite, configure
-from layerswap.swap import factories, fold, nodes, optimizers, records
+from layerswap.swap import factories, fold, nodes, optimizers, records, ties
 from layerswap.swap.planning import Decision, decide
 from layerswap.swap.tables import require_model, shown
 from layerswap.text import printable
@@ -60,7 +60,7 @@ def swap_layers(
             exchanged += _swap(model, decision, decision.settings, graphs)
     for graph in graphs:
         graph.recompile()
-    optimizers.exchange(optimizer, model, exchanged)
+    optimizers.exchange(optimizer, model, ties.keep(model, exchanged))
     return model
 
 

@@ -18,7 +18,7 @@ from layerswap.layers.extras import check_extras
 from layerswap.layers.reach import reach_of
 from layerswap.layers.site import CallSite, site_extras
 from layerswap.rules import KEEP, Rule, load_rules, nearest_misses
-from layerswap.swap import factories, fold
+from layerswap.swap import factories, fold, ties
 from layerswap.swap.tables import Rows, require_model, shown
 from layerswap.text import table
 
@@ -119,6 +119,12 @@ def decide(
     unmatched = [rule for i, rule in enumerate(loaded) if i not in matched and not rule.optional]
     if unmatched:
         raise RuleError("\n\n".join(nearest_misses(rule, candidates) for rule in unmatched))
+    cells = {
+        d.found.module: d for d in decisions if d.settings and d.found.kind == "lstm" and not d.found.lifted
+    }
+    gates = {layer: d.settings.binding.formula.gates for layer, d in cells.items() if d.settings}
+    for layer, reason in ties.broken(model, gates):
+        cells[layer].action, cells[layer].reason, cells[layer].settings = "refuse", reason, None
     # A rule that keeps `*` matches every container too, and they need no row.
     return [d for d in decisions if d.found.kind or (d.rule and d.rule.use is not KEEP)]
 

@@ -13,11 +13,11 @@ from torch import fx, nn
 from layerswap import layers
 from layerswap.errors import LayerSwapError
 from layerswap.layers.classes import remove_mixin
-from layerswap.layers.conversion import _check_replaceable, _extra_changes
+from layerswap.layers.conversion import check_revert
 from layerswap.layers.extras import Exchange, remove_extras, template_of
 from layerswap.layers.intercept import Intercepting
 from layerswap.layers.site import FUNCTIONS, CallSite
-from layerswap.swap import factories, fold, nodes, optimizers, records
+from layerswap.swap import factories, fold, nodes, optimizers, records, ties
 from layerswap.swap.tables import require_model
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -33,7 +33,7 @@ def restore(model: Model, *, optimizer: torch.optim.Optimizer | None = None) -> 
     optimizers.require(optimizer)
     for module in model.modules():
         if layers.settings_of(module) and not isinstance(module, CallSite):
-            _check_replaceable(module, None, _extra_changes(module, None)[0], adding=False)
+            check_revert(module)
         stands_alone = isinstance(module, CallSite) or fold.is_folded(module)
         if stands_alone and not _is_reachable(model, module):
             raise LayerSwapError("part of this swap lies in the module around it; restore the whole model")
@@ -51,7 +51,7 @@ def restore(model: Model, *, optimizer: torch.optim.Optimizer | None = None) -> 
     for module in model.modules():
         if isinstance(module, fx.GraphModule):
             module.recompile()
-    optimizers.exchange(optimizer, model, exchanged)
+    optimizers.exchange(optimizer, model, ties.keep(model, exchanged))
     return model
 
 

@@ -1,0 +1,41 @@
+"""LSTM weights that several modules share, where a formula with other gates resizes them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+
+from torch import nn
+
+from layerswap.layers.conversion import gates_of
+from layerswap.layers.extras import Exchange
+from layerswap.layers.gates import gated_names
+
+
+def broken(model: nn.Module, gates: Mapping[nn.Module, tuple[str, ...]]) -> Iterator[tuple[nn.Module, str]]:
+    """Each layer that cannot get its `gates`, since another holder of a weight would not get the same."""
+    for layer, wanted in gates.items():
+        if wanted == gates_of(layer):
+            continue
+        resized = {layer._parameters[name] for name in gated_names(layer)}
+        for name, other in model.named_modules():
+            if gates.get(other) != wanted and resized.intersection(other._parameters.values()):
+                yield (
+                    layer,
+                    f"its weights must be resized, but {name or 'the model'} shares one; swap both alike",
+                )
+                break
+
+
+def keep(model: nn.Module, exchanged: list[Exchange]) -> list[Exchange]:
+    """Give all holders of a resized weight the first of its successors. Returns the exchanges that remain."""
+    first: dict[nn.Parameter, nn.Parameter] = {}
+    spare = {
+        new: first[old]
+        for old, new in exchanged
+        if old is not None and new is not None and first.setdefault(old, new) is not new
+    }
+    for module in model.modules() if spare else ():
+        for name, parameter in list(module._parameters.items()):
+            if parameter in spare:
+                setattr(module, name, spare[parameter])
+    return [(old, new) for old, new in exchanged if new not in spare]
