@@ -1,5 +1,6 @@
 import copy
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -114,3 +115,16 @@ def test_frelu_follows_the_spatial_axes_and_lists_what_it_leaves():
     with pytest.warns(ls.LayerSwapWarning, match="unused: not swapped"):
         swap(model, "frelu", example_inputs=x)
     assert model(x).shape == (3, 4) and isinstance(model.act.conv, nn.Conv1d)
+
+
+def test_threads_take_their_own_turns(bottleneck):
+    model, x = bottleneck[0].eval(), image(3, 8, 5, 5).double()
+    expected = swap(model, "frelu", example_inputs=x)(x)
+
+    def interrupt(*_):
+        hook.remove()
+        with ThreadPoolExecutor(1) as pool:
+            assert_close(pool.submit(model, x).result(), expected)
+
+    hook = model.conv2.register_forward_hook(interrupt)
+    assert_close(model(x), expected)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,19 +22,25 @@ class PerCall(nn.Module):
         super().__init__()
         for index, module in enumerate(modules):
             self.add_module(str(index), module)
-        self.turn = 0
+        self.place = threading.local()  # threads may share a model
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "place": None}  # type: ignore[no-untyped-call]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({**state, "place": threading.local()})  # type: ignore[no-untyped-call]
 
     def restart(self, scope: nn.Module, args: object) -> None:
         """The scope's forward pre-hook."""
-        self.turn = 0
+        self.place.turn = 0
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if self.turn >= len(self._modules):
+        turn = getattr(self.place, "turn", 0)
+        if turn >= len(self._modules):
             raise LayerSwapError(
                 f"this layer was called {len(self._modules)} times on example_inputs and got a replacement "
                 "for each, but is now called again. Call the enclosing module as module(x), not as "
                 "module.forward(x), and checkpoint it whole, not a part of its forward."
             )
-        module = getattr(self, str(self.turn))
-        self.turn += 1
-        return module(*args, **kwargs)
+        self.place.turn = turn + 1
+        return getattr(self, str(turn))(*args, **kwargs)
