@@ -132,3 +132,11 @@ def test_nothing_is_folded_where_the_value_between_is_read():
 def test_folding_needs_a_graph():
     with pytest.raises(ls.RuleError, match="symbolic_trace"):
         swap(block(), FOLD)
+
+
+def test_a_folded_formula_reads_its_closure_at_swap_time():
+    gain = 2.0
+    formula, x = ls.batch_norm(lambda x, layer: gain * x), image()
+    graph = swap(fx.symbolic_trace(block()[1:]), [{"use": formula, "fold": True}])
+    gain = 3.0
+    assert_close(graph(x), 2 * x.relu())

@@ -19,7 +19,7 @@ _CHANGING = {"append", "extend", "insert", "update", "setdefault", "pop", "clear
 
 def freeze(formula: Formula) -> Formula:
     """A copy whose function, and the helpers it calls from its own module, keep today's values."""
-    return dataclasses.replace(formula, fn=_frozen(formula.fn, getattr(formula.fn, "__globals__", None), {}))
+    return _frozen(formula, None, {})  # type: ignore[no-any-return]
 
 
 def _instructions(code: CodeType) -> list[dis.Instruction]:
@@ -52,7 +52,7 @@ def _is_record(value: Any) -> bool:
 
 def _frozen(value: Any, home: dict[str, Any] | None, done: dict[Any, Any]) -> Any:
     if isinstance(value, Formula):
-        return dataclasses.replace(value, fn=_frozen(value.fn, home, done))
+        return dataclasses.replace(value, fn=_frozen(value.fn, getattr(value.fn, "__globals__", None), done))
     is_apply = isinstance(value, MethodType | BuiltinMethodType) and value.__name__ == "apply"
     owner = value.__self__ if is_apply else None
     if isinstance(owner, type) and issubclass(owner, torch.autograd.Function):
