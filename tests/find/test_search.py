@@ -7,7 +7,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import layerswap as ls
-from tests.swap.models import Functional, block, doubled_conv, image, names, shifted_norm, swap, twins
+from tests.swap.models import Functional, Mixer, block, doubled_conv, image, names, shifted_norm, swap, twins
 
 
 class Messy(Functional):
@@ -79,10 +79,9 @@ class OwnCell(nn.LSTMCell):
         return x @ self.weight_ih.T
 
 
-def rebound():
-    layer = nn.BatchNorm2d(4)
-    layer.forward = layer.forward
-    return layer
+def rebound(module, name="forward"):
+    setattr(module, name, module.forward)
+    return module
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -93,7 +92,9 @@ def rebound():
         (lambda: OwnMathsInEval(4), "call super"),
         (lambda: OwnCell(4, 4), "call super"),
         (ByHand, "never calls it"),
-        (rebound, "replaced on the instance"),
+        (lambda: rebound(nn.BatchNorm2d(4)), "replaced on the instance"),
+        (lambda: rebound(Mixer()), "replaced on the instance"),
+        (lambda: rebound(nn.BatchNorm2d(4), "run"), "kept in an attribute"),
         (nn.LazyBatchNorm2d, "run one forward first"),
         (lambda: nn.LazyConv2d(4, 3, groups=4), "run one forward first"),
         (lambda: torch.jit.script(nn.BatchNorm2d(4)), "TorchScript"),

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import fx, nn
-from torch.nn.utils import parametrizations
+from torch.nn.utils import parametrizations, parametrize
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -73,7 +73,17 @@ def test_compiled_code_gets_the_formula_forward_and_backward(case):
     assert {(row.backend, row.calls) for row in ls.report(model)} == {("cpp", 2)}
 
 
-@pytest.mark.parametrize("case", [subclass, sites])
+class Cast(Mixer):
+    def forward(self, x):
+        return F.conv1d(x, self.conv.weight.to(x).flip(-1), groups=4)
+
+
+def cast():
+    (model, stock), x = twins(Cast()), image(2, 4, 5)
+    return swap(model, doubled_conv), x, 2 * stock(x)
+
+
+@pytest.mark.parametrize("case", [subclass, sites, cast])
 def test_symbolic_trace_keeps_the_formula(case):
     model, x, expected = case()
     assert_close(traced(model)(x), expected, atol=1e-4, rtol=1e-5)
@@ -212,3 +222,94 @@ def test_mamba_gets_the_formula_in_a_whole_pass_and_in_cached_steps():
 def test_scripting_is_refused_since_it_would_bring_back_the_stock_maths():
     with pytest.raises(ls.LayerSwapError, match="script"):
         torch.jit.script(nn.Sequential(subclass()[0]))
+
+
+class Masked(nn.Conv1d):
+    def forward(self, x, mask=None):
+        return F.conv1d(x, self.weight if mask is None else self.weight * mask, self.bias, groups=4)
+
+
+class Unscaled(nn.BatchNorm2d):
+    def forward(self, x):
+        return F.batch_norm(x, None, None, training=True) if self.training else super().forward(x)
+
+
+def test_a_subclass_gets_the_formula_whatever_tensors_it_passes():
+    (model, stock), x, mask = twins(Masked(4, 4, 3, groups=4)), image(2, 4, 5), torch.rand(3)
+    assert_close(swap(model, doubled_conv)(x, mask), 2 * stock(x, mask))
+    (model, stock), x = twins(Unscaled(4)), image()
+    assert_close(swap(model, shifted_norm)(x), stock(x) + 1)
+
+
+@pytest.mark.filterwarnings("ignore::layerswap.errors.LayerSwapWarning")
+def test_a_formulas_own_call_of_the_stock_function_is_left_alone():
+    @ls.batch_norm
+    def by_function(x, layer):
+        return F.batch_norm(x[:, None], None, None, training=True)[:, 0] + 1
+
+    x = image()
+    assert_close(swap(Unscaled(4), by_function).eval()(x), Unscaled(4)(x) + 1)
+
+
+class Aliased(Mixer):
+    def forward(self, x, by_hand=False):
+        (conv,) = self.children()
+        return x * conv.weight.sum() if by_hand else convolve(x[: len(x)], conv.weight[:, 0], conv.bias)
+
+
+class ByHandOnImages(nn.BatchNorm2d):
+    def forward(self, x):
+        return x * self.weight[:, None, None] if x.shape[-1] > 1 else super().forward(x)
+
+
+class Cached(Mixer):
+    taps = None
+
+    def forward(self, x):
+        self.taps = self.conv.weight.detach()[:, 0] if self.taps is None else self.taps
+        return convolve(x, self.taps, None)
+
+
+def test_a_child_under_a_local_name_gets_the_formula():
+    (model, stock), x = twins(Aliased()), image(2, 4, 5)
+    assert_close(swap(model, doubled_conv)(x), 2 * stock(x))
+
+
+def test_other_ways_around_the_formula_are_warned_of():
+    x, cached = image(2, 4, 5), swap(Cached(), doubled_conv)
+    cached(x)
+    for run in (
+        lambda: cached(x),
+        lambda: swap(Aliased(), doubled_conv)(x, by_hand=True),
+        lambda: swap(ByHandOnImages(4), shifted_norm)(image()),
+    ):
+        with pytest.warns(ls.LayerSwapWarning, match="did not run"):
+            run()
+
+
+class Stream(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.taps, self.grouped = nn.Parameter(torch.randn(4, 1, 3)), nn.Parameter(torch.randn(4, 2, 1))
+        self.register_buffer("window", torch.randn(2, 4, 3))
+
+    def forward(self, x):
+        self.window[..., -1].copy_(x)
+        y = F.conv1d(self.window, self.taps.to(x.dtype), groups=4)
+        return F.conv1d(y, self.grouped.to(x.dtype), groups=2)
+
+
+def test_a_buffer_that_holds_the_input_is_an_activation():
+    (model, stock), x = twins(Stream()), image(2, 4)
+    assert_close(swap(model, doubled_conv)(x), 2 * stock(x))
+    assert [row.calls for row in ls.report(model)] == [1]
+
+
+def test_a_site_follows_its_weight_through_a_parametrization():
+    (model, stock), x = twins(Functional().eval()), image()
+    parametrizations.weight_norm(swap(model, doubled_conv), "taps")
+    assert_close(model(x), 2 * stock(x))
+
+    model = swap(parametrizations.weight_norm(copy.deepcopy(stock), "taps"), doubled_conv)
+    assert_close(model(x), 2 * stock(x))
+    assert_close(parametrize.remove_parametrizations(model, "taps")(x), 2 * stock(x))

@@ -16,6 +16,10 @@ from layerswap.layers.reach import Reach, reach_of
 from layerswap.layers.site import CallSite
 
 _CURE = "have it call super().forward"
+_COMPUTED = (
+    "its weight is not one of the module's tensors, nor computed from them alone; "
+    "keep it in a parameter or buffer"
+)
 
 
 def search(inventory: Inventory, host: Candidate) -> None:
@@ -58,14 +62,14 @@ def _seen_in_trial(inventory: Inventory, host: Candidate) -> list[Call]:
 
 def _judge_subclass(host: Candidate, reach: Reach, traces: list[Trace]) -> None:
     """A subclass gets the formula through the stock layer's methods or by interception, or is refused."""
-    if host.kind in reach.kinds:
-        host.hosts.add(host.module)
-    delegates = "super" in reach.names or ("_conv_forward",) in reach.attributes
+    delegates = host.kind in reach.kinds or "super" in reach.names or ("_conv_forward",) in reach.attributes
     # Unlike a norm's, a convolution's stock forward leads to the formula however it is called.
     delegates = delegates or (host.kind == "depthwise_conv" and "forward" in reach.names)
-    bypasses = any(trace.finished and not trace.guessed and not trace.calls for trace in traces)
-    if bypasses or not (delegates or host.module in host.hosts):
+    bypasses = [trace for trace in traces if trace.finished and not trace.calls]
+    if not delegates or not all(trace.guessed for trace in bypasses):
         host.refusal = f"its forward reaches neither the stock layer's nor the stock function; {_CURE}"
+    elif host.kind in reach.kinds or bypasses:  # a branch that does the maths by hand is warned of if it runs
+        host.hosts.add(host.module)
 
 
 def _doubt_untraced(inventory: Inventory, host: Candidate, kind: Kind) -> None:
@@ -84,11 +88,8 @@ def _place(inventory: Inventory, host: Candidate, call: Call) -> None:
         inventory.add_call_on_weights(host, call)
         return
     if call.origins is None:
-        reason = "its weight is not one of the module's tensors, nor computed from them alone"
-        if host.kind == call.kind:
-            host.refusal = f"{reason}; {_CURE}"
-        else:
-            inventory.add_doubt(host, call.kind, call.function, f"{reason}; keep it in a parameter or buffer")
+        if host.kind != call.kind:
+            inventory.add_doubt(host, call.kind, call.function, _COMPUTED)
         return
     for origin in call.origins or [""]:
         _, layer = inventory.owner(host, origin)

@@ -14,7 +14,15 @@ from layerswap.find.candidate import Candidate
 from layerswap.find.inventory import Inventory
 from layerswap.find.watch import Call
 from layerswap.layers import settings_of
-from layerswap.layers.calls import STOCK_FUNCTIONS, Lineage, anchor, aten, name_arguments
+from layerswap.layers.calls import (
+    STOCK_FUNCTIONS,
+    Lineage,
+    anchor,
+    aten,
+    is_weight,
+    may_be_layer,
+    name_arguments,
+)
 
 _LSTM_OPS = (aten.lstm.input, aten.lstm.data, aten.lstm_cell.default)
 
@@ -75,9 +83,6 @@ def _calls(host: fx.GraphModule) -> Iterator[Call]:
         return
     values, lineage = _weights(host)
 
-    def origins(node: Any) -> tuple[str, ...]:
-        return tuple(map(str, lineage.origins(values.get(node)) or ()))
-
     for node in nodes:
         kind, named = name_arguments(node.target, node.args, node.kwargs)
         arguments = fx.node.map_arg(named, lambda source: values.get(source, _noted(source)))
@@ -85,11 +90,11 @@ def _calls(host: fx.GraphModule) -> Iterator[Call]:
             kind,
             node.target.__name__.partition(".")[0],
             dict(arguments),
-            origins(anchor(named)),
-            on_weights=bool(origins(named["input"])),
+            tuple(map(str, lineage.origins(values.get(anchor(named))) or ())),
+            on_weights=values.get(named["input"]) in lineage.weights,
             node=node,
         )
-        if call.is_layer:
+        if may_be_layer(kind, call.arguments):
             yield call
 
 
@@ -112,7 +117,8 @@ def _weights(host: fx.GraphModule) -> tuple[dict[fx.Node, Any], Lineage]:
             value = operator.attrgetter(node.target)(host)
             if isinstance(value, torch.Tensor):
                 values[node] = torch.empty(value.shape, dtype=value.dtype, device="meta")
-                lineage.add(values[node], node.target)
+                path, _, name = node.target.rpartition(".")
+                lineage.add(values[node], node.target, is_weight(host.get_submodule(path), name))
         elif node.op.startswith("call_") and node.all_input_nodes and node.op != "call_module":
             with suppress(Exception):  # it reads the input, or needs real values
                 args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)

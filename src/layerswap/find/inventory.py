@@ -39,8 +39,6 @@ class Inventory:
             found.kind = module.kind
         elif unswappable := lookalikes.unswappable(module):
             found.kind, found.refusal = unswappable
-        elif found.kind and "forward" in vars(module):
-            found.refusal = "its forward was replaced on the instance; swap before that is done"
         return found
 
     def was_visited(self, found: Candidate) -> bool:

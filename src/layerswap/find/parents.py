@@ -34,6 +34,11 @@ def search(inventory: Inventory, host: Candidate) -> None:
                 if layer.kind in reach.kinds - {"lstm"}:
                     layer.hosts.add(module)
 
+    if "weight" in forward.names:  # of a local name, which may stand for any child
+        for layer in (inventory.modules[child] for child in module.children()):
+            if layer.kind not in (None, "lstm") and not isinstance(layer.module, CallSite):
+                layer.hosts.add(module)
+
     named = {path for reach in reaches for path in reach.attributes}
     for path in filter(None, map(_holder_of_weight, forward.attributes)):
         uses = [path[:depth] for depth in range(1, len(path) + 1)] + [(*path, name) for name in _FORWARDS]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from types import MethodType
+
 import torch
 from torch import fx, nn
 
@@ -33,4 +35,26 @@ def find(model: nn.Module, trial: Trial | None = None) -> list[Candidate]:
         if not explained and (doubt := lookalikes.resembles_a_layer(module)):
             host.kind, host.doubt = doubt
         found += calls if host.claimed else [host, *calls]
+    _refuse_stale_forwards(inventory, found)
     return found
+
+
+def _refuse_stale_forwards(inventory: Inventory, found: list[Candidate]) -> None:
+    """A `forward` that was bound before the swap would still be that of the old class."""
+    kept = {
+        value.__self__
+        for module in inventory.modules
+        for value in vars(module).values()
+        if isinstance(value, MethodType) and value.__name__ == "forward"
+    }
+    for one in found:
+        if not one.kind or one.refusal or one.doubt:
+            continue
+        for module in (one.site.host,) if one.site else (one.module, *one.hosts):
+            if "forward" in vars(module):
+                cause = "was replaced on the instance"
+            elif module in kept:
+                cause = "is kept in an attribute"
+            else:
+                continue
+            one.refusal = f"the forward of {type(module).__name__} {cause}; swap before that is done"

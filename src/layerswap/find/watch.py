@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,7 +12,7 @@ from torch import fx, nn
 from torch.overrides import TorchFunctionMode
 
 from layerswap.formula import Kind
-from layerswap.layers.calls import STOCK_FUNCTIONS, Lineage, anchor, name_arguments
+from layerswap.layers.calls import STOCK_FUNCTIONS, Lineage, anchor, is_weight, may_be_layer, name_arguments
 
 
 @dataclass
@@ -30,16 +31,6 @@ class Call:
     def __post_init__(self) -> None:
         describe = _norm_attributes if self.kind == "batch_norm" else _conv_attributes
         self.attributes = {k: v for k, v in describe(self.arguments).items() if _is_known(v)}
-
-    @property
-    def is_layer(self) -> bool:
-        """False for a convolution that is known not to be depthwise."""
-        if self.kind == "batch_norm":
-            return True
-        weight, groups = self.arguments["weight"], self.arguments["groups"]
-        if self.arguments.get("transposed") or (_is_known(groups) and groups == 1):
-            return False
-        return not isinstance(weight, torch.Tensor) or weight.shape[1] == 1
 
 
 def _is_known(value: object) -> bool:
@@ -97,13 +88,20 @@ class Watch(TorchFunctionMode):
         super().__init__()
         self.calls: list[Call] = []
         self.lineage = Lineage()
-        for name, tensor in named_tensors(model):
-            self.lineage.add(tensor, name)
+        modules = dict(model.named_modules(remove_duplicate=False))
+        for path, tensor in named_tensors(model):
+            owner, _, name = path.rpartition(".")
+            # What a parametrization keeps stands for the weight that it computes.
+            label = re.sub(r"\bparametrizations\.([^.]+)\..*", r"\1", path)
+            self.lineage.add(tensor, label, is_weight(modules[owner], name))
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
+        is_cast = func in (torch.Tensor.to, torch.Tensor.type_as)
+        if is_cast and any(isinstance(value, fx.Proxy) for value in (*args[1:], *kwargs.values())):
+            return args[0]  # a weight that takes the input's dtype keeps its shape, which a proxy would hide
         result = func(*args, **kwargs)
         if func in STOCK_FUNCTIONS:
             kind, arguments = name_arguments(func, args, kwargs)
@@ -114,10 +112,10 @@ class Watch(TorchFunctionMode):
                 func.__name__,
                 {name: _outline(value) for name, value in arguments.items()},
                 None if origins is None else tuple(map(str, origins)),
-                on_weights=bool(self.lineage.origins(arguments["input"])),
+                on_weights=arguments["input"] in self.lineage.weights,
                 node=result.node if isinstance(result, fx.Proxy) else None,
             )
-            if call.is_layer:
+            if may_be_layer(kind, call.arguments):
                 self.calls.append(call)
         self.lineage.follow(func, args, kwargs, result)
         return result

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import fx
+from torch import fx, nn
 
 from layerswap.formula import Kind
 
@@ -41,9 +41,12 @@ STOCK_FUNCTIONS: dict[Any, tuple[Kind, tuple[str, ...]]] = {
     },
 }
 
-_TENSORS, _LISTS = (torch.Tensor, fx.Proxy), (list, tuple)
+_TENSORS, _LISTS = (torch.Tensor, fx.Proxy, fx.Node), (list, tuple)
 # These take only a shape, a dtype or a device from their other arguments.
 _RESHAPING = {"to", "type_as", "view", "view_as", "reshape", "reshape_as", "expand", "expand_as", "repeat"}
+_FRESH = {  # and these from all of them
+    name for fill in ("zeros", "ones", "empty", "full") for name in (f"new_{fill}", f"{fill}_like")
+}
 
 
 def name_arguments(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Kind, dict[str, Any]]:
@@ -52,12 +55,26 @@ def name_arguments(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
     return kind, {**_DEFAULTS[kind], **dict(zip(names, args, strict=False)), **kwargs}
 
 
+def may_be_layer(kind: str, arguments: Mapping[str, Any]) -> bool:
+    """False for a convolution that is known not to be depthwise."""
+    if kind == "batch_norm":
+        return True
+    weight, groups = arguments["weight"], arguments["groups"]
+    if arguments.get("transposed") or (isinstance(groups, int) and groups == 1):
+        return False
+    return not isinstance(weight, torch.Tensor) or weight.shape[1] == 1
+
+
 def anchor(arguments: Mapping[str, Any]) -> Any:
     """The tensor by which a call is recognised, or None for a norm that is given none."""
     for name in ("weight", "running_mean", "bias"):
         if arguments.get(name) is not None:
             return arguments[name]
     return None
+
+
+def is_weight(owner: nn.Module, name: str) -> bool:
+    return name in owner._parameters or name.startswith("weight")
 
 
 def tensors_in(value: Any) -> list[Any]:
@@ -74,38 +91,43 @@ def tensors_in(value: Any) -> list[Any]:
 class Lineage:
     """Follows tensors that are computed from a model's own tensors alone, such as `weight.squeeze(1)`.
 
-    `origins` gives the labels of those that a tensor came from, and None for an activation.
+    `origins` gives the labels of those that a tensor came from, and None for an activation. Nodes of an fx
+    graph may stand for the tensors.
     """
 
     def __init__(self) -> None:
         self.given: dict[Any, tuple[Hashable, ...]] = {}
         self.derived: dict[Any, tuple[Hashable, ...]] = {}
         self.used: set[Hashable] = set()  # the labels of those from which any tensor was computed
+        self.weights: set[Any] = set()  # those that come from a weight; a buffer may hold a stream's input
 
-    def add(self, tensor: Any, label: Hashable) -> None:
+    def add(self, tensor: Any, label: Hashable, is_weight: bool = False) -> None:
         if tensor is not None:
             self.given[tensor] = (*self.given.get(tensor, ()), label)
+            if is_weight:
+                self.weights.add(tensor)
 
     def origins(self, tensor: Any) -> tuple[Hashable, ...] | None:
         return self.given.get(tensor) or self.derived.get(tensor)
 
     def follow(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> None:
-        results = tensors_in(result)
+        name = func if isinstance(func, str) else getattr(func, "__name__", "")
+        results = tensors_in(args[0] if name == "__setitem__" else result)
         if not results:
             return
-        reshaping = getattr(func, "__name__", "") in _RESHAPING
-        sources = tensors_in(args[:1] if reshaping else [*args, *kwargs.values()])
+        sources = [] if name in _FRESH else args[:1] if name in _RESHAPING else [*args, *kwargs.values()]
         labels: list[Hashable] = []
-        from_input = False
-        for tensor in sources:
+        from_input = from_weight = False
+        for tensor in tensors_in(sources):
             origins = self.origins(tensor)
-            if origins is None:
-                from_input = True
-            else:
-                labels += [label for label in origins if label not in labels]
+            from_input, from_weight = from_input or origins is None, from_weight or tensor in self.weights
+            labels += [label for label in origins or () if label not in labels]
         self.used.update(labels)
         for tensor in results:
             if not from_input:
                 self.derived[tensor] = tuple(labels)
-            elif tensor in self.derived:  # an activation was added to it in place
+                if from_weight:
+                    self.weights.add(tensor)
+            elif tensor in self.derived:  # an activation was written to it in place
                 del self.derived[tensor]
+                self.weights.discard(tensor)

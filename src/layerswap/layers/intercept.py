@@ -2,24 +2,36 @@
 
 A subclass's `forward` that calls `F.batch_norm`, a parent that convolves with a child's weight, and a module
 that keeps its weights in plain parameters are one case: while their code runs, a call of a stock function
-with the weights of a swapped layer goes to that layer's formula. Every other call is left alone.
+with the weights of a swapped layer goes to that layer's formula. So does a subclass's call with weights that
+belong to no module, such as its own times a mask. Every other call is left alone.
 """
 
 from __future__ import annotations
 
 import functools
+import operator
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import fx, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
 from layerswap import torch_private
+from layerswap.backends.eager.mapping import in_formula
 from layerswap.errors import LayerSwapError, LayerSwapWarning
 from layerswap.layers.base import Swapped
-from layerswap.layers.calls import STOCK_FUNCTIONS, Lineage, anchor, name_arguments, tensors_in
+from layerswap.layers.calls import (
+    STOCK_FUNCTIONS,
+    Lineage,
+    anchor,
+    is_weight,
+    may_be_layer,
+    name_arguments,
+    tensors_in,
+)
 from layerswap.layers.reach import methods_that_call
 from layerswap.layers.site import CallSite, run_call
 from layerswap.ops.execute import _counting
@@ -48,11 +60,12 @@ class Intercepting(nn.Module):
 def _intercepted(method: Callable[..., Any], audit: bool) -> Callable[..., Any]:
     @functools.wraps(method)
     def intercepted(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        under_fx = any(isinstance(value, fx.Proxy) for value in tensors_in([*args, *kwargs.values()]))
-        interceptor = _Interceptor(self, under_fx)
+        inputs = tensors_in([*args, *kwargs.values()])
+        proxies = [value for value in inputs if isinstance(value, fx.Proxy)]
+        interceptor = _Interceptor(self, proxies[0].tracer if proxies else None)
         with interceptor:
             result = method(self, *args, **kwargs)
-        if audit and not torch.compiler.is_compiling():
+        if audit and not (proxies or torch.compiler.is_compiling()) and all(x.numel() for x in inputs):
             interceptor.warn_of_bypasses()
         return result
 
@@ -60,14 +73,15 @@ def _intercepted(method: Callable[..., Any], audit: bool) -> Callable[..., Any]:
 
 
 class _Interceptor(TorchFunctionMode):
-    def __init__(self, host: nn.Module, under_fx: bool) -> None:
+    def __init__(self, host: nn.Module, tracer: Any) -> None:
         super().__init__()
         self.host = host
         self.lineage = Lineage()
         self.layers: list[Any] = []
         self.ran: list[int] = []
         self.weightless: int | None = None  # the layer that takes the norms called with no tensors at all
-        self.under_fx = under_fx
+        self.tracer = tracer  # of torch.fx, if it is tracing
+        self.followed = next(reversed(tracer.graph.nodes)) if tracer else None
         self._enrol(host, None)
         if not torch.compiler.is_compiling():
             self.counts = [layer._layerswap.binding.calls for layer in self.layers]
@@ -76,25 +90,29 @@ class _Interceptor(TorchFunctionMode):
     def _enrol(self, module: nn.Module, parent: nn.Module | None, label: int = _UNSWAPPED) -> None:
         """Label the tensors of `module`. This is done on every call, since weights get replaced."""
         is_layer = isinstance(module, Swapped)
-        tensors = [*module._parameters.values(), *module._buffers.values()]
-        if self.under_fx:  # it hands out proxies for attributes
-            tensors = [getattr(module, name) for name in (*module._parameters, *module._buffers)]
+        tensors = {**module._parameters, **module._buffers}
+        if self.tracer:  # it hands out proxies for attributes
+            tensors = {name: getattr(module, name) for name in tensors}
         if isinstance(module, CallSite):
             if parent is not self.host or module.function is not None:
                 return
-            tensors += [_lookup(self.host, path) for path in module.anchors]
+            for path in module.anchors:
+                for tensor in _tensors_at(self.host, path):
+                    self.lineage.add(_key(tensor), len(self.layers))
             if not module.anchors:
                 self.weightless = len(self.layers)
         elif is_layer:
             # Pruning, FSDP and DataParallel keep weights in plain attributes.
-            tensors += [module.__dict__[name] for name in _WEIGHTS if name in module.__dict__]
-            if parent is None and not getattr(module, "affine", True):
+            tensors.update({name: module.__dict__[name] for name in _WEIGHTS if name in module.__dict__})
+            if parent is None:
                 self.weightless = len(self.layers)
+        elif isinstance(module, _BatchNorm) and module.weight is None and module.running_mean is None:
+            self.weightless = None  # its calls could not be told from the host's
         if is_layer:
             label = len(self.layers)
             self.layers.append(module)
-        for tensor in tensors:
-            self.lineage.add(tensor, label)
+        for name, tensor in tensors.items():
+            self.lineage.add(_key(tensor), label, is_weight(module, name))
         for name, child in module._modules.items():
             if child is not None:
                 self._enrol(
@@ -105,7 +123,7 @@ class _Interceptor(TorchFunctionMode):
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if func in STOCK_FUNCTIONS:
+        if func in STOCK_FUNCTIONS and (torch.compiler.is_dynamo_compiling() or not in_formula()):
             kind, arguments = name_arguments(func, args, kwargs)
             label = self._label(kind, arguments)
             if label is not None:
@@ -118,17 +136,32 @@ class _Interceptor(TorchFunctionMode):
 
     def _label(self, kind: str, arguments: Mapping[str, Any]) -> int | None:
         """Which layer a call belongs to."""
-        origins, own = self.lineage.origins, anchor(arguments)
-        groups = arguments.get("groups", 0)
-        if arguments.get("transposed") or (not isinstance(groups, fx.Proxy) and groups == 1):
+        if self.tracer:
+            self._follow_graph()
+        # Weight standardisation normalises a weight.
+        if not may_be_layer(kind, arguments) or _key(arguments["input"]) in self.lineage.weights:
             return None
-        if origins(arguments["input"]):  # it works on a weight, as weight standardisation does
-            return None
-        labels: Any = (self.weightless,) if own is None else origins(own) or ()
-        for label in labels:
-            if label not in (None, _UNSWAPPED) and self.layers[label]._layerswap.binding.formula.kind == kind:
+        own = anchor(arguments)
+        labels: Any = (self.weightless,) if own is None else self.lineage.origins(_key(own))
+        kinds = [layer._layerswap.binding.formula.kind for layer in self.layers]
+        if not labels and isinstance(self.host, Swapped) and kinds[0] == kind:
+            return 0
+        if not labels and kind in kinds:
+            _warn_of_stray(type(self.host).__name__, kind)
+        for label in labels or ():
+            if label not in (None, _UNSWAPPED) and kinds[label] == kind:
                 return label  # type: ignore[no-any-return]
         return None
+
+    def _follow_graph(self) -> None:
+        """The methods of a proxy pass by this mode, so read from the graph what they did."""
+        node: Any = self.followed
+        while (node := node.next).op != "root":
+            sources = node.args
+            if node.op == "get_attr":
+                sources = [_key(operator.attrgetter(node.target)(self.tracer.root))]
+            self.lineage.follow(node.target, sources, node.kwargs, node)
+            self.followed = node
 
     def _refuse_recomputation(self, func: Any) -> None:
         # A compiled graph holds the formula for its recomputation too.
@@ -144,10 +177,8 @@ class _Interceptor(TorchFunctionMode):
         """Tell the user if a layer's weights were used while its formula did not run."""
         for label, layer in enumerate(self.layers):
             binding = layer._layerswap.binding
-            idle = (
-                label in self.lineage.used and label not in self.ran and binding.calls == self.counts[label]
-            )
-            if idle and _counting.get() and self._is_real():
+            idle = label not in self.ran and binding.calls == self.counts[label]
+            if idle and label in self.lineage.used and _counting.get() and self._is_real():
                 name = next(name for name, module in self.host.named_modules() if module is layer)
                 warnings.warn(
                     f"{type(self.host).__name__} used the weights of {name or 'its own layer'}, but "
@@ -158,13 +189,29 @@ class _Interceptor(TorchFunctionMode):
                 )
 
     def _is_real(self) -> bool:
-        if self.under_fx or torch_private.dispatch_modes():
-            return False
-        return not any(tensor.is_meta for tensor in self.lineage.given)
+        return not (torch_private.dispatch_modes() or any(tensor.is_meta for tensor in self.lineage.given))
 
 
-def _lookup(module: nn.Module, path: str) -> Any:
+@torch_private.constant_when_compiled
+def _warn_of_stray(host: str, kind: str) -> None:
+    if _counting.get():
+        warnings.warn(
+            f"a formula did not run in a {kind} call of {host}, since its weight is not computed from a "
+            "layer's parameters and buffers alone, within this forward. The stock maths ran there.",
+            LayerSwapWarning,
+            stacklevel=2,
+        )
+
+
+def _key(tensor: Any) -> Any:
+    return tensor.node if isinstance(tensor, fx.Proxy) else tensor
+
+
+def _tensors_at(module: nn.Module, path: str) -> list[Any]:
+    """The tensor at `path`, or those from which a parametrization computes it."""
     value: Any = module
     for name in path.split("."):
+        if name in getattr(value, "parametrizations", ()):
+            return list(value.parametrizations[name].parameters())
         value = getattr(value, name, None)
-    return value
+    return [value]

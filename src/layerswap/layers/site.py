@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
+from layerswap.errors import LayerSwapError
 from layerswap.formula import Formula, Kind
 from layerswap.layers import functional
 from layerswap.layers.base import Settings, Swapped, settings_of
@@ -29,6 +30,8 @@ def run_call(owner: nn.Module, kind: Kind, arguments: Mapping[str, Any]) -> Any:
     """What a stock function would return for `arguments` if it did the maths of `owner`'s formula."""
     for value in tensors_in([owner, *arguments.values()]):
         if isinstance(value, fx.Proxy):
+            if getattr(value.tracer, "root", None) is owner:
+                raise LayerSwapError("torch.fx cannot trace a swapped layer alone; wrap it in nn.Sequential")
             return value.tracer.create_proxy("call_function", run_call, (owner, kind, dict(arguments)), {})
     settings = owner._layerswap
     assert isinstance(settings, Settings)

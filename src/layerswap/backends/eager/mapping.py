@@ -37,6 +37,10 @@ def mapped(fn: Callable[[Tensors], Tensors]) -> Callable[[Tensors], Tensors]:
     return over
 
 
+def in_formula() -> bool:
+    return threading.get_ident() in _inside
+
+
 @contextmanager
 def _adapting() -> Iterator[None]:
     with _lock:
@@ -53,7 +57,7 @@ def _adapting() -> Iterator[None]:
 
 def _apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
     ready = cls.generate_vmap_rule or cls.vmap is not Function.vmap
-    if ready or threading.get_ident() not in _inside:
+    if ready or not in_formula():
         return _STOCK_APPLY.__get__(None, cls)(*args, **kwargs)
     return _apply_adapted(cls, args, kwargs)
 
