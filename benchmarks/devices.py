@@ -1,5 +1,6 @@
 """Time `ls.placement` on 100,000 tensors, and `layerswap devices` on 10 GB checkpoints.
 
+Prints the table in docs/devices.md.
 The checkpoints are sparse files, so they need little disk. Peak memory is read as Linux reports it.
 """
 
@@ -15,7 +16,6 @@ import torch
 from torch import nn
 
 import layerswap as ls
-from layerswap.text import table
 
 TENSORS, SIDE = 150, 4096  # 64 MiB each
 # A fresh parent, since a child inherits the peak memory of the process that forks it.
@@ -56,18 +56,19 @@ def in_process(label: str, model: nn.Module, **options: object) -> tuple[str, st
 
 
 def main() -> None:
-    rows = [command("import torch, for comparison", "-c", "import torch")]
+    rows = [command("`import torch` alone", "-c", "import torch")]
     with tempfile.TemporaryDirectory() as folder:
         for suffix, write in ((".pt", write_torch), (".safetensors", write_safetensors)):
             write(path := Path(folder, f"large{suffix}"))
-            label = f"{path.stat().st_size / 1e9:.1f} GB {suffix}"
+            label = f"`layerswap devices` on a {path.stat().st_size / 1e9:.0f} GB `{suffix}`"
             rows.append(command(label, "-m", "layerswap", "devices", str(path)))
 
     model = nn.Sequential(*(nn.Sequential(*(nn.Linear(2, 2) for _ in range(100))) for _ in range(500)))
-    rows.append(in_process("100,000 tensors", model))
+    rows.append(in_process("`str(ls.placement(model))`, 100,000 tensors", model))
     model[250][50].to("meta")
-    rows.append(in_process("the same, one layer astray, to='cuda'", model, to="cuda"))
-    print(table(("case", "time", "peak memory"), rows))
+    rows.append(in_process('The same with `to="cuda"` and one layer astray', model, to="cuda"))
+    print("| Case | Time | Peak memory |\n|---|---|---|")
+    print(*(f"| {' | '.join(row)} |" for row in rows), sep="\n")
 
 
 if __name__ == "__main__":

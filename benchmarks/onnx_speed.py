@@ -17,10 +17,11 @@ import torchvision
 from torch import nn
 
 import layerswap as ls
+from layerswap.checks.machine import machine
 from layerswap.checks.timing import in_turns
 
 THREADS = min(2, os.cpu_count() or 1)
-SECONDS = 1.0  # for each file
+SECONDS = 2.0  # for each file
 
 
 def depthwise() -> nn.Module:
@@ -35,7 +36,7 @@ CASES = {
     "LSTM, H256": (
         partial(nn.LSTM, 256, 256),
         (100, 8, 256),
-        {"stock_lstm": None, "peephole": 2, "slstm": 2, "layer_norm_lstm": 2},
+        {"stock_lstm": None, "peephole": 2, "choice_lstm": 2, "slstm": 2, "layer_norm_lstm": 2},
     ),
 }
 
@@ -53,7 +54,8 @@ def main() -> None:
     warnings.simplefilter("ignore")
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     torch.manual_seed(0)
-    print(f"ONNX Runtime {onnxruntime.__version__}, {THREADS} threads\n")
+    torch.set_num_threads(THREADS)
+    print(f"ONNX Runtime {onnxruntime.__version__}, on {machine(torch.device('cpu'))['hardware']}.\n")
     print("| Model | Input | Swap | Stock, ms | Swapped, ms | Ratio | Goal |\n|---|---|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
         for name, (build, shape, goals) in CASES.items():

@@ -48,7 +48,7 @@ def swap_and_load(
             if not (tensor.is_meta or tensor.is_set_to(before[name]) or tensor.equal(before[name])):
                 raise LayerSwapError(
                     f"{printable(path)} fits both before and after the swap, which rearranges "
-                    f"{printable(name)}; name a function that builds, swaps and loads the model in the right order"
+                    f"{printable(name)}; name a function that builds, swaps and loads in the right order"
                 )
 
 

@@ -130,10 +130,10 @@ def _expm1(b: Body, x: str) -> str:
 
 
 def _log1p(b: Body, x: str) -> str:
-    # The log of the rounded sum, corrected to first order by what the rounding lost.
-    total = b("Add", x, 1.0)
-    log, kept = b("Log", total), b("Sub", total, 1.0)
-    return b("Where", b("Equal", kept, x), log, b("Add", log, b("Div", b("Sub", x, kept), total)))
+    # The log of the rounded sum, plus what the rounding lost, which matters only near zero.
+    near = b("Clip", x, -0.5, 1.0)
+    lost = b("Sub", near, b("Sub", b("Add", near, 1.0), 1.0))
+    return b("Add", b("Log", b("Add", x, 1.0)), lost)
 
 
 _COMPOSED: dict[str, Callable[..., str]] = {

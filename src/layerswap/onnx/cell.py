@@ -83,11 +83,10 @@ class Cell(CustomOp):
         carried = reached(roots, is_input("gates", "from_hidden", *self.states))
         per_step = [name for name, noise in formula.noise.items() if noise.per == "step"]
         timed = reached(roots, is_input("from_input", *per_step, *formula.inputs))
-        product = [old["h"], self.read("weight_hh")]
-        if not self.call.program.apart:
-            biased = "bias" in self.inputs
-            product.append(sliced(body("Add", self._wx, self.read("bias")) if biased else self._wx))
-        gates = self._gates(step, step("Gemm", *product, transB=1))
+        summed = not self.call.program.apart
+        bias = [self.read("bias")] if summed and "bias" in self.inputs else []
+        product = step("Gemm", old["h"], self.read("weight_hh"), *bias, transB=1)
+        gates = self._gates(step, step("Add", product, sliced(self._wx)) if summed else product)
 
         def leaf(node: Node) -> str:
             if node not in carried:
