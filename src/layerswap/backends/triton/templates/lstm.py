@@ -115,11 +115,15 @@ def _read(pointers, mask):
 @triton.jit
 def _forward_cell(data, scalars, sizes, here, after, b, n, held):
     row, valid = here[0] + b, (b < here[1]) & (n < HIDDEN)
+    # The cell's operands arrive during the product, unless too few warps share the registers for both.
+    CROWDED: tl.constexpr = SLICES == 4 and not SPLIT
+    if CROWDED:
+        from_hidden = _into_cell(data, here, after, b, n, held, False)
     given = _given(data, sizes, row, b, n, b < here[1])
     from_input = _blocks(data.gates, row, n, valid, GATES)
     if SPLIT:
         from_hidden = _blocks(data.passed, b, n, valid, GATES)
-    else:
+    elif not CROWDED:
         from_hidden = _into_cell(data, here, after, b, n, held, False)
     if APART:
         terms = from_input + from_hidden
@@ -302,12 +306,17 @@ def _product(
         a = _left(rows, live, 0, DEPTH, CHUNK)
         for i in tl.static_range(len(held)):
             ahead = _left(rows, live, (i + 1) * CHUNK, DEPTH, CHUNK)  # on its way during the dots
-            sums = _dots(a, held[i], sums)
-            a = ahead
+            added = ()
+            for g in tl.static_range(COUNT):
+                added += (_dot(a, held[i][g], sums[g]),)
+            a, sums = ahead, added
     else:
         for at in range(0, DEPTH, CHUNK):
             a = _left(rows, live, at, DEPTH, CHUNK)
-            sums = _dots(a, _right(weight, n, at, COUNT, WIDTH, DEPTH, CHUNK), sums)
+            added = ()
+            for g in tl.static_range(COUNT):  # five blocks at once would not fit the registers
+                added += (_dot(a, _right(weight + g * WIDTH * DEPTH, n, at, WIDTH, DEPTH, CHUNK), sums[g]),)
+            sums = added
     totals = ()
     for g in tl.static_range(COUNT):
         totals += (tl.sum(sums[g], 0) if SLICES > 1 else sums[g],)
@@ -315,18 +324,18 @@ def _product(
 
 
 @triton.jit
-def _dots(a, weights, sums):
-    added = ()
-    for g in tl.static_range(len(sums)):
-        added += (tl.dot(a, weights[g], sums[g], input_precision=PRECISION, out_dtype=DTYPE),)
-    return added
+def _dot(a, b, total):
+    return tl.dot(a, b, total, input_precision=PRECISION, out_dtype=DTYPE)
 
 
 @triton.jit
 def _hold(weight, n, COUNT: tl.constexpr, DEPTH: tl.constexpr, CHUNK: tl.constexpr):
     held = ()
     for at in tl.static_range(0, DEPTH, CHUNK):
-        held += (_right(weight, n, at, COUNT, HIDDEN, DEPTH, CHUNK),)
+        blocks = ()
+        for g in tl.static_range(COUNT):
+            blocks += (_right(weight + g * HIDDEN * DEPTH, n, at, HIDDEN, DEPTH, CHUNK),)
+        held += (blocks,)
     return held
 
 
@@ -337,12 +346,9 @@ def _left(rows, live, at, DEPTH: tl.constexpr, CHUNK: tl.constexpr):
 
 
 @triton.jit
-def _right(weight, n, at, COUNT: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr, CHUNK: tl.constexpr):
+def _right(block, n, at, WIDTH: tl.constexpr, DEPTH: tl.constexpr, CHUNK: tl.constexpr):
     k = tl.expand_dims(_depths(CHUNK) + at, -1)
-    blocks = ()
-    for g in tl.static_range(COUNT):
-        blocks += (tl.load(_at(weight, n, k, DEPTH) + g * WIDTH * DEPTH, (n < WIDTH) & (k < DEPTH), 0.0),)
-    return blocks
+    return tl.load(_at(block, n, k, DEPTH), (n < WIDTH) & (k < DEPTH), 0.0)
 
 
 @triton.jit
