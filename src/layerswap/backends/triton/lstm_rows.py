@@ -9,8 +9,6 @@ from torch import Tensor
 
 from layerswap.backends.call import Call
 
-_captured: list[Tensor] = []  # a CUDA graph copies from these again at each replay
-
 
 class Rows(NamedTuple):
     steps: int
@@ -37,9 +35,5 @@ def rows_of(call: Call) -> Rows:
 
 def _sent(table: Tensor, device: torch.device) -> Tensor:
     """`table` on `device`, without making the host wait."""
-    if device.type != "cuda":
-        return table.to(device)
-    table = table.pin_memory()
-    if torch.cuda.is_current_stream_capturing():
-        _captured.append(table)
-    return table.to(device, non_blocking=True)
+    # PyTorch never reuses pinned memory that a captured CUDA graph copies from.
+    return (table.pin_memory() if device.type == "cuda" else table).to(device, non_blocking=True)
