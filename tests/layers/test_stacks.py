@@ -2,6 +2,7 @@
 
 import copy
 import io
+import math
 from functools import partial
 
 import pytest
@@ -69,6 +70,19 @@ def test_a_float_option_changes_without_compiling_each_time(net):
         net.norm.options["scale"] = scale
         assert_right(net, randn(3, 4, 6), compiled)
     assert counter.frame_count <= 2
+
+
+def test_compiled_layers_keep_their_own_value_of_an_option_that_comes_to_specialise():
+    @ls.batch_norm
+    def gain(x, layer, *, factor=1.0, root=False):
+        return x * (math.sqrt(factor) if root else factor)
+
+    pair, x = nn.Sequential(nn.BatchNorm1d(3), nn.BatchNorm1d(3)), torch.randn(4, 3)
+    ls.swap_layers(pair, gain, backend="eager")
+    for layer, factor in zip(pair, (4.0, 9.0), strict=True):
+        layer.options.update(factor=factor, root=True)
+    assert_close(torch.compile(pair[1], backend="eager")(x), 3 * x)
+    assert_close(torch.compile(pair, backend="eager")(x), 6 * x)
 
 
 def test_repeated_blocks_share_one_compilation():

@@ -11,7 +11,7 @@ import layerswap.ops.library  # noqa: F401  (registers the ops)
 from layerswap import torch_private
 from layerswap.backends.call import Call, Tensors
 from layerswap.errors import LayerSwapError, PlacementError
-from layerswap.ops.binding import Binding, member_of
+from layerswap.ops.binding import SITES, Binding
 from layerswap.ops.execute import execute, interceptor, refuse_plain_onnx, run_eagerly
 from layerswap.ops.old_buffers import as_first_read
 from layerswap.ops.sync import synchronised
@@ -77,7 +77,12 @@ def _keep_buffers(binding: Binding, tensors: Tensors, moved: tuple[str, ...], re
 @torch_private.constant_when_compiled
 def _describe(family: str, stamp: str, *signature: Any) -> Any:
     """What `_through_op` needs of a program, as constants."""
-    program = member_of(family, stamp).program(*signature)
+    members = [each for each in list(SITES.values()) if (each.family, each.options.stamp) == (family, stamp)]
+    program = members[0].program(*signature)
+    for each in members:
+        each.options.restamp()
+    if len({each.options.stamp for each in members}) > 1:  # this trace fixed an option in which they differ
+        return None
     return program.trace and (
         program.key,
         program.runtime,
