@@ -4,6 +4,7 @@ import code
 import dataclasses
 import pickle
 import warnings
+import weakref
 from types import SimpleNamespace
 
 import pytest
@@ -164,3 +165,11 @@ def test_tracing_ignores_the_callers_modes_and_draws_no_numbers():
     assert inside.ir.digest == program_of(formula, dtype=torch.float32).ir.digest
     assert inside.learns == {"x"}
     assert torch.equal(state, torch.get_rng_state())
+
+
+def test_a_swap_keeps_no_unrelated_global_alive():
+    scope = {"data": torch.ones(3)}
+    exec("def same(x, layer): return x", scope)
+    layer = ls.swap_layers(torch.nn.BatchNorm1d(3), ls.batch_norm(scope["same"]), backend="eager")
+    data = weakref.ref(scope.pop("data"))
+    assert data() is None and layer(torch.ones(2, 3)).sum() == 6

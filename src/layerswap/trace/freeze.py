@@ -6,7 +6,7 @@ import argparse
 import copy
 import dataclasses
 import dis
-from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodType, SimpleNamespace
+from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -45,6 +45,19 @@ def _snapshot(value: Any, home: dict[str, Any] | None, done: dict[Any, Any]) -> 
     return twin
 
 
+def _needed(scope: dict[str, Any], steps: list[dis.Instruction]) -> dict[str, Any]:
+    """A copy without the data that the code does not name, which it would keep alive for ever."""
+    names = {step.argval for step in steps if step.opcode in dis.hasname}
+    return {
+        name: value
+        for name, value in scope.items()
+        if name in names
+        or name.startswith("__")
+        or isinstance(value, ModuleType | FunctionType | type)
+        or not names.isdisjoint({"globals", "eval"})
+    }
+
+
 def _is_record(value: Any) -> bool:
     plain = not isinstance(value, type | Formula) and hasattr(value, "__dict__")
     return plain and dataclasses.is_dataclass(value)
@@ -66,7 +79,7 @@ def _frozen(value: Any, home: dict[str, Any] | None, done: dict[Any, Any]) -> An
     written = {step.argval for step in steps if step.opname == "STORE_DEREF"}
     # A function that assigns to an outer name must keep sharing it.
     shares = any(step.opname == "STORE_GLOBAL" for step in steps)
-    scope = value.__globals__ if shares else dict(value.__globals__)
+    scope = value.__globals__ if shares else _needed(value.__globals__, steps)
     # So must one that writes to a container, such as a log of what it saw.
     writes = any(step.opname in _STORES for step in steps) or not _CHANGING.isdisjoint(code.co_names)
     read = _frozen if writes else _snapshot
