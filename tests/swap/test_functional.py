@@ -159,6 +159,8 @@ def test_padding_done_before_the_call_is_kept_and_reported():
     with pytest.warns(ls.LayerSwapWarning, match="pad_value=-inf does not fill"):
         swap(model, "dilation")
     assert "pad_value" in ls.report(model)[0].reason
+    padded = nn.Sequential(nn.ZeroPad2d(1), nn.Conv2d(4, 4, 3, groups=4))
+    assert "does not fill" in ls.plan(padded, "dilation")[0].reason
 
 
 class Checkpointed(Mixer):

@@ -178,7 +178,10 @@ def _padding_warning(model: nn.Module, found: Candidate, formula: Formula) -> st
         padding = found.attribute("padding")
     except AttributeError:
         padding = ()
-    if (padding != "valid" and any(padding)) or not any("pad" in reach_of(module).names for module in code):
+    if padding != "valid" and any(padding):
+        return None
+    pads = any("pad" in reach_of(module).names for module in code)
+    if not (pads or any("pad" in step.types[0].lower() for step in found.after)):
         return None
     effect = (
         "causal padding comes on top of"
