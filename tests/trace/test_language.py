@@ -276,6 +276,12 @@ def test_the_rest_runs_eagerly_with_the_warning(body, reason):
         ("batch_norm", "x + torch.randn_like(x)", "ls.Noise"),
         ("batch_norm", "x * __import__('random').random()", "random numbers"),
         ("batch_norm", "x * __import__('numpy').random.rand()", "random numbers"),
+        (
+            "batch_norm",
+            "x.register_hook(lambda g: g * __import__('random').random()); x * x",
+            "random numbers",
+        ),
+        ("batch_norm", "x * __import__('numpy').sqrt(x.numel())", "size as a Python number"),
         ("lstm", "h.roll(1), c", "along an axis"),
         ("lstm", "h, gates.reshape(-1, 4).sum(1)", "reshapes across|size"),
         ("lstm", "h, gates.T.flatten().view(4, -1)[0]", "reshapes across"),

@@ -27,7 +27,7 @@ def _mean(x: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: Any = Non
 def _var(x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Tensor:
     centred = x - _mean(x, dim, True)
     freedom: Tensor = x.new_full((), _count(x, dim)) - (1 if correction is None else correction)
-    return (centred * centred).sum(dim, keepdim) / freedom.clamp(min=0)
+    return torch.div((centred * centred).sum(dim, keepdim), freedom.clamp(min=0))
 
 
 def _var_mean(x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Any:

@@ -26,7 +26,14 @@ from layerswap.trace.arrays import Arrays, Unsupported, Value
 from layerswap.trace.decompose import decompositions
 from layerswap.trace.lower import lower
 from layerswap.trace.view import APART, Signature, call, state_names
-from layerswap.trace.watch import CAPTURED, LIBRARIES, SIZE_AS_NUMBER, Watch, users_line
+from layerswap.trace.watch import (
+    CAPTURED,
+    LIBRARIES,
+    SIZE_AS_NUMBER,
+    Watch,
+    no_outside_randomness,
+    users_line,
+)
 
 # Stand-in lengths, unlike each other and unlike any static size that a formula is likely to use.
 _HINTS = {"N": 1009, "S": 1013, "H": 1019}
@@ -126,7 +133,10 @@ def _trace(
                 raise FormulaError(f"{formula.where}: {formula.name} changes {name} in place; {cure}")
         live = [name for name in results if results[name].requires_grad]
         roots, arriving = [results[name] for name in live], [given[f"grad.{name}"] for name in live]
-        grads = torch.autograd.grad(roots, [*leaves.values()], arriving, allow_unused=True) if live else ()
+        with no_outside_randomness():
+            grads = (
+                torch.autograd.grad(roots, [*leaves.values()], arriving, allow_unused=True) if live else ()
+            )
         found = {name: grad for name, grad in zip(learning, grads, strict=False) if grad is not None}
         outputs[:], reached[:] = results, found
         data = [leaf for name, leaf in leaves.items() if name not in ("weight", "bias", *formula.params)]
@@ -236,6 +246,8 @@ def _explained(error: Exception, formula: Formula, where: str, names: Mapping[st
         error = Unsupported("it needs the values of a tensor while tracing; use torch.where")
     elif isinstance(error, RuntimeError) and re.search("symbolic (shapes|sizes)|concrete int", str(error)):
         error = Unsupported("PyTorch cannot trace an operation here for all sizes; write it with others")
+    elif isinstance(error, TypeError) and re.search("type:? (non-nested )?Sym(Int|Float)", str(error)):
+        error = Unsupported(SIZE_AS_NUMBER)  # it went to NumPy, or into a dict
     if isinstance(error, Unsupported):
         error.where = where
         return error

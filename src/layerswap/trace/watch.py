@@ -67,11 +67,8 @@ class Watch(TorchFunctionMode):
     @contextmanager
     def over(self, numbers: Mapping[str, Tensor]) -> Iterator[None]:
         self._numbers = {id(tensor): (tensor, frozenset({name})) for name, tensor in numbers.items()}
-        before = _generators()
-        with self:
+        with self, no_outside_randomness():
             yield
-        if _generators() != before:
-            raise Unsupported("it draws random numbers outside PyTorch, which a kernel would draw only once")
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.where = users_line(traceback.walk_stack(sys._getframe(1))) or self.where
@@ -106,6 +103,14 @@ class Watch(TorchFunctionMode):
         if self.guards and self.first_guard is None:
             self.first_guard = self.where
         return result
+
+
+@contextmanager
+def no_outside_randomness() -> Iterator[None]:
+    before = _generators()
+    yield
+    if _generators() != before:
+        raise Unsupported("it draws random numbers outside PyTorch, which a kernel would draw only once")
 
 
 def _generators() -> tuple[Any, ...]:
