@@ -126,7 +126,8 @@ def _replica(root: nn.Module, tracer: _Tracer, training: bool | None) -> nn.Modu
     memo: dict[int, Any] = {id(module): object.__new__(_plain_class(module)) for _, module in modules}
     for name, module in modules:
         state = vars(memo[id(module)])
-        state.update(vars(nn.Module()) if _is_scripted(module) else _copy(vars(module), memo, top=True))
+        own = vars(nn.Module() if _is_scripted(module) else module)
+        state.update({key: {} if key in _HOOKS else _copy(item, memo) for key, item in own.items()})
         state.pop("_compiled_call_impl", None)
         if training is not None:
             state["training"] = training
@@ -152,11 +153,9 @@ def _is_scripted(module: nn.Module) -> bool:
     return isinstance(module, torch.jit.ScriptModule)
 
 
-def _copy(value: Any, memo: dict[int, Any], top: bool = False) -> Any:
+def _copy(value: Any, memo: dict[int, Any]) -> Any:
     if isinstance(value, _PLAIN):
         return value
-    if top:
-        return {key: {} if key in _HOOKS else _copy(item, memo) for key, item in value.items()}
     if id(value) in memo:
         return memo[id(value)]
     if isinstance(value, torch.Tensor):

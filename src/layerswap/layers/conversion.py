@@ -81,7 +81,7 @@ def convert(module: nn.Module, settings: Settings) -> list[Exchange]:
     exchanged = remove_extras(module, leaving)
     if formula.kind == "lstm":
         exchanged += gates.resize(module, gates_of(module), formula.gates)
-    exchanged += add_extras(module, coming)
+    exchanged += add_extras(module, coming, template_of(module))
     add_mixin(module, _mixin_for(module))
     vars(module)["_layerswap"] = settings
     if isinstance(module, nn.LSTM):

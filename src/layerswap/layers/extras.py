@@ -72,9 +72,8 @@ def check_extras(
             ) from error
 
 
-def add_extras(module: nn.Module, extras: Iterable[Extra]) -> list[Exchange]:
-    """Register `extras` on `module`. A frozen layer stays frozen."""
-    like = template_of(module)
+def add_extras(module: nn.Module, extras: Iterable[Extra], like: Tensor) -> list[Exchange]:
+    """Register `extras` on `module`, with the dtype and device of `like`. A frozen layer stays frozen."""
     learns = [p.requires_grad for p in module.parameters()]
     added: list[Exchange] = []
     for extra in extras:

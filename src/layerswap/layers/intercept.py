@@ -115,9 +115,8 @@ class _Interceptor(TorchFunctionMode):
             self.lineage.add(_key(tensor), label, is_weight(module, name))
         for name, child in module._modules.items():
             if child is not None:
-                self._enrol(
-                    child, module, label if name == "parametrizations" or not is_layer else _UNSWAPPED
-                )
+                inherits = name == "parametrizations" or not is_layer
+                self._enrol(child, module, label if inherits else _UNSWAPPED)
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None

@@ -50,9 +50,8 @@ def reach_of(module: nn.Module) -> Reach:
     """What `forward` reaches, through the class's methods and through functions that `module` holds."""
     cls = users_class(module)
     reach = method_reach(cls, "forward", "_conv_forward")
-    held = [
-        vars(module)[path[0]] for path in reach.attributes if callable(vars(module).get(path[0]))
-    ]  # no children
+    plain = vars(module)  # which holds no children
+    held = [plain[path[0]] for path in reach.attributes if callable(plain.get(path[0]))]
     if not held:
         return reach
     extra = Reach()
@@ -87,10 +86,9 @@ def _gather(cls: type, functions: list[FunctionType]) -> Reach:
             total.kinds |= reach.kinds
             total.attributes |= reach.attributes
             total.names |= reach.names
-            methods = {path[0] for path in reach.attributes} | (
-                reach.names if "super" in reach.names else set()
-            )
-            found += [*reach.callees, *(f for method in methods for f in _definitions(cls, method))]
+            called = {path[0] for path in reach.attributes}
+            called |= reach.names if "super" in reach.names else set()
+            found += [*reach.callees, *(f for method in called for f in _definitions(cls, method))]
         functions = list(set(found) - seen)
         seen.update(functions)
     return total

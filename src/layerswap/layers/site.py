@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor, fx, nn
 
 from layerswap.errors import LayerSwapError
@@ -89,8 +88,6 @@ def configure(site: CallSite, settings: Settings, like: Tensor) -> list[Exchange
     exchanged: list[Exchange] = []
     if before is None or before.binding.formula is not formula:
         exchanged = remove_extras(site, site._own_extras()) if before else []
-        site.register_buffer("_like", torch.empty(0, dtype=like.dtype, device=like.device))
-        exchanged += add_extras(site, site._extras(site, formula))
-        del site._like
+        exchanged += add_extras(site, site._extras(site, formula), like)
     vars(site)["_layerswap"] = settings
     return exchanged

@@ -122,11 +122,8 @@ def _open_site(site: Site, graphs: set[fx.GraphModule]) -> CallSite:
         layer.function = None
         site.host.add_module(site.path, layer)
         add_mixin(site.host, Intercepting)
-    layer.kind, layer.attributes, layer.anchors = (
-        site.call.kind,
-        site.call.attributes,
-        site.call.origins or (),
-    )
+    layer.kind, layer.attributes = site.call.kind, site.call.attributes
+    layer.anchors = site.call.origins or ()
     return layer
 
 

@@ -6,9 +6,11 @@ The layer, its parent and the swapped model hold the same plain dict, and copies
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any
 
 from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from layerswap import layers
 
@@ -30,12 +32,9 @@ def note(model: nn.Module, name: str, layer: nn.Module, warning: str | None) -> 
     parent = model.get_submodule(path)
     vars(model).setdefault(_BELOW, {})[name] = record
     vars(parent).setdefault(_BELOW, {})[child] = record
-    siblings = list(parent._modules)
-    for sibling in siblings[siblings.index(child) + 1 :][:1]:
-        if formula.kind == "depthwise_conv" and isinstance(
-            parent._modules[sibling], nn.modules.batchnorm._BatchNorm
-        ):
-            record["norm"] = sibling
+    following = dict(pairwise(parent._modules)).get(child, "")
+    if formula.kind == "depthwise_conv" and isinstance(parent._modules.get(following), _BatchNorm):
+        record["norm"] = following
 
 
 def of(layer: nn.Module) -> Record:
