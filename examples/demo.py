@@ -26,7 +26,7 @@ class Tagger(nn.Module):
 
 
 def trainer(model, x, target):
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
+    optimizer = torch.optim.Adam(model.parameters(), lr=3e-3, fused=True)
 
     def step():
         optimizer.zero_grad()

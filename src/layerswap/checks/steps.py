@@ -38,8 +38,8 @@ def step_of(forward: Callable[[], object], leaves: Iterable[Tensor], training: b
         if not (outputs and wanted):
             raise LayerSwapError("no output depends on a trainable tensor; time the forward in eval mode")
         grads = []
-        for key, output in (((at, output.shape), output) for at, output in enumerate(outputs)):
-            if key not in arriving:
+        for at, output in enumerate(outputs):
+            if (key := (at, output.shape)) not in arriving:
                 arriving[key] = torch.randn_like(output)
             grads.append(arriving[key])
         torch.autograd.grad(outputs, wanted, grads, allow_unused=True)

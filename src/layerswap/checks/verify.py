@@ -142,8 +142,8 @@ def _check(row: ReportRow, binding: ops.Binding, calls: list[Call]) -> VerifyRow
     status: Status = "mismatch" if any(d.wrong for d in differences) else "ok" if differences else "eager"
     note = _note(differences) if differences else binding.reason
     outputs, gradients, buffers = errors
-    found = (backend, len(calls), outputs, gradients, buffers, max(drifts, default=None), note)
-    return VerifyRow(row.name, row.kind, row.formula, status, *found)
+    figures = (outputs, gradients, buffers, max(drifts, default=None))
+    return VerifyRow(row.name, row.kind, row.formula, status, backend, len(calls), *figures, note)
 
 
 def _note(differences: list[Difference]) -> str | None:

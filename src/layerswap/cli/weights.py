@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,36 +22,31 @@ def swap_and_load(
     model: torch.nn.Module, rules: str | None, path: Path | None, example: object = None
 ) -> None:
     """Apply `rules`, and load the weights on the side of the swap where they fit."""
-    import torch
-
     from layerswap.swap import swap_layers
 
     stock = None
-    if path is not None:
-        try:
+    if path is not None and rules is not None:
+        with suppress(LayerSwapError):  # they may hold the formulas' own tensors
             load_weights(model, path)
-            stock = model.state_dict()
-        except LayerSwapError:  # they may hold the formulas' own tensors
-            if rules is None:
-                raise
-    if rules is None:
-        return
-    swap_layers(model, rules, example_inputs=example)
-    if path is None:
-        return
-    if stock is None:
-        return load_weights(model, path)
-    # Four gates in another order have the stock shapes, so either reading could be wrong.
-    before, after = (
-        {k: v for k, v in state.items() if torch.is_tensor(v)} for state in (stock, model.state_dict())
+            stock = dict(model.named_parameters())
+    if rules is not None:
+        swap_layers(model, rules, example_inputs=example)
+    if path is not None and stock is None:
+        load_weights(model, path)
+    elif stock is not None and (name := _rearranged(stock, dict(model.named_parameters()))):
+        raise LayerSwapError(
+            f"{printable(path)} fits both before and after the swap, which rearranges {printable(name)}; "
+            "name a function that builds, swaps and loads in the right order"
+        )
+
+
+def _rearranged(before: Mapping[str, torch.Tensor], after: Mapping[str, torch.Tensor]) -> str | None:
+    """A parameter that changed although all names and shapes stayed, as with four gates in another order."""
+    if {name: t.shape for name, t in before.items()} != {name: t.shape for name, t in after.items()}:
+        return None
+    return next(
+        (name for name, t in after.items() if t is not before[name] and not t.equal(before[name])), None
     )
-    if {k: v.shape for k, v in before.items()} == {k: v.shape for k, v in after.items()}:
-        for name, tensor in after.items():
-            if not (tensor.is_meta or tensor.is_set_to(before[name]) or tensor.equal(before[name])):
-                raise LayerSwapError(
-                    f"{printable(path)} fits both before and after the swap, which rearranges "
-                    f"{printable(name)}; name a function that builds, swaps and loads in the right order"
-                )
 
 
 def load_weights(model: torch.nn.Module, path: Path) -> None:

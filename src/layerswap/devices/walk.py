@@ -90,9 +90,8 @@ def restored(model: nn.Module) -> Iterator[None]:
         if isinstance(value, nn.Module) or (_is_holder(type(value)) and hasattr(value, "__dict__")):
             stack.append(vars(value))
         if isinstance(value, nn.Module) and (settings := vars(value).get("_layerswap")):
-            saved.append(
-                (vars(settings.binding), dict(vars(settings.binding)))
-            )  # it counts the layer's calls
+            counts = vars(settings.binding)
+            saved.append((counts, dict(counts)))
         stack.extend(child for _, child in _children(value))
     try:
         yield

@@ -39,9 +39,8 @@ def check(
             break
         except Exception as error:
             if provider == providers[-1]:
-                hint = "\nIt lacks some ops in float64; try model.float()." * (
-                    "NOT_IMPLEMENTED" in str(error)
-                )
+                lacks = "NOT_IMPLEMENTED" in str(error)
+                hint = "\nSome ops run only in float32; try model.float()." if lacks else ""
                 raise ExportError(
                     f"ONNX Runtime cannot run the exported model on {provider}: {error}{hint}"
                 ) from error
