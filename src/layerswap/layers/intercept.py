@@ -81,7 +81,7 @@ class _Interceptor(TorchFunctionMode):
         self.ran: list[int] = []
         self.weightless: int | None = None  # the layer that takes the norms called with no tensors at all
         self.tracer = tracer  # of torch.fx, if it is tracing
-        self.followed = next(reversed(tracer.graph.nodes)) if tracer else None
+        self.followed = next(iter(reversed(tracer.graph.nodes))) if tracer else None
         self._enrol(host, None)
         if not torch.compiler.is_compiling():
             self.counts = [layer._layerswap.binding.calls for layer in self.layers]
