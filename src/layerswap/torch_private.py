@@ -28,6 +28,11 @@ def forward_ad_active() -> bool:
     return torch.autograd.forward_ad._current_level >= 0
 
 
+def transforming() -> bool:
+    """Whether anything needs to see each operation: a dispatch mode, a trace, or a transform."""
+    return bool(dispatch_modes() or jit_tracing() or func_transforms_active() or forward_ad_active())
+
+
 def isolated(fn: Callable[[], T]) -> T:
     """Run `fn` free of the caller's modes (no_grad, autocast, fake tensors, a compiler's tracing).
 

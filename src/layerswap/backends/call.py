@@ -90,7 +90,7 @@ class Call:
 
 
 class Kernel(Protocol):
-    """One program on one back end, for one dtype and layout, at any size."""
+    """One program on one back end, for calls with the sizes, strides and dtypes of the one it was made for."""
 
     def forward(self, call: Call, save: bool) -> tuple[Tensors, list[Tensor]]:
         """Results laid out as `empty_outputs`, and, if `save`, as `empty_saved`."""
@@ -106,7 +106,7 @@ def is_channels_last(x: Tensor) -> bool:
     return x.ndim > 3 and x.stride(1) == 1 and not x.is_contiguous()
 
 
-def _format(like: Tensor) -> torch.memory_format:
+def format_of(like: Tensor) -> torch.memory_format:
     if not is_channels_last(like):
         return torch.contiguous_format
     return torch.channels_last if like.ndim == 4 else torch.channels_last_3d
@@ -114,11 +114,11 @@ def _format(like: Tensor) -> torch.memory_format:
 
 def dense(tensor: Tensor, like: Tensor) -> Tensor:
     """`tensor` without gaps, in the layout that the kernels use for `like`."""
-    return tensor.contiguous(memory_format=_format(like))
+    return tensor.contiguous(memory_format=format_of(like))
 
 
 def empty(shape: Sequence[int], like: Tensor) -> Tensor:
-    return torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=_format(like))
+    return torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=format_of(like))
 
 
 def empty_outputs(call: Call) -> Tensors:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import torch
@@ -79,6 +79,7 @@ class Binding:
         self.site = float(next(_numbers))
         self.family = _families.setdefault(self.source, str(self.site)) + backend + str(strict)
         self._programs: dict[tuple[Any, ...], Program] = {}
+        self.shortcuts: dict[Hashable, Callable[..., dict[str, torch.Tensor]]] = {}
         SITES[self.site] = self
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -122,6 +123,12 @@ class Binding:
             self.fall_back(FormulaError(program.reason), "language")
         return program
 
+    def scalars(self, program: Program, eps: float | None) -> dict[str, float]:
+        scalars = {} if eps is None else {"eps": float(eps)}
+        for name in program.runtime:
+            scalars[f"option.{name}"] = self.options.current[name]  # type: ignore[assignment]
+        return scalars
+
     def fall_back(self, error: FormulaError | BackendError, topic: str | None = None) -> None:
         """Accept that the formula runs eagerly because of `error`, or raise it if a kernel was demanded."""
         if self.demands_kernel:
@@ -150,7 +157,10 @@ class Binding:
 
     def reads(self, name: str, training: bool) -> bool:
         """Whether a cell's results depend on the noise `name`, so that it must be drawn."""
-        return _reads(self.family, self.options.stamp, name, training)
+        if torch.compiler.is_dynamo_compiling():
+            return _reads(self.family, self.options.stamp, name, training)
+        program = self.program(training, torch.float32, ("bias", *self.formula.inputs))
+        return program.trace is None or name in program.reads
 
 
 def member_of(family: str, stamp: str) -> Binding:
@@ -160,6 +170,4 @@ def member_of(family: str, stamp: str) -> Binding:
 
 @torch_private.constant_when_compiled
 def _reads(family: str, stamp: str, name: str, training: bool) -> bool:
-    binding = member_of(family, stamp)
-    program = binding.program(training, torch.float32, ("bias", *binding.formula.inputs))
-    return program.trace is None or name in program.reads
+    return member_of(family, stamp).reads(name, training)

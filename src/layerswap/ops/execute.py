@@ -12,7 +12,7 @@ from torch import Tensor
 
 from layerswap import backends, torch_private
 from layerswap.backends import eager
-from layerswap.backends.call import Call, Kernel, Tensors
+from layerswap.backends.call import Call, Kernel, Tensors, format_of
 from layerswap.errors import BackendError, ExportError
 from layerswap.ops.binding import Binding
 
@@ -20,7 +20,7 @@ T = TypeVar("T")
 Interceptor = Callable[[Binding, Call], Tensors]
 
 _counting: ContextVar[bool] = ContextVar("counting", default=True)
-_forced: ContextVar[str | None] = ContextVar("forced", default=None)
+forced_backend: ContextVar[str | None] = ContextVar("forced", default=None)
 interceptor: ContextVar[Interceptor | None] = ContextVar("interceptor", default=None)
 
 
@@ -40,7 +40,7 @@ def uncounted() -> AbstractContextManager[None]:
 
 def forced(backend: str | None) -> AbstractContextManager[None]:
     """Run every swapped layer in this block on `backend`."""
-    return _setting(_forced, backend)
+    return _setting(forced_backend, backend)
 
 
 def intercepted(handler: Interceptor | None) -> AbstractContextManager[None]:
@@ -65,7 +65,7 @@ def count(binding: Binding | None, backend: str) -> None:
 
 def choose(binding: Binding | None, call: Call) -> tuple[str, Kernel | None]:
     """The back end for `call`, with its kernel unless it is `eager`."""
-    backend = _forced.get() or (binding.backend if binding else "auto")
+    backend = forced_backend.get() or (binding.backend if binding else "auto")
     x = call.tensors["x"]
     if backend == "eager" or call.program.trace is None or not x.numel():
         return "eager", None
@@ -91,10 +91,15 @@ def run_eagerly(binding: Binding, call: Call) -> Tensors:
 def execute(binding: Binding, call: Call) -> Tensors:
     """The outputs of a call on real tensors, attached to autograd."""
     backend, kernel = choose(binding, call)
-    if kernel is None:
-        return run_eagerly(binding, call)
-    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in call.tensors.values()):
-        results = _Fused.apply(call, kernel, *call.tensors.values())
+    return run_eagerly(binding, call) if kernel is None else run_kernel(binding, call, backend, kernel)
+
+
+def run_kernel(binding: Binding, call: Call, backend: str, kernel: Kernel) -> Tensors:
+    # Autograd leaves the gradient of an unused parameter None, and optimizers then skip its weight decay.
+    learns, tensors = call.program.learns, call.tensors
+    needs = torch.is_grad_enabled() and [n for n in tensors if n in learns and tensors[n].requires_grad]
+    if needs:
+        results = _Fused.apply((call, kernel, needs), *map(tensors.get, needs))
         outputs = dict(zip(call.program.outputs, results, strict=True))
     else:
         outputs = kernel.forward(call, False)[0]
@@ -131,23 +136,29 @@ class _Fused(torch.autograd.Function):
     """The short way to a kernel: the registered ops cost more than a small layer does."""
 
     @staticmethod
-    def forward(ctx: Any, call: Call, kernel: Kernel, *tensors: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, work: tuple[Call, Kernel, list[str]], *learning: Tensor) -> tuple[Tensor, ...]:
+        call, kernel, needs = work
+        program = call.program
         outputs, saved = kernel.forward(call, True)
-        results = tuple(outputs[name] for name in call.program.outputs)
+        results = tuple(map(outputs.__getitem__, program.outputs))
         ctx.mark_non_differentiable(*results[len(differentiable_outputs(call)) :])
-        ctx.save_for_backward(*tensors, *saved)
-        ctx.names, ctx.kernel = tuple(call.tensors), kernel
-        ctx.call = Call(call.program, {}, call.scalars, call.geometry)
+        # Buffers that the maths never reads may move meanwhile, so autograd must not watch them.
+        watched, unread = dict(call.tensors), program.buffers - program.reads
+        rest = {name: watched.pop(name) for name in unread if name in watched}
+        ctx.save_for_backward(*watched.values(), *saved)
+        rest_of_call = Call(program, rest, call.scalars, call.geometry)
+        ctx.work = rest_of_call, kernel, needs, tuple(watched), format_of(watched["x"])
         return results
 
     @staticmethod
     def backward(ctx: Any, *arriving: Tensor) -> tuple[Tensor | None, ...]:
-        names, kept = ctx.names, ctx.saved_tensors
-        call = ctx.call.with_tensors(dict(zip(names, kept, strict=False)))
+        (call, kernel, needs, names, layout), kept = ctx.work, ctx.saved_tensors
+        call = call.with_tensors(dict(zip(names, kept, strict=False)))
+        if format_of(call.tensors["x"]) != layout:  # a hook on saved tensors, such as `save_on_cpu`, can do this
+            call.tensors["x"] = call.tensors["x"].contiguous(memory_format=layout)
         grads = dict(zip(differentiable_outputs(call), arriving, strict=False))
-        needs = {name for name, needed in zip(names, ctx.needs_input_grad[2:], strict=True) if needed}
         if torch.is_grad_enabled() or torch_private.is_batched(arriving[0]):
             found = eager_gradients(call, grads, needs, torch.is_grad_enabled())
         else:
-            found = ctx.kernel.backward(call, kept[len(names) :], grads, needs)
-        return None, None, *(found[name] if name in needs else None for name in names)
+            found = kernel.backward(call, kept[len(names) :], grads, needs)
+        return None, *map(found.__getitem__, needs)

@@ -2,35 +2,43 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
-from torch import Tensor
 
 import layerswap.ops.library  # noqa: F401  (registers the ops)
 from layerswap import torch_private
 from layerswap.backends.call import Call, Tensors
 from layerswap.errors import LayerSwapError, PlacementError
+from layerswap.ops import shortcut
 from layerswap.ops.binding import SITES, Binding
-from layerswap.ops.execute import execute, interceptor, refuse_plain_onnx, run_eagerly
+from layerswap.ops.execute import choose, interceptor, refuse_plain_onnx, run_eagerly, run_kernel
 from layerswap.ops.old_buffers import as_first_read
 from layerswap.ops.sync import synchronised
 
 _FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
-_PLAIN = (Tensor, torch.nn.Parameter)
 
 
 def route(
     binding: Binding,
     tensors: Tensors,
     training: bool,
-    geometry: tuple[int, ...],
-    kernel_size: tuple[int, ...] = (),
+    check: Callable[..., tuple[int, ...]],
+    arguments: tuple[Any, ...],
     eps: float | None = None,
     group: Any = None,
 ) -> Tensors:
-    """The outputs by name. `tensors` is ours to change."""
+    """The outputs by name. `tensors` is ours to change, and `check` is a function of `shapes`."""
+    compiling, like = torch.compiler.is_dynamo_compiling(), None
+    if not compiling and group is None:
+        like = shortcut.likeness(binding, tensors, training, arguments)
+        if known := binding.shortcuts.get(like):
+            return known(binding, tensors, eps)
+
     x, formula, recording = tensors["x"], binding.formula, torch.is_grad_enabled()
+    geometry = check(binding, tensors, *arguments)
+    kernel_size = geometry[::5] if formula.kind == "depthwise_conv" else ()
     if x.dtype not in _FLOATS:
         raise LayerSwapError(f"{formula.name} takes float32, float64, float16 or bfloat16, not {x.dtype}")
     device, plain = x.device, True
@@ -40,23 +48,20 @@ def route(
                 f"Expected all tensors to be on the same device: the input of {formula.name} is on {device}, "
                 f"but {name!r} is on {tensor.device}"
             )
-        plain = plain and type(tensor) in _PLAIN
+        plain = plain and type(tensor) in shortcut.PLAIN
     if recording and eps is not None:
-        # The layer moves its buffers before the backward runs.
-        for name in ("running_mean", "running_var", *formula.buffers):
-            if name in tensors:
-                tensors[name] = tensors[name].clone()
+        tensors |= shortcut.copies_of_buffers(binding, tensors)
     # The kernels give side inputs no gradient.
     only_eager = recording and any(tensors[name].requires_grad for name in formula.inputs if name in tensors)
 
     args = (binding, tensors, training, geometry, kernel_size, eps, group, only_eager)
-    if not torch.compiler.is_dynamo_compiling():
-        return _route(*args, plain and not x.is_meta)
+    if not compiling:
+        return _route(*args, plain and not x.is_meta, like)
     described = _describe(
         binding.family, binding.options.stamp, training, x.dtype, tuple(tensors), kernel_size
     )
     if described is None or only_eager or group is not None:
-        return torch.compiler.disable(_route)(*args, True)  # type: ignore[no-any-return]
+        return torch.compiler.disable(_route)(*args, True, None)  # type: ignore[no-any-return]
     key, runtime, outputs, learns, reads = described
     if eps is not None:
         _keep_buffers(binding, tensors, outputs, reads)
@@ -102,14 +107,12 @@ def _route(
     group: Any,
     only_eager: bool,
     plain: bool,
+    like: Hashable | None,
 ) -> Tensors:
     program = binding.program(training, tensors["x"].dtype, tuple(tensors), kernel_size)
     if eps is not None and training and plain:
         as_first_read(binding, program, tensors)
-    scalars = {} if eps is None else {"eps": float(eps)}
-    for name in program.runtime:
-        scalars[f"option.{name}"] = binding.options.current[name]  # type: ignore[assignment]
-    call = Call(program, tensors, scalars, geometry)
+    call = Call(program, tensors, binding.scalars(program, eps), geometry)
     if handler := interceptor.get():
         return handler(binding, call)
     if not plain or torch_private.jit_tracing():
@@ -120,18 +123,16 @@ def _route(
     if only_eager or torch_private.func_transforms_active() or torch_private.forward_ad_active():
         return run_eagerly(binding, call)
     if plain and not (torch_private.dispatch_modes() or torch_private.jit_tracing()):
-        _detach_others(tensors, program.learns)
-        return execute(binding, call)
+        backend, kernel = choose(binding, call)
+        if kernel is None:
+            return run_eagerly(binding, call)
+        # What reads a buffer and moves it must watch out for checkpoints at each call.
+        if like is not None and program.buffers.isdisjoint(program.reads.intersection(program.outputs)):
+            shortcut.remember(binding, like, call, backend, kernel)
+        return run_kernel(binding, call, backend, kernel)
     return _through_op(
         binding, tensors, geometry, eps, program.key, program.runtime, program.outputs, program.learns
     )
-
-
-def _detach_others(tensors: Tensors, learns: Any) -> None:
-    # Autograd leaves the gradient of an unused parameter None, and optimizers then skip its weight decay.
-    for name, tensor in tensors.items():
-        if name not in learns and tensor.requires_grad:
-            tensors[name] = tensor.detach()
 
 
 def _through_op(
@@ -144,7 +145,10 @@ def _through_op(
     outputs: tuple[str, ...],
     learns: Any,
 ) -> Tensors:
-    _detach_others(tensors, learns)
+    # Autograd leaves the gradient of an unused parameter None, and optimizers then skip its weight decay.
+    for name, tensor in tensors.items():
+        if name not in learns and tensor.requires_grad:
+            tensors[name] = tensor.detach()
     numbers: list[Any] = [binding.site] if eps is None else [binding.site, eps]
     numbers += [binding.options.current[name] for name in runtime]
     # Dynamo keeps a float symbolic, and so does not compile again for each value, only in tensor arithmetic.

@@ -63,6 +63,11 @@ class Program:
         return frozenset(ref.name for ref in self.ir.inputs)
 
     @cached_property
+    def buffers(self) -> frozenset[str]:
+        is_norm = self.formula.kind == "batch_norm"
+        return frozenset(("running_mean", "running_var", *self.formula.buffers) if is_norm else ())
+
+    @cached_property
     def apart(self) -> bool:
         """Whether a cell takes `from_input`, `from_hidden` and `bias` rather than their sum, `gates`."""
         return self.formula.kind == "lstm" and not self.reads.isdisjoint(APART)

@@ -1,26 +1,29 @@
-"""Launch code for templates/depthwise.h."""
+"""Launch code for templates/depthwise.h, with bands.h or ring.h."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Sequence
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from layerswap.backends.call import Call, Tensors, dense, empty, empty_outputs, is_channels_last, stacked
+from layerswap.backends.call import Call, Tensors, format_of, is_channels_last, stacked
 from layerswap.backends.cpp import emit
-from layerswap.backends.cpp.launch import Library, address, fresh, given_fields, plain, threads_for
+from layerswap.backends.cpp.launch import Library, fresh, given_fields, plain, threads_for
 from layerswap.schedule import schedule_depthwise
 from layerswap.trace.program import Program
 
 T = TypeVar("T")
 Steps = tuple[int, ...]
+_MOST_LANES = 16  # ring.h needs a whole vector of channels; fewer take the way through contiguous copies
 
 
 def variant(call: Call) -> tuple[torch.dtype, bool, Steps, Steps]:
     x = call.tensors["x"]
-    return x.dtype, is_channels_last(x), call.geometry[1::5], call.geometry[4::5]
+    in_place = is_channels_last(x) and len(call.tensors["weight"]) >= _MOST_LANES
+    return x.dtype, in_place, call.geometry[1::5], call.geometry[4::5]
 
 
 def _three(values: Sequence[T], missing: T) -> tuple[T, ...]:
@@ -54,70 +57,82 @@ def source(program: Program, dtype: torch.dtype, channels_last: bool, stride: St
         emit.emit_pass("Forward", schedule.forward, elements),
         emit.emit_pass("Backward", backward, elements),
     ]
-    return emit.assemble("depthwise.h", dtype, declarations, passes)
+    return emit.assemble("ring.h" if channels_last else "bands.h", dtype, declarations, passes)
+
+
+def layout(program: Program) -> str:
+    schedule = schedule_depthwise(program.ir)
+    given = len(schedule.tables) + len(schedule.channel)
+    return f"{17 + max(1, len(schedule.totals))}q" + "qd" * max(1, given)
 
 
 class Kernel:
-    def __init__(
-        self, program: Program, dtype: torch.dtype, channels_last: bool, stride: Steps, dilation: Steps
-    ) -> None:
-        self.schedule = schedule = schedule_depthwise(program.ir)
-        self.real = program.signature.dtype
+    def __init__(self, call: Call, library: Library) -> None:
+        x, weight = call.tensors["x"], call.tensors["weight"]
+        self.schedule = schedule = schedule_depthwise(call.program.ir)
+        self.library, self.real = library, call.program.signature.dtype
+        self.outer_format = format_of(x)
+        self.format = self.outer_format if variant(call)[1] else torch.contiguous_format
+        lengths = [window.outputs(length) for window, length in zip(call.windows, x.shape[2:], strict=True)]
+        self.shape, self.multiplier = (len(x), len(weight), *lengths), len(weight) // x.shape[1]
+        self.sizes = (*self.shape[:2], *_three(x.shape[2:], 1), *_three(lengths, 1))
+        self.sizes += (*_three(call.geometry[2::5], 0), *_three(call.geometry[3::5], 0))
+        self.work = math.prod(self.shape) * schedule.taps
         self.hoists = any(node.op != "input" for node in (*schedule.tables, *schedule.channel))
-        layout = f"{18 + max(1, len(schedule.tables))}q" + "qd" * max(1, len(schedule.channel))
-        text = source(program, dtype, channels_last, stride, dilation)
-        self.library = Library(program.formula.name, text, layout)
+        self.channel = [node.attr for node in schedule.channel]
+        self.totals = sorted(schedule.totals, key=lambda total: not total.axes)  # in the template's order
+        # Most formulas do no work on the weights, and then each total is a parameter's whole gradient.
+        whole = {
+            node: ref.name
+            for ref, node in schedule.grads.items()
+            if call.tensors[ref.name].numel() == len(weight) * (schedule.taps if node.axes else 1)
+        }
+        direct = len(whole) == len(schedule.grads) and whole.keys() == set(self.totals)
+        self.gradients = [whole[total] for total in self.totals] if direct else None
 
     def _weight(self, call: Call) -> Tensor:
         return call.tensors["weight"].to(self.real).flatten(1)
 
-    def _run(self, call: Call, y: Tensor, dx: Tensor | None, sums: Tensor | None, threads: int) -> None:
-        schedule, like = self.schedule, call.tensors["x"]
-        x = like if y.shape[1] == like.shape[1] else like.repeat_interleave(y.shape[1] // like.shape[1], 1)
-        x, count = dense(x, like), len(schedule.tables)
+    def _input(self, call: Call) -> Tensor:
+        x = call.tensors["x"]
+        x = x if self.multiplier == 1 else x.repeat_interleave(self.multiplier, 1)
+        return x.contiguous(memory_format=self.format)
+
+    def _run(self, call: Call, x: Tensor, y: Tensor, dx: int, totals: Sequence[int]) -> None:
         values: Sequence[Tensor | float]
         if self.hoists:
-            values = schedule.hoisted(call.per_channel, self._weight(call))
+            values = self.schedule.hoisted(call.per_channel, self._weight(call))
         else:
-            values = [call.tensors["weight"]] * count + [
-                call.per_channel(node.attr) for node in schedule.channel
-            ]
-            values = [plain(value, self.real) if isinstance(value, Tensor) else value for value in values]
-        self.library(
-            dx is not None,
-            threads,
-            *y.shape[:2],
-            *_three(x.shape[2:], 1),
-            *_three(y.shape[2:], 1),
-            *_three(call.geometry[2::5], 0),
-            *_three(call.geometry[3::5], 0),
-            *map(address, (x, y, dx, sums)),
-            *(given_fields(values[:count])[::2]),
-            *given_fields(values[count:]),
-        )
+            values = [call.tensors["weight"]] * len(self.schedule.tables)
+            values += map(call.per_channel, self.channel)
+        kept: list[Tensor] = []
+        fields = (x.data_ptr(), y.data_ptr(), dx, *(totals or (0,)), *given_fields(values, self.real, kept))
+        self.library(dx != 0, threads_for(self.work), *self.sizes, *fields)
 
     def forward(self, call: Call, save: bool) -> tuple[Tensors, list[Tensor]]:
-        outputs = empty_outputs(call)
-        self._run(
-            call, fresh(outputs["y"]), None, None, threads_for(outputs["y"].numel() * self.schedule.taps)
-        )
-        return outputs, []
+        x = self._input(call)
+        y = fresh(torch.empty(self.shape, dtype=x.dtype, device=x.device, memory_format=self.format))
+        self._run(call, x, y, 0, (0,) * len(self.totals))
+        return {"y": y.contiguous(memory_format=self.outer_format)}, []
 
     def backward(
         self, call: Call, saved: Sequence[Tensor], grads: Tensors, needs: Collection[str]
     ) -> Tensors:
-        schedule, x = self.schedule, call.tensors["x"]
-        grad = dense(grads["y"].to(x.dtype), x)
-        channels, threads = grad.shape[1], threads_for(grad.numel() * schedule.taps)
-        dx = fresh(empty((len(x), channels, *x.shape[2:]), x))
-        order = sorted(schedule.totals, key=lambda total: not total.axes)
-        widths = [schedule.taps if total.axes else 1 for total in order]
-        sums = x.new_zeros((threads, sum(widths), channels), dtype=self.real)
-        self._run(call, grad, dx, sums, threads)
-        totals = dict(zip(order, sums.sum(0).t().split(widths, 1), strict=True))
-        columns = schedule.gradients(
-            call.per_channel, self._weight(call), [totals[t] for t in schedule.totals]
-        )
-        if channels > x.shape[1]:
-            dx = dx.unflatten(1, (x.shape[1], -1)).sum(2)
-        return {"x": dx, **stacked(call, columns, needs)}
+        schedule, x, tensors = self.schedule, self._input(call), call.tensors
+        dx = fresh(torch.empty_like(x, memory_format=self.format))
+        shapes: list[Sequence[int]]
+        if self.gradients is None:
+            shapes = [(self.shape[1], schedule.taps if total.axes else 1) for total in self.totals]
+        else:
+            shapes = [tensors[name].shape for name in self.gradients]
+        totals = [x.new_empty(shape, dtype=self.real) for shape in shapes]
+        grad = plain(grads["y"], x.dtype, self.format)
+        self._run(call, x, grad, dx.data_ptr(), [total.data_ptr() for total in totals])
+        if self.gradients is None:
+            ordered = [totals[self.totals.index(total)] for total in schedule.totals]
+            found = stacked(call, schedule.gradients(call.per_channel, self._weight(call), ordered), needs)
+        else:
+            found = dict(zip(self.gradients, totals, strict=True))
+        if self.multiplier > 1:
+            dx = dx.unflatten(1, (-1, self.multiplier)).sum(2)
+        return {"x": dx.contiguous(memory_format=self.outer_format), **found}

@@ -7,7 +7,7 @@ import mmap
 import os
 import struct
 from collections.abc import Callable, Iterable
-from functools import cache
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -18,7 +18,10 @@ from layerswap.backends.cpp import build
 _GRAIN = 1 << 15  # operations that make another thread worth waking
 _FEWEST_ROWS = 16  # with fewer, packing a matrix costs more than it saves
 _HUGE_PAGE = 1 << 21
-_PROCESS = os.getpid()
+_NO_MEMORY = "a layerswap kernel could not allocate its working memory"
+_forked: list[bool] = []
+if os.name == "posix":
+    os.register_at_fork(after_in_child=lambda: _forked.append(True))
 
 
 @cache
@@ -34,7 +37,7 @@ def _openmp() -> tuple[int, ...]:
 
 def threads_for(work: int) -> int:
     # A forked child inherits OpenMP's state without its threads, and would wait for them for ever.
-    if work < 2 * _GRAIN or not _openmp()[0] or os.getpid() != _PROCESS:
+    if work < 2 * _GRAIN or _forked or not _openmp()[0]:
         return 1
     return min(torch.get_num_threads(), work // _GRAIN)
 
@@ -59,15 +62,20 @@ def address(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
 
-def plain(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    return (tensor if tensor.dtype is dtype else tensor.to(dtype)).contiguous()
+def plain(tensor: Tensor, dtype: torch.dtype, format: torch.memory_format = torch.contiguous_format) -> Tensor:
+    return (tensor if tensor.dtype is dtype else tensor.to(dtype)).contiguous(memory_format=format)
 
 
-def given_fields(values: Iterable[Tensor | float]) -> list[float]:
-    """The fields of an array of `Given`. The caller keeps the tensors alive."""
+def given_fields(values: Iterable[Tensor | float], dtype: torch.dtype, kept: list[Tensor]) -> list[float]:
+    """The fields of an array of `Given`. Copies go into `kept`, which must outlive the kernel's run."""
     fields: list[float] = []
     for value in values:
-        fields += (value.data_ptr(), 0.0) if isinstance(value, Tensor) else (0, value)
+        if isinstance(value, (float, int)):
+            fields += (0, value)
+            continue
+        if value.dtype is not dtype or not value.is_contiguous():
+            kept.append(value := plain(value, dtype))
+        fields += (value.data_ptr(), 0.0)
     return fields or [0, 0.0]
 
 
@@ -76,11 +84,12 @@ class Library:
 
     def __init__(self, name: str, source: str, layout: str) -> None:
         self.loaded = build.load(name, source)
-        self.pack = struct.Struct(f"=4q{layout}").pack
+        self.pack = partial(struct.Struct(f"=4q{layout}").pack, *_openmp())
+        self.entries = (self.loaded.forward, self.loaded.backward)
 
     def __call__(self, backward: bool, threads: int, *fields: float) -> None:
-        entry = self.loaded.backward if backward else self.loaded.forward
-        _check(entry(self.pack(*_openmp(), threads, *fields)))
+        if self.entries[backward](self.pack(threads, *fields)):
+            raise MemoryError(_NO_MEMORY)
 
     def product(self, a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
         """`a @ b`, by gemm.h. Each is a contiguous matrix or the transpose of one."""
@@ -90,10 +99,6 @@ class Library:
             return torch.mm(a, b, out=out)
         fields = (rows, width, depth, address(a), address(b), not a.is_contiguous(), not b.is_contiguous())
         threads = threads_for(rows * width * depth // 16)
-        _check(self.loaded.product(struct.pack("=12q", *_openmp(), threads, *fields, address(out))))
+        if self.loaded.product(struct.pack("=12q", *_openmp(), threads, *fields, address(out))):
+            raise MemoryError(_NO_MEMORY)
         return out
-
-
-def _check(status: int) -> None:
-    if status:
-        raise MemoryError("a layerswap kernel could not allocate its working memory")

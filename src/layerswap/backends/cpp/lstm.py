@@ -83,16 +83,20 @@ def _offsets(call: Call) -> Tensor | None:
     return torch.tensor([0, *itertools.accumulate(sizes)], device="cpu")
 
 
+def layout(program: Program) -> str:
+    schedule = _schedule(program)
+    places = len(schedule.elements) + max(len(schedule.forward.stores), len(schedule.backward.stores))
+    return "17q" + "qd" * max(1, schedule.forward.given - 1) + f"{4 * places}q"
+
+
 class Kernel:
-    def __init__(self, program: Program) -> None:
-        self.program, self.schedule = program, _schedule(program)
+    def __init__(self, call: Call, library: Library) -> None:
+        self.program, self.schedule, self.library = call.program, _schedule(call.program), library
         forward, backward = self.schedule.forward, self.schedule.backward
-        self.states = state_names(program.formula)
+        self.states = state_names(call.program.formula)
         self.elements = [node.attr for node in self.schedule.elements]
         self.given = [node.attr.name for node in forward.slots[1 : forward.given]]
         self.stores = max(len(forward.stores), len(backward.stores))
-        layout = "17q" + "qd" * max(1, len(self.given)) + f"{4 * (len(self.elements) + self.stores)}q"
-        self.library = Library(program.formula.name, source(program), layout)
 
     def _operands(self, call: Call) -> Tensors:
         real = self.program.signature.dtype
@@ -139,7 +143,7 @@ class Kernel:
                 for field in (offsets, recurrent, tensors.get("weight_hr"), bias, *others)
             ),
             *given_fields(
-                call.scalars[name] if name in call.scalars else tensors[name] for name in self.given
+                [call.scalars[name] if name in call.scalars else tensors[name] for name in self.given], tensors["c"].dtype, []
             ),
             *(field for ref in self.elements for field in fields(ref, reads)),
             *(field for ref in plan.stores for field in fields(ref, writes)),

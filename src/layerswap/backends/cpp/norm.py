@@ -7,9 +7,9 @@ from collections.abc import Collection, Sequence
 import torch
 from torch import Tensor
 
-from layerswap.backends.call import Call, Tensors, dense, empty, empty_saved, is_channels_last
+from layerswap.backends.call import Call, Tensors, empty_saved, format_of, is_channels_last
 from layerswap.backends.cpp import emit
-from layerswap.backends.cpp.launch import Library, address, fresh, given_fields, plain, threads_for
+from layerswap.backends.cpp.launch import Library, fresh, given_fields, plain, threads_for
 from layerswap.schedule import Pass, schedule_norm
 from layerswap.trace.program import Program
 
@@ -40,64 +40,67 @@ def source(program: Program, dtype: torch.dtype, channels_last: bool) -> str:
     return emit.assemble("norm.h", dtype, declarations, passes)
 
 
+def layout(program: Program) -> str:
+    schedule = schedule_norm(program.ir)
+    results = max(1, len(schedule.forward.results), len(schedule.backward.results))
+    return f"{7 + max(1, len(schedule.elements)) + 2 * results}q" + "qd" * max(1, schedule.forward.given - 2)
+
+
 class Kernel:
-    def __init__(self, program: Program, dtype: torch.dtype, channels_last: bool) -> None:
-        self.schedule = schedule = schedule_norm(program.ir)
-        self.real = program.signature.dtype
+    def __init__(self, call: Call, library: Library) -> None:
+        program, x = call.program, call.tensors["x"]
+        schedule = schedule_norm(program.ir)
+        self.library, self.real, self.format = library, program.signature.dtype, format_of(x)
         self.elements = [node.attr.name for node in schedule.elements]
         self.sides = [name for name in self.elements if name in program.formula.inputs]
         self.given = [node.attr for node in schedule.forward.slots[2 : schedule.forward.given]]
-        self.results = max(1, len(schedule.forward.results), len(schedule.backward.results))
-        layout = f"{7 + max(1, len(self.elements)) + 2 * self.results}q" + "qd" * max(1, len(self.given))
-        self.library = Library(program.formula.name, source(program, dtype, channels_last), layout)
+        self.sizes, self.work = (*x.shape[:2], x.shape[2:].numel(), call.chunk), x.numel()
+        self.folds, self.stores = bool(schedule.forward.folds), bool(schedule.backward.stores)
+        self.plans = (schedule.forward, schedule.backward)
+        self.no_results = (0, 0) * max(1, *(len(plan.results) for plan in self.plans))
 
     def _run(
-        self,
-        call: Call,
-        plan: Pass,
-        streams: Tensors,
-        out: Tensor | None,
-        saved: Sequence[Tensor],
-        *lead: int,
+        self, call: Call, backward: bool, streams: Tensors, out: Tensor | None, saved: Sequence[Tensor]
     ) -> Tensors:
-        """Returns the pass's results, `[chunks, C, ...]` each, with `lead` in the place of `chunks`."""
-        x, real, tensors = streams["x"], self.real, call.tensors
-        samples, channels = x.shape[:2]
+        """Returns the pass's results, `[chunks, C, ...]` each; a backward without chunks omits that axis."""
+        real, tensors = self.real, call.tensors
         for name in self.sides:
             streams[name] = plain(tensors[name], real)
-        given = [plain(v, real) if isinstance(v, Tensor) else v for v in map(call.per_channel, self.given)]
         results: Tensors = {}
-        places = [0] * (2 * self.results)
-        for index, (name, at) in enumerate(plan.results):
-            if name not in results:
-                results[name] = x.new_empty(lead + tensors[name].shape, dtype=real)
-            places[2 * index] = results[name].data_ptr() + at * real.itemsize
-            places[2 * index + 1] = tensors[name].numel() // channels
+        places: Sequence[int] = self.no_results
+        if self.plans[backward].results:
+            lead, places = (call.chunks,) if call.geometry[0] or not backward else (), []
+            for name, at in self.plans[backward].results:
+                like = tensors[name]
+                if name not in results:
+                    results[name] = like.new_empty(lead + like.shape, dtype=real)
+                places += (results[name].data_ptr() + at * real.itemsize, like.numel() // self.sizes[1])
+            places += self.no_results[len(places) :]
+        kept: list[Tensor] = []
         self.library(
-            plan is self.schedule.backward,
-            threads_for(x.numel()),
-            *(samples, channels, x.numel() // (samples * channels), call.geometry[0] or samples),
+            backward,
+            threads_for(self.work),
+            *self.sizes,
             0 if out is None else fresh(out).data_ptr(),
-            *([part.data_ptr() for part in saved] or (0, 0)),
-            *([address(streams.get(name)) for name in self.elements] or (0,)),
+            *(map(Tensor.data_ptr, saved) if saved else (0, 0)),
+            *([streams[name].data_ptr() if name in streams else 0 for name in self.elements] or (0,)),
             *places,
-            *given_fields(given),
+            *given_fields(map(call.per_channel, self.given), real, kept),
         )
         return results
 
     def forward(self, call: Call, save: bool) -> tuple[Tensors, list[Tensor]]:
-        x, plan = call.tensors["x"], self.schedule.forward
-        y = empty(x.shape, x)
-        saved = empty_saved(call) if save or len(plan.slots) > plan.given else []
-        return {"y": y, **self._run(call, plan, {"x": dense(x, x)}, y, saved, call.chunks)}, saved
+        x = call.tensors["x"].contiguous(memory_format=self.format)
+        y = torch.empty_like(x, memory_format=self.format)
+        saved = empty_saved(call) if save or self.folds else []
+        return {"y": y, **self._run(call, False, {"x": x}, y, saved)}, saved
 
     def backward(
         self, call: Call, saved: Sequence[Tensor], grads: Tensors, needs: Collection[str]
     ) -> Tensors:
-        x, plan = call.tensors["x"], self.schedule.backward
-        streams = {"x": dense(x, x), "grad.y": dense(grads["y"].to(x.dtype), x)}
-        dx = empty(x.shape, x) if plan.stores else None
-        lead = (call.chunks,) if call.geometry[0] else ()
-        found = self._run(call, plan, streams, dx, [part.contiguous() for part in saved], *lead)
-        found = {name: grad.sum(0) for name, grad in found.items()} if lead else found
+        x = call.tensors["x"].contiguous(memory_format=self.format)
+        streams = {"x": x, "grad.y": plain(grads["y"], x.dtype, self.format)}
+        dx = torch.empty_like(x, memory_format=self.format) if self.stores else None
+        found = self._run(call, True, streams, dx, [part.contiguous() for part in saved])
+        found = {name: grad.sum(0) for name, grad in found.items()} if call.geometry[0] else found
         return found if dx is None else {"x": dx, **found}

@@ -53,3 +53,8 @@ struct Scratch {
   Scratch(const Scratch&) = delete;
   ~Scratch() { free(data); }
 };
+
+template <class... T>
+bool missing(const Scratch<T>&... scratch) {
+  return (!scratch.data || ...);
+}
