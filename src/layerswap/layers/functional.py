@@ -56,9 +56,6 @@ def batch_norm(
         tensors[name] = getattr(owner, name)
     for name in formula.buffers:
         tensors[name] = getattr(owner, name)
-    for name, tensor in tensors.items():
-        if tensor.shape[0] != shape[1]:
-            raise RuntimeError(f"{name} should contain {shape[1]} elements not {tensor.shape[0]}")
 
     group = _sync_group(settings, owner) if training else None
     if group is None:
@@ -109,7 +106,7 @@ def _move_buffers(
         count = owner.num_batches_tracked.add_(chunks - 1)  # its forward has counted the first
         momentum = None if owner.momentum is None else momentum
     for name, values in tracked.items():
-        buffer, values = tensors[name], values.detach()
+        buffer, values = tensors[name], values.detach() if values.requires_grad else values
         if momentum is None:
             if count is not None:
                 buffer.add_((values - buffer).sum(0) / count)

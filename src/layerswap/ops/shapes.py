@@ -26,6 +26,8 @@ def of_norm(binding: Binding, tensors: Tensors) -> Geometry:
         if name in formula.inputs:
             _expect(binding, tensors, name, (samples, math.prod(positions)))
         elif name != "x":
+            if tensors[name].shape[0] != channels:  # the stock layer's error
+                raise RuntimeError(f"{name} should contain {channels} elements not {tensors[name].shape[0]}")
             declared = formula.params.get(name) or formula.buffers.get(name)
             _expect(binding, tensors, name, (channels, *declared.lead) if declared else (channels,))
     return (int(binding.options.current["chunk_size"]) if formula.chunk_size else 0,)

@@ -14,6 +14,25 @@ from functools import cache
 from layerswap.ir import FOLDS, Graph, Node, Ref, Trace, walk
 from layerswap.ir.rewrite import exact_nodes, invert_divisors, push_sums
 
+_CHEAP = {
+    "const",
+    "neg",
+    "abs",
+    "add",
+    "sub",
+    "mul",
+    "max",
+    "min",
+    "lt",
+    "le",
+    "eq",
+    "ne",
+    "and",
+    "or",
+    "not",
+    "where",
+}
+
 
 @dataclass(frozen=True)
 class Sweep:
@@ -84,6 +103,24 @@ def plan_pass(
         sweeps.append(Sweep(uniforms, here, terms, stored))
     slots = (*given, *(fold for sweep in sweeps for fold in sweep.folds))
     return Pass(slots, len(given), tuple(sweeps), stores, results, frozenset(exact))
+
+
+def costly_repeats(plan: Pass, elements: Sequence[Node]) -> list[tuple[Node, ...]]:
+    """For each sweep, the costly elements that it is the first to compute, and that a later one needs too."""
+
+    def computed(sweep: Sweep, given: set[Node]) -> list[Node]:
+        known = {*sweep.uniforms, *given}
+        return [node for node in walk([*sweep.terms, *sweep.stores], stop=known) if node not in known]
+
+    repeats, given = [], set(elements)
+    for index, sweep in enumerate(plan.sweeps):
+        costly = [node for node in computed(sweep, given) if node.op not in _CHEAP]
+        given.update(costly)
+        later = (walk([*s.terms, *s.stores], stop={*s.uniforms, *given}) for s in plan.sweeps[index + 1 :])
+        wanted = set().union(*later)
+        repeats.append(tuple(node for node in costly if node in wanted))
+        given.difference_update(set(costly) - wanted)
+    return repeats
 
 
 def _term(graph: Graph, fold: Node, inner: str) -> Node:

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+import layerswap as ls
 from tests.backends.agreement import CONVS, check_conv
 
 LAYOUTS = pytest.mark.parametrize("channels_last", [False, True])
@@ -16,14 +17,22 @@ def test_every_built_in(name, channels_last):
     ("dtype", "channels_last"), [(torch.float64, False), (torch.float16, True), (torch.bfloat16, False)]
 )
 def test_dtypes(dtype, channels_last):
-    check_conv("causal_conv_silu", "cpp", dtype=dtype, channels_last=channels_last)
+    check_conv("causal_conv_silu", "cpp", shape=(2, 17, 9, 11), dtype=dtype, channels_last=channels_last)
+
+
+def test_a_pad_value_that_float16_cannot_hold():
+    @ls.depthwise_conv(pad_value=1e6)
+    def padded(x, layer):
+        return (x.clamp(min=100) * layer.weight).sum() * 1e-6
+
+    check_conv(padded, "cpp", shape=(1, 16, 4, 4), dtype=torch.float16, channels_last=True)
 
 
 @LAYOUTS
 @pytest.mark.parametrize("stride", [1, 2])
 def test_sizes_share_one_kernel(stride, channels_last):
-    # Several bands, several groups of channels, two threads, and padding wider than a band.
-    shapes = [(1, 2, 1, 1), (2, 16, 3, 2), (1, 150, 7, 20), (2, 35, 70, 66), (1, 2, 9, 900)]
+    # Several bands, threads that split samples or channels, and padding wider than a band.
+    shapes = [(1, 2, 1, 2), (2, 16, 3, 2), (1, 150, 7, 20), (3, 35, 70, 66), (1, 2, 9, 900)]
     for shape in shapes:
         for padding in (1, 2, 9):
             options = {"stride": stride, "padding": padding, "channels_last": channels_last}
@@ -36,10 +45,18 @@ def test_sizes_share_one_kernel(stride, channels_last):
         {"shape": (2, 5, 40), "kernel": 4, "stride": 3, "dilation": 2, "padding": 0},
         {"shape": (2, 3, 50, 300), "kernel": (2, 9), "stride": (5, 1), "dilation": (1, 3), "multiplier": 3},
         {"shape": (2, 18, 9, 21, 24), "kernel": (3, 2, 3), "stride": (2, 1, 2), "channels_last": True},
+        {
+            "shape": (3, 6, 23, 30),
+            "kernel": 2,
+            "stride": 5,
+            "dilation": 2,
+            "multiplier": 3,
+            "channels_last": True,
+        },
         {"shape": (1, 3, 20, 25), "kernel": 51, "padding": 25, "bias": False},
         {"kernel": 1, "padding": 0},
     ],
-    ids=["1d", "gaps", "3d", "51x51", "1x1"],
+    ids=["1d", "gaps", "3d", "gaps in the ring", "51x51", "1x1"],
 )
 def test_geometries(geometry):
     check_conv("funnel", "cpp", **geometry)

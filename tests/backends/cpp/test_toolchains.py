@@ -19,7 +19,7 @@ def awkward_sizes():
     for shape in [(2, 1, 1, 3), (33, 17, 11, 11), (3, 35, 1, 2)]:
         check_norm("filter_response_norm", "cpp", shape=shape)
         check_norm("masked_norm", "cpp", shape=shape, channels_last=True, dtype=torch.float16)
-    for shape in [(1, 2, 1, 1), (2, 17, 5, 13), (1, 35, 61, 67)]:
+    for shape in [(1, 16, 1, 2), (2, 17, 5, 13), (1, 35, 61, 67)]:
         check_conv("funnel", "cpp", shape=shape, kernel=(3, 2), padding=(4, 1))
         check_conv("stock_depthwise_conv", "cpp", shape=shape, kernel=2, stride=3, channels_last=True)
     for hidden, lengths in [(2, [1]), (17, [9, 8, 3]), (270, [3, 3, 3, 3, 2, 2, 1])]:

@@ -79,7 +79,7 @@ class Kernel:
         self.sizes += (*_three(call.geometry[2::5], 0), *_three(call.geometry[3::5], 0))
         self.work = math.prod(self.shape) * schedule.taps
         self.hoists = any(node.op != "input" for node in (*schedule.tables, *schedule.channel))
-        self.channel = [node.attr for node in schedule.channel]
+        self.given = [node.attr for node in (*schedule.tables, *schedule.channel)]
         self.totals = sorted(schedule.totals, key=lambda total: not total.axes)  # in the template's order
         # Most formulas do no work on the weights, and then each total is a parameter's whole gradient.
         whole = {
@@ -99,15 +99,11 @@ class Kernel:
         return x.contiguous(memory_format=self.format)
 
     def _run(self, call: Call, x: Tensor, y: Tensor, dx: int, totals: Sequence[int]) -> None:
-        values: Sequence[Tensor | float]
-        if self.hoists:
-            values = self.schedule.hoisted(call.per_channel, self._weight(call))
-        else:
-            values = [call.tensors["weight"]] * len(self.schedule.tables)
-            values += map(call.per_channel, self.channel)
-        kept: list[Tensor] = []
-        fields = (x.data_ptr(), y.data_ptr(), dx, *(totals or (0,)), *given_fields(values, self.real, kept))
-        self.library(dx != 0, threads_for(self.work), *self.sizes, *fields)
+        kept = self.schedule.hoisted(call.per_channel, self._weight(call)) if self.hoists else []
+        given = [field for value in kept for field in (value.data_ptr(), 0.0)]
+        given = given or given_fields(call, self.given, kept)
+        pointers = (x.data_ptr(), y.data_ptr(), dx, *(totals or (0,)))
+        self.library(dx != 0, threads_for(self.work), *self.sizes, *pointers, *given)
 
     def forward(self, call: Call, save: bool) -> tuple[Tensors, list[Tensor]]:
         x = self._input(call)

@@ -85,8 +85,17 @@ def _struct(head: str, members: Iterable[str]) -> str:
     return "\n".join([f"{head} {{", *lines, "};"])
 
 
-def emit_pass(name: str, plan: Pass, elements: Sequence[Node], extra: Sequence[str] = ()) -> str:
-    """The struct that `sweep.h` describes. `elements` are what a sweep may read at one element."""
+def emit_pass(
+    name: str,
+    plan: Pass,
+    elements: Sequence[Node],
+    extra: Sequence[str] = (),
+    carried: Sequence[Sequence[Node]] = (),
+) -> str:
+    """The struct that `sweep.h` describes. `elements` are what a sweep may read at one element.
+
+    `carried` holds, for each sweep, the values that it hands to later ones.
+    """
     counts = {"given": plan.given, "slots": len(plan.slots), "sweeps": len(plan.sweeps)}
     members = [integers(**counts, stores=len(plan.stores), results=len(plan.results)), *extra]
     members += ["template <int> struct Sweep;"]
@@ -95,16 +104,23 @@ def emit_pass(name: str, plan: Pass, elements: Sequence[Node], extra: Sequence[s
     for index, sweep in enumerate(plan.sweeps):
         read = set(walk([*sweep.terms, *sweep.stores], stop={*sweep.uniforms, *elements}))
         counts = {"uniforms": len(sweep.uniforms), "folds": len(sweep.folds), "stores": len(sweep.stores)}
-        given, found = {"u": sweep.uniforms, "in": elements}, {"term": sweep.terms, "out": sweep.stores}
+        carries = carried[index] if carried else ()
+        counts |= {"carries": len(carries), "first_carried": len(elements)} if carried else {}
+        given = {"u": sweep.uniforms, "in": elements}
+        found = {"term": sweep.terms, "out": (*sweep.stores, *carries)}
         members = [
             integers(first=first, **counts),
             array("Fold", "fold", (fold.op for fold in sweep.folds)),
-            array("bool", "reads", (node in read for node in elements)),
+            array(
+                "bool",
+                "reads",
+                [node in read for node in elements] + [False] * sum(map(len, carried[index:])),
+            ),
             *_function("prepare", {"slot": plan.slots[:first]}, {"u": sweep.uniforms}, plan.exact),
             *_function("element", given, found, plan.exact),
         ]
         parts.append(_struct(f"template <> struct {name}::Sweep<{index}>", members))
-        first += len(sweep.folds)
+        first, elements = first + len(sweep.folds), (*elements, *carries)
     return "\n\n".join(parts)
 
 

@@ -13,7 +13,9 @@ import torch
 from torch import Tensor
 
 from layerswap import torch_private
+from layerswap.backends.call import Call
 from layerswap.backends.cpp import build
+from layerswap.ir import Ref
 
 _GRAIN = 1 << 15  # operations that make another thread worth waking
 _FEWEST_ROWS = 16  # with fewer, packing a matrix costs more than it saves
@@ -62,19 +64,25 @@ def address(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
 
-def plain(tensor: Tensor, dtype: torch.dtype, format: torch.memory_format = torch.contiguous_format) -> Tensor:
+def plain(
+    tensor: Tensor, dtype: torch.dtype, format: torch.memory_format = torch.contiguous_format
+) -> Tensor:
     return (tensor if tensor.dtype is dtype else tensor.to(dtype)).contiguous(memory_format=format)
 
 
-def given_fields(values: Iterable[Tensor | float], dtype: torch.dtype, kept: list[Tensor]) -> list[float]:
+def given_fields(call: Call, refs: Iterable[Ref], kept: list[Tensor]) -> list[float]:
     """The fields of an array of `Given`. Copies go into `kept`, which must outlive the kernel's run."""
     fields: list[float] = []
-    for value in values:
-        if isinstance(value, (float, int)):
-            fields += (0, value)
+    tensors, scalars, real = call.tensors, call.scalars, call.program.signature.dtype
+    for ref in refs:
+        if ref.name in scalars:
+            fields += (0, scalars[ref.name])
             continue
-        if value.dtype is not dtype or not value.is_contiguous():
-            kept.append(value := plain(value, dtype))
+        value = tensors[ref.name]
+        if value.ndim > 1 and ref.name != "weight":  # a convolution's weight goes whole, as a table
+            value = value.flatten(1)[:, ref.at]
+        if value.dtype is not real or not value.is_contiguous():
+            kept.append(value := plain(value, real))
         fields += (value.data_ptr(), 0.0)
     return fields or [0, 0.0]
 

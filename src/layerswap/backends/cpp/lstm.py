@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cache
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,18 +14,23 @@ from layerswap.backends.cpp import emit
 from layerswap.backends.cpp.launch import Library, address, fresh, given_fields, plain, threads_for
 from layerswap.errors import LayerSwapError
 from layerswap.ir import Node, Ref, Trace, walk
-from layerswap.schedule import Pass, Schedule, schedule_lstm
+from layerswap.schedule import Schedule, costly_repeats, schedule_lstm
 from layerswap.trace.program import Program
 from layerswap.trace.view import state_names
 
 _PRIVATE_WEIGHTS = 1 << 16  # up to this many, each thread's cache can hold all recurrent weights
 
 
-class Place(NamedTuple):
-    """A tensor of `[H]` vectors, indexed first by `row`, by `sample`, by `thread` or by nothing."""
+Place = tuple[int, int, int, int]  # as in the template; whoever makes one keeps its tensor alive
+_UNUSED = (0, 0, 0, 0)  # for what only the other pass reads or writes
 
-    tensor: Tensor
-    by: str = ""
+
+def _by_row(tensor: Tensor) -> Place:
+    return tensor.data_ptr(), tensor.stride(0), 0, 0
+
+
+def _by_sample(tensor: Tensor) -> Place:
+    return tensor.data_ptr(), 0, tensor.stride(0), 0
 
 
 def variant(call: Call) -> tuple[()]:
@@ -69,8 +73,11 @@ def source(program: Program) -> str:
         emit.integers(inputs=len(schedule.elements)),
         emit.array("bool", "accumulates", (ref.name in _summed(program) for ref in schedule.backward.stores)),
     ]
-    plans = {"Forward": schedule.forward, "Backward": schedule.backward}
-    passes = [emit.emit_pass(name, plan, schedule.elements) for name, plan in plans.items()]
+    passes = []
+    for name, plan in (("Forward", schedule.forward), ("Backward", schedule.backward)):
+        carried = costly_repeats(plan, schedule.elements)
+        count = emit.integers(carried=sum(map(len, carried)))
+        passes.append(emit.emit_pass(name, plan, schedule.elements, [count], carried))
     return emit.assemble("lstm.h", program.signature.dtype, declarations, passes)
 
 
@@ -91,136 +98,125 @@ def layout(program: Program) -> str:
 
 class Kernel:
     def __init__(self, call: Call, library: Library) -> None:
-        self.program, self.schedule, self.library = call.program, _schedule(call.program), library
+        self.program = program = call.program
+        self.schedule, self.library, self.real = _schedule(program), library, program.signature.dtype
         forward, backward = self.schedule.forward, self.schedule.backward
-        self.states = state_names(call.program.formula)
-        self.elements = [node.attr for node in self.schedule.elements]
-        self.given = [node.attr.name for node in forward.slots[1 : forward.given]]
-        self.stores = max(len(forward.stores), len(backward.stores))
+        self.states, self.summed = state_names(program.formula), _summed(program) & call.tensors.keys()
+        self.given = [node.attr for node in forward.slots[1 : forward.given]]
+
+        rows, (batch, hidden) = len(call.tensors["x"]), call.tensors["c"].shape
+        width, fed_back = call.tensors["weight_hh"].shape
+        shared = width * fed_back > _PRIVATE_WEIGHTS
+        self.sizes, self.steps = (batch, hidden, fed_back, width, call.reverse, shared), rows // batch
+        self.work, self.most_threads = width * fed_back * rows // 16, width if shared else batch
+        self.one_step = rows == batch  # which does not repay packing the weights
+
+        def located(refs: Iterable[Ref], count: int = 0) -> list[tuple[str, int]]:
+            found = [(ref.name, ref.at * hidden * self.real.itemsize) for ref in refs]
+            return found + [("", 0)] * (count - len(found))
+
+        stores = max(len(forward.stores), len(backward.stores))
+        self.reads = located(node.attr for node in self.schedule.elements)
+        self.writes = [located(plan.stores, stores) for plan in (forward, backward)]
 
     def _operands(self, call: Call) -> Tensors:
-        real = self.program.signature.dtype
-        return {name: plain(tensor, real) for name, tensor in call.tensors.items() if name != "batch_sizes"}
+        return {name: plain(t, self.real) for name, t in call.tensors.items() if name != "batch_sizes"}
 
-    def _fixed_places(self, tensors: Tensors, first: Tensor, second: Tensor) -> dict[str, Place]:
-        """What both passes read alike. `first` and `second` are as in `empty_saved`."""
-        places = {name: Place(tensors[name]) for name in _summed(self.program) if name in tensors}
+    def _gates(self, first: Tensor, second: Tensor) -> dict[str, Place]:
+        """`first` and `second` are as in `empty_saved`."""
+        if self.program.apart:
+            return {"from_input": _by_row(first), "from_hidden": _by_row(second)}
+        return {"gates": _by_row(first)}
+
+    def _fixed(self, tensors: Tensors) -> dict[str, Place]:
+        """The parameters and the noise, which both passes read alike."""
+        places = {name: (tensors[name].data_ptr(), 0, 0, 0) for name in self.summed}
         for name, noise in self.program.formula.noise.items():
             if name in tensors:
-                places[name] = Place(tensors[name], "row" if noise.per == "step" else "sample")
-        first_name = "from_input" if self.program.apart else "gates"
-        return places | {first_name: Place(first, "row"), "from_hidden": Place(second, "row")}
+                places[name] = (_by_row if noise.per == "step" else _by_sample)(tensors[name])
+        return places
 
     def _run(
         self,
         call: Call,
-        plan: Pass,
+        backward: bool,
         tensors: Tensors,
         threads: int,
-        buffers: Sequence[Tensor | bool | None],
+        buffers: Sequence[int],
         reads: Mapping[str, Place],
         writes: Mapping[str, Place],
     ) -> None:
-        """`buffers` are the fields of `Arguments` from `recurrent` to `folds`."""
-        (batch, hidden), (width, fed_back) = tensors["c"].shape, tensors["weight_hh"].shape
+        """`buffers` are the fields of `Arguments` from `bias` to `folds`."""
         offsets = _offsets(call)
-        steps = len(tensors["x"]) // batch if offsets is None else len(offsets) - 1
-
-        def fields(ref: Ref, places: Mapping[str, Place]) -> tuple[int, ...]:
-            # What only the other pass reads is given any valid address.
-            tensor, by = places.get(ref.name) or Place(tensors["c"])
-            pitch = tensor.stride(0)
-            start = tensor.data_ptr() + ref.at * hidden * tensor.element_size()
-            return start, pitch * (by == "row"), pitch * (by == "sample"), pitch * (by == "thread")
-
-        recurrent, bias, *others = buffers
+        kept: list[Tensor] = []
+        fields = given_fields(call, self.given, kept)
+        for refs, places in ((self.reads, reads), (self.writes[backward], writes)):
+            for name, offset in refs:
+                start, by_row, by_sample, by_thread = places.get(name, _UNUSED)
+                fields += (start + offset, by_row, by_sample, by_thread)
+        steps = self.steps if offsets is None else len(offsets) - 1
+        weights = (None if self.one_step else tensors["weight_hh"], tensors.get("weight_hr"))
         self.library(
-            plan is self.schedule.backward,
-            threads,
-            *(steps, batch, hidden, fed_back, width, call.reverse, width * fed_back > _PRIVATE_WEIGHTS),
-            *(
-                field if isinstance(field, bool) else address(field)
-                for field in (offsets, recurrent, tensors.get("weight_hr"), bias, *others)
-            ),
-            *given_fields(
-                [call.scalars[name] if name in call.scalars else tensors[name] for name in self.given], tensors["c"].dtype, []
-            ),
-            *(field for ref in self.elements for field in fields(ref, reads)),
-            *(field for ref in plan.stores for field in fields(ref, writes)),
-            *[0] * (4 * (self.stores - len(plan.stores))),
+            backward, threads, steps, *self.sizes, *map(address, (offsets, *weights)), *buffers, *fields
         )
-
-    def _threads(self, tensors: Tensors) -> int:
-        weights, batch = tensors["weight_hh"].numel(), len(tensors["c"])
-        threads = threads_for(weights * len(tensors["x"]) // 16)
-        return threads if weights > _PRIVATE_WEIGHTS else min(threads, batch)
 
     def forward(self, call: Call, save: bool) -> tuple[Tensors, list[Tensor]]:
         tensors, apart = self._operands(call), self.program.apart
         x, dtype = tensors["x"], call.tensors["x"].dtype
         first, second, history, old, folds = map(fresh, empty_saved(call.with_tensors(tensors)))
         state = {name: tensors[name].clone() for name in self.states}
-        y = fresh(x.new_empty(len(x), state["c"].shape[1]))
+        y = fresh(x.new_empty(old.shape[1:]))
         unprojected = torch.empty_like(state["c"]) if "weight_hr" in tensors else state["h"]
         product, bias = (second, None) if apart else (first, tensors.get("bias"))
-        recurrent: Tensor | None = tensors["weight_hh"]
         self.library.product(x, tensors["weight_ih"].t(), first)
-        if len(x) == len(state["c"]):  # one step does not repay packing the weights
+        if self.one_step:
             product.addmm_(state["h"], tensors["weight_hh"].t(), beta=int(not apart))
-            recurrent, product = None, product if bias is None else product.add_(bias)
+            product = product if bias is None else product.add_(bias)
 
-        reads = self._fixed_places(tensors, first, second) | {n: Place(t, "sample") for n, t in state.items()}
-        writes = reads | {"y": Place(y, "row"), "h": Place(unprojected, "sample")}
-        for name, kept in zip(self.states[1:], old, strict=True):
-            writes[f"old.{name}"] = Place(kept, "row" if save else "sample")
-        buffers = (
-            recurrent,
-            bias,
-            product,
-            not apart,
-            state["h"],
-            unprojected,
-            history if save else None,
-            folds,
-        )
-        self._run(call, self.schedule.forward, tensors, self._threads(tensors), buffers, reads, writes)
-        outputs = {name: tensor.to(dtype) for name, tensor in {"y": y, **state}.items()}
-        return outputs, [first, second, history.to(dtype), old, folds] if save else []
+        reads = self._fixed(tensors) | self._gates(first, second)
+        reads |= {name: _by_sample(tensor) for name, tensor in state.items()}
+        writes = reads | {"y": _by_row(y), "h": _by_sample(unprojected)}
+        for at, name in enumerate(self.states[1:]):
+            writes[f"old.{name}"] = (_by_row if save else _by_sample)(old[at])
+        later = (state["h"], unprojected, history if save else None, folds)
+        buffers = (address(bias), address(product), not apart, *map(address, later))
+        threads = min(threads_for(self.work), self.most_threads)
+        self._run(call, False, tensors, threads, buffers, reads, writes)
+        outputs = {name: plain(tensor, dtype) for name, tensor in {"y": y, **state}.items()}
+        return outputs, [first, second, plain(history, dtype), old, folds] if save else []
 
     def backward(
         self, call: Call, saved: Sequence[Tensor], grads: Tensors, needs: Collection[str]
     ) -> Tensors:
-        tensors, plan = self._operands(call), self.schedule.backward
-        x, threads, projected = tensors["x"], self._threads(tensors), "weight_hr" in tensors
-        first, second, history, old, folds = (plain(part, x.dtype) for part in saved)
+        tensors, stores = self._operands(call), self.schedule.backward.stores
+        x, projected = tensors["x"], "weight_hr" in tensors
+        threads = min(threads_for(self.work), self.most_threads)
+        first, second, history, old, folds, of_y = (plain(part, x.dtype) for part in (*saved, grads["y"]))
         found = {name: plain(grads[name], x.dtype).clone() for name in self.states}
         of_input = fresh(torch.empty_like(first))
         of_hidden = fresh(torch.empty_like(first)) if self.program.apart else of_input
         unprojected = torch.empty_like(found["c"]) if projected else found["h"]
-        of_new_h = torch.empty_like(history) if projected else None
-        summed = {ref.name for ref in plan.stores} & _summed(self.program)
+        of_new_h, new_h = (torch.empty_like(history), torch.empty_like(of_y)) if projected else (None, of_y)
+        summed = self.summed.intersection(ref.name for ref in stores)
         sums = {name: x.new_zeros(threads, *tensors[name].shape) for name in summed}
 
-        reads = self._fixed_places(tensors, first, second)
-        reads |= {name: Place(kept, "row") for name, kept in zip(self.states, (history, *old), strict=True)}
-        reads |= {f"grad.{name}": Place(tensor, "sample") for name, tensor in found.items()}
-        reads |= {"grad.h": Place(unprojected, "sample"), "grad.y": Place(plain(grads["y"], x.dtype), "row")}
-        writes = self._fixed_places({}, of_input, of_hidden) | {
-            n: Place(t, "sample") for n, t in found.items()
-        }
-        writes |= {name: Place(tensor, "thread") for name, tensor in sums.items()}
+        reads = self._fixed(tensors) | self._gates(first, second) | {"h": _by_row(history)}
+        reads |= {name: _by_row(old[at]) for at, name in enumerate(self.states[1:])}
+        reads |= {f"grad.{name}": _by_sample(tensor) for name, tensor in found.items()}
+        reads |= {"grad.h": _by_sample(unprojected), "grad.y": _by_row(of_y)}
+        writes = self._gates(of_input, of_hidden) | {name: _by_sample(t) for name, t in found.items()}
+        writes |= {name: (tensor.data_ptr(), 0, 0, tensor.stride(0)) for name, tensor in sums.items()}
         if projected:
-            writes["new.h"] = Place(torch.empty_like(old[0]), "row")
-        one_step, direct = len(x) == len(found["c"]), Ref("h") in plan.stores
-        recurrent = None if one_step else tensors["weight_hh"]
-        buffers = (recurrent, None, of_hidden, direct, found["h"], unprojected, of_new_h, folds)
-        self._run(call, plan, tensors, threads, buffers, reads, writes)
+            writes["new.h"] = _by_row(new_h)
+        direct = Ref("h") in stores
+        buffers = (0, address(of_hidden), direct, *map(address, (found["h"], unprojected, of_new_h, folds)))
+        self._run(call, True, tensors, threads, buffers, reads, writes)
 
-        if one_step and "h" in needs:
+        if self.one_step and "h" in needs:
             found["h"].addmm_(of_hidden, tensors["weight_hh"], beta=int(direct))
         found |= {name: tensor.sum(0) for name, tensor in sums.items()}
         products = {"x": (of_input, tensors["weight_ih"]), "weight_ih": (of_input.t(), x)}
         products["weight_hh"] = (of_hidden.t(), history)
         if of_new_h is not None:
-            products["weight_hr"] = (of_new_h.t(), writes["new.h"].tensor)
+            products["weight_hr"] = (of_new_h.t(), new_h)
         return found | {name: self.library.product(*pair) for name, pair in products.items() if name in needs}

@@ -85,7 +85,7 @@ class Kernel:
             *(map(Tensor.data_ptr, saved) if saved else (0, 0)),
             *([streams[name].data_ptr() if name in streams else 0 for name in self.elements] or (0,)),
             *places,
-            *given_fields(map(call.per_channel, self.given), real, kept),
+            *given_fields(call, self.given, kept),
         )
         return results
 

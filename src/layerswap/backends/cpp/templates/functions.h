@@ -11,8 +11,16 @@ INLINE vec v_abs(vec x) { return (vec)((mask)x & ~(mask)splat(-0.0)); }
 INLINE vec with_sign(vec size, vec of) { return (vec)((mask)size | ((mask)of & (mask)splat(-0.0))); }
 INLINE vec v_max(vec a, vec b) { return select(a != a, a, select(a > b, a, b)); }
 INLINE vec v_min(vec a, vec b) { return select(a != a, a, select(a < b, a, b)); }
-INLINE vec at_least(vec x, real low) { return select(x < low, splat(low), x); }
-INLINE vec at_most(vec x, real high) { return select(x > high, splat(high), x); }
+
+// NaN passes through these two. With the bound hidden, compilers make each a single instruction.
+INLINE vec at_least(vec x, real low) {
+  const vec bound = exact(splat(low));
+  return bound > x ? bound : x;
+}
+INLINE vec at_most(vec x, real high) {
+  const vec bound = exact(splat(high));
+  return bound < x ? bound : x;
+}
 
 INLINE vec v_round(vec x) {
   constexpr real whole = single ? 0x1p23 : 0x1p52;  // from here on there are only whole numbers
@@ -53,9 +61,12 @@ INLINE vec polynomial(vec x, double first, Rest... rest) {
   else return polynomial(x, rest...) * x + real(first);
 }
 
-// Splits e^x into 2^n (1 + fraction), for |x| < 128.
-INLINE vec exp_parts(vec x, vec& n) {
-  n = exact(x * 1.44269504f + 0x1.8p23f) - 0x1.8p23f;
+constexpr float rounder = 0x1.8p23f + 127;  // adding it leaves a whole number, biased, in the last bits
+
+// Splits e^x into 2^n (1 + fraction), for |x| < 128. `scale` is 2^n for n from -126 to 128.
+INLINE vec exp_parts(vec x, vec& n, vec& scale) {
+  const vec rounded = exact(x * 1.44269504f + rounder);
+  n = rounded - rounder, scale = (vec)((words)rounded << 23);
   vec r = (x - n * 0.693359375f) + n * 2.12194440e-4f;  // ln 2 in two parts, the first exact times n
   return polynomial(r, 1. / 2, 1. / 6, 1. / 24, 1. / 120, 1. / 720, 1. / 5040) * (r * r) + r;
 }
@@ -70,16 +81,21 @@ INLINE vec times_power_of_two(vec x, vec n) {
 }
 
 INLINE vec v_exp(vec x) {
-  vec n, fraction = exp_parts(at_most(at_least(x, -110), 90), n);
+  vec n, scale, fraction = exp_parts(at_most(at_least(x, -110), 90), n, scale);
   return times_power_of_two(fraction + 1, n);
 }
 
 INLINE vec expm1_within_range(vec x) {
-  vec n, fraction = exp_parts(x, n), scale = times_power_of_two(splat(1), n);
+  vec n, scale, fraction = exp_parts(x, n, scale);
   return fraction * scale + (scale - 1);
 }
 
 INLINE vec v_expm1(vec x) { return select(x > 20, v_exp(x), expm1_within_range(at_least(x, -20))); }
+
+INLINE vec v_sigmoid(vec x) {
+  vec n, scale, fraction = exp_parts(at_most(at_least(-x, -30), 89), n, scale);
+  return 1 / ((fraction + 1) * scale + 1);
+}
 
 INLINE vec v_tanh(vec x) {
   vec excess = expm1_within_range(at_most(2 * v_abs(x), 20));
@@ -116,7 +132,6 @@ inline vec v_tanh(vec x) { BY_LANE(tanh, x); }
 inline vec v_log(vec x) { BY_LANE(log, x); }
 inline vec v_log1p(vec x) { BY_LANE(log1p, x); }
 inline vec v_erf(vec x) { BY_LANE(erf, x); }
+inline vec v_sigmoid(vec x) { return 1 / (1 + v_exp(-x)); }
 
 #endif
-
-INLINE vec v_sigmoid(vec x) { return 1 / (1 + v_exp(-x)); }

@@ -39,24 +39,34 @@ struct Rows {
 
 template <int rows>
 NOINLINE void multiply_tile(Rows a, const vec* panel, i64 depth, Rows c, i64 width, bool add, const real* bias) {
-  vec tile[rows][panel_vectors] = {};
-  for (int i = 0; i < rows; i++)
-    for (int v = 0; v < panel_vectors; v++) __builtin_prefetch(c.data + i * c.pitch + v * lanes, 1);
-  for (i64 k = 0; k < depth; k++, panel += panel_vectors) {
-    unroll<panel_vectors * vector_bytes / 64>([&](auto line) INLINED {
-      __builtin_prefetch((const char*)panel + 2048 + 64 * line);
-    });
+  // Few rows take several steps along the depth at once, to hide the latency of a multiply-add.
+  constexpr int cells = rows * panel_vectors, ways = divide_up(8, cells);
+  vec tile[ways][cells] = {};
+  unroll<rows>([&](auto i) INLINED { prefetch<panel_width>(c.data + i * c.pitch); });
+  i64 k = 0;
+  auto step = [&](vec* sums) INLINED {
+    prefetch<panel_vectors>(panel + 2048 / vector_bytes);
     vec b[panel_vectors];
     unroll<panel_vectors>([&](auto v) INLINED { b[v] = exact(panel[v]); });  // loaded once, not once a row
     unroll<rows>([&](auto i) INLINED {
       vec factor = splat(a.data[i * a.pitch + k]);
-      unroll<panel_vectors>([&](auto v) INLINED { tile[i][v] += factor * b[v]; });
+      unroll<panel_vectors>([&](auto v) INLINED { sums[i * panel_vectors + v] += factor * b[v]; });
     });
-  }
+    k++, panel += panel_vectors;
+  };
+  while (k + ways <= depth) unroll<ways>([&](auto way) INLINED { step(tile[way]); });
+  while (ways > 1 && k < depth) step(tile[0]);
+  unroll<(ways - 1) * cells>([&](auto at) INLINED { tile[0][at % cells] += tile[1 + at / cells][at % cells]; });
+
+  if (width >= panel_width)
+    return unroll<cells>([&](auto at) INLINED {
+      constexpr int column = at % panel_vectors * lanes;
+      real* to = c.data + at / panel_vectors * c.pitch + column;
+      const vec offset = bias ? load(bias + column) : vec{};
+      store(to, tile[0][at] + (add ? load(to) + offset : offset));
+    });
   vec result[rows][panel_vectors];
-  unroll<rows * panel_vectors>([&](auto at) INLINED {
-    result[at / panel_vectors][at % panel_vectors] = tile[at / panel_vectors][at % panel_vectors];
-  });
+  unroll<cells>([&](auto at) INLINED { result[at / panel_vectors][at % panel_vectors] = tile[0][at]; });
   for (int v = 0; v < panel_vectors && v * lanes < width; v++) {
     const int count = smaller(lanes, width - v * lanes);
     const vec offset = bias ? load(bias + v * lanes, count) : vec{};

@@ -7,18 +7,18 @@
 // thread a part of the weights, which then stays in its cache, and threads meet twice a step.
 //
 // The generated header defines `inputs`, `Forward`, `Backward` and `accumulates[]`, which marks the
-// backward's stores that are summed over rows.
+// backward's stores that are summed over rows. A pass's `carried` values are costly ones that several sweeps
+// need: the first puts its `carries` after its stores, and the others read them after the inputs.
 #pragma once
 #include "gemm.h"
 #include "sweep.h"
 
 // Where one [H] vector of the maths lies, for a given row, sample and thread.
 struct Place {
-  real* data;
-  i64 per_row, per_sample, per_thread;
+  i64 address, per_row, per_sample, per_thread;
 
   INLINE real* at(i64 row, i64 sample, i64 thread) const {
-    return data + row * per_row + sample * per_sample + thread * per_thread;
+    return (real*)(address + (row * per_row + sample * per_sample + thread * per_thread) * sizeof(real));
   }
 };
 
@@ -47,19 +47,21 @@ INLINE void sweep_units(i64 hidden, vec* slot, real* const* in, real* const* out
   Sweep::prepare(slot, u);
   start_terms<Sweep>(partial);
   auto step = [&](i64 unit, int count) INLINED {
-    Array<inputs> value;
+    Array<inputs + Pass::carried> value;
     Array<Sweep::folds> term;
-    Array<Sweep::stores> stored;
-    unroll<inputs>([&](auto i) INLINED {
+    Array<Sweep::stores + Sweep::carries> stored;
+    unroll<inputs + Pass::carried>([&](auto i) INLINED {
       if constexpr (Sweep::reads[i]) value[i] = load(in[i] + unit, count);
     });
     Sweep::element(u, value, term, stored);
-    take_terms<Sweep>(partial, term, count);
+    const mask counted = first_lanes(count);
+    take_terms<Sweep>(partial, term, count < lanes ? &counted : nullptr);
     unroll<Sweep::stores>([&](auto i) INLINED {
       if constexpr (std::is_same_v<Pass, Backward>)
         if constexpr (accumulates[i]) stored[i] += load(out[i] + unit, count);
       store(out[i] + unit, stored[i], count);
     });
+    unroll<Sweep::carries>([&](auto i) INLINED { store(in[Sweep::first_carried + i] + unit, stored[Sweep::stores + i]); });
   };
   i64 unit = 0;
   for (; unit + lanes <= hidden; unit += lanes) step(unit, lanes);
@@ -68,16 +70,17 @@ INLINE void sweep_units(i64 hidden, vec* slot, real* const* in, real* const* out
 }
 
 template <class Pass>
-NOINLINE void cell(const Arguments& a, i64 row, i64 sample, i64 thread) {
+NOINLINE void cell(const Arguments& a, i64 row, i64 sample, i64 thread, vec* carried) {
   constexpr int kept = Forward::slots - Forward::given;
   constexpr bool forward = std::is_same_v<Pass, Forward>;
   vec slot[Pass::slots];
-  Array<inputs, real*> in;
+  Array<inputs + Pass::carried, real*> in;
   Array<Pass::stores, real*> out;
   slot[0] = splat(a.hidden);
   for (int i = 1; i < Forward::given; i++) slot[i] = a.given[i - 1].at(row);
   for (int i = 0; i < kept && !forward; i++) slot[Forward::given + i] = splat(a.folds[row * kept + i]);
   for (int i = 0; i < inputs; i++) in[i] = a.in[i].at(row, sample, thread);
+  for (int i = 0; i < Pass::carried; i++) in[inputs + i] = (real*)(carried + i * (divide_up(a.hidden, lanes) | 1));
   for (int i = 0; i < Pass::stores; i++) out[i] = a.out[i].at(row, sample, thread);
   unroll<Pass::sweeps>([&](auto i) INLINED { sweep_units<Pass, SweepOf<Pass, i>>(a.hidden, slot, in, out); });
   for (int i = 0; i < kept && forward; i++) a.folds[row * kept + i] = slot[Forward::given + i][0];
@@ -115,7 +118,9 @@ int run(const void* packed) {
   Packed recurrent{nullptr, forward ? a.fed_back : a.width, !a.recurrent ? 0 : forward ? a.width : a.fed_back};
   Packed projection{nullptr, forward ? a.hidden : a.fed_back, !a.projection ? 0 : forward ? a.fed_back : a.hidden};
   Scratch<vec> panels(recurrent.vectors() + projection.vectors());
-  if (!panels.data) return 1;
+  const i64 own = (forward ? Forward::carried : Backward::carried) * (divide_up(a.hidden, lanes) | 1);
+  Scratch<vec> carried(a.pool.threads * own);
+  if (missing(panels, carried)) return 1;
   recurrent.data = panels.data;
   projection.data = panels.data + recurrent.vectors();
 
@@ -133,7 +138,7 @@ int run(const void* packed) {
         crew.wait();
         step.each(crew, [&](i64 sample) {
           record_h(a, step, sample);
-          cell<Forward>(a, step.row + sample, sample, team.rank);
+          cell<Forward>(a, step.row + sample, sample, team.rank, carried.data + team.rank * own);
         });
         crew.wait();
         if (!a.projection) continue;
@@ -144,7 +149,9 @@ int run(const void* packed) {
           multiply(step.count, h, projection, unprojected, false, nullptr, crew, done % 2);
           crew.wait();
         }
-        step.each(crew, [&](i64 sample) { cell<Backward>(a, step.row + sample, sample, team.rank); });
+        step.each(crew, [&](i64 sample) {
+          cell<Backward>(a, step.row + sample, sample, team.rank, carried.data + team.rank * own);
+        });
         crew.wait();
         multiply(step.count, product, recurrent, h, a.add, nullptr, crew, done % 2);
       }

@@ -80,8 +80,9 @@ struct Streams {
     unroll<inputs>([&](auto i) INLINED { in[i] = a.in[i]; });
   }
 
-  // One vector of elements at offset `at`, whose side inputs are at `side`.
-  INLINE void step(const vec* u, vec* partial, i64 at, i64 side, int count) const {
+  // `count` lanes of elements at offset `at`, whose side inputs are at `side`. Folds leave out the lanes
+  // that `counted` does not mark.
+  INLINE void step(const vec* u, vec* partial, i64 at, i64 side, int count, const mask* counted = {}) const {
     Array<inputs> value;
     Array<Sweep::folds> term;
     vec stored;
@@ -92,55 +93,74 @@ struct Streams {
       else value[i] = load((const real*)in[i] + side, count);
     });
     Sweep::element(u, value, term, &stored);
-    take_terms<Sweep>(partial, term, channels_last ? lanes : count);
+    take_terms<Sweep>(partial, term, counted);
     if constexpr (Sweep::stores) store(out + at, stored, count);
   }
 
+  template <int count>
   INLINE void prefetch(i64 at) const {
     unroll<inputs>([&](auto i) INLINED {
-      if constexpr (Sweep::reads[i] && !is_side[i]) __builtin_prefetch((const element*)in[i] + at);
+      if constexpr (Sweep::reads[i] && !is_side[i]) ::prefetch<count>((const element*)in[i] + at);
     });
-    if constexpr (Sweep::stores) __builtin_prefetch(out + at, 1);
+    if constexpr (Sweep::stores) ::prefetch<count>(out + at);
   }
 };
 
+// A channel's rows lie far apart, so the hardware cannot guess the next. The place that comes `lead` elements
+// later is `skip` further on, and from the position `turn` on a `gap` further still.
+struct Ahead {
+  static constexpr i64 lead = 2048 / sizeof(element);
+  i64 gap, skip, turn;
+
+  explicit Ahead(const Arguments& a)
+      : gap(a.chunk > 1 ? (a.channels - 1) * a.positions : 0),
+        skip(lead + lead / a.positions * gap),
+        turn(a.positions - lead % a.positions) {}
+};
+
 template <class Pass, class Sweep>
-NOINLINE void sweep_channel(const Arguments& a, const Chunk& chunk, i64 channel) {
+NOINLINE void sweep_channel(const Arguments& a, const Chunk& chunk, i64 channel, const Ahead ahead) {
   constexpr i64 block = 64 * lanes;  // elements summed in plain arithmetic
-  constexpr i64 lead = 2048 / sizeof(element);
   const Streams<Sweep> streams(a);
   const i64 positions = a.positions, pitch = a.channels * positions;
-  // Rows lie far apart, so the hardware cannot guess the next: fetch `lead` elements ahead, across rows.
-  const i64 skip = lead / positions * pitch + lead % positions, turn = positions - lead % positions;
+  // A row's last vector overlaps the one before, since partial loads and stores are slow.
+  const i64 whole = positions / lanes * lanes, last = larger(positions - lanes, 0);
+  const mask counted = whole ? ~first_lanes(whole - last) : first_lanes(positions);
   vec slot[Pass::slots];
   Array<Sweep::uniforms> u;
   Array<Sweep::folds, Total> total;
-  for (i64 sample = chunk.begin; sample < chunk.end; sample++) {
+  Array<Sweep::folds> even, odd;
+  i64 summed = 0;
+  auto hand_over = [&]() INLINED {
+    unroll<Sweep::folds>([&](auto f) INLINED {
+      total[f].take(Sweep::fold[f], combine(Sweep::fold[f], even[f], odd[f]));
+    });
+    start_terms<Sweep>(even), start_terms<Sweep>(odd), summed = 0;
+  };
+  start_terms<Sweep>(even), start_terms<Sweep>(odd);
+  for (i64 sample = chunk.begin, end = chunk.end; sample < end; sample++) {
     if (sample == chunk.begin || Pass::by_sample) {
       read_slots<Pass, Sweep::first>(a, slot, chunk, sample, channel, 1);
       Sweep::prepare(slot, u);
-    }
-    unroll<Sweep::folds>([&](auto f) INLINED {
-      if (sample == chunk.begin || Pass::per_sample[Sweep::first + f]) total[f].start(Sweep::fold[f]);
-    });
-    const i64 row = sample * pitch + channel * positions, side = sample * positions;
-    for (i64 at = 0; at < positions;) {
-      Array<Sweep::folds> even, odd;
-      start_terms<Sweep>(even), start_terms<Sweep>(odd);
-      const i64 end = smaller(at + block, positions);
-      for (; at + 2 * lanes <= end; at += 2 * lanes) {
-        i64 ahead = row + at + skip + (at >= turn ? pitch - positions : 0);
-        streams.prefetch(ahead), streams.prefetch(ahead + lanes);
-        streams.step(u, even, row + at, side + at, lanes);
-        streams.step(u, odd, row + at + lanes, side + at + lanes, lanes);
-      }
-      for (; at < end; at += lanes) streams.step(u, even, row + at, side + at, smaller(lanes, end - at));
       unroll<Sweep::folds>([&](auto f) INLINED {
-        total[f].take(Sweep::fold[f], combine(Sweep::fold[f], even[f], odd[f]));
+        if (sample == chunk.begin || Pass::per_sample[Sweep::first + f]) total[f].start(Sweep::fold[f]);
       });
     }
+    const i64 row = sample * pitch + channel * positions, side = sample * positions;
+    i64 at = 0;
+    for (; at + 2 * lanes <= whole; at += 2 * lanes) {
+      streams.template prefetch<2 * lanes>(row + at + ahead.skip + (at >= ahead.turn ? ahead.gap : 0));
+      streams.step(u, even, row + at, side + at, lanes);
+      streams.step(u, odd, row + at + lanes, side + at + lanes, lanes);
+      if (Sweep::folds && (summed += 2 * lanes) >= block) hand_over();
+    }
+    if (at < positions) streams.template prefetch<lanes>(row + last + ahead.skip + ahead.gap * (last >= ahead.turn));
+    if (at < whole) streams.step(u, even, row + at, side + at, lanes);
+    if (!whole) streams.step(u, odd, row, side, positions, &counted);
+    else if (whole < positions) streams.step(u, odd, row + last, side + last, lanes, &counted);
+    if ((summed += positions - at) >= block || sample + 1 == end || Pass::by_sample) hand_over();
     unroll<Sweep::folds>([&](auto f) INLINED {
-      if (sample + 1 == chunk.end || Pass::per_sample[Sweep::first + f])
+      if (sample + 1 == end || Pass::per_sample[Sweep::first + f])
         fold_address<Pass>(a, Sweep::first + f, chunk, sample)[channel] =
             across_lanes(Sweep::fold[f], total[f].value())[0];
     });
@@ -149,13 +169,14 @@ NOINLINE void sweep_channel(const Arguments& a, const Chunk& chunk, i64 channel)
 
 template <class Pass>
 int run_contiguous(const Arguments& a) {
+  const Ahead ahead(a);
   in_parallel(a.pool, [&](Team team) {
-    i64 units = divide_up(a.samples, a.chunk) * a.channels;
-    for (i64 unit = team.begin(units); unit < team.end(units); unit++) {
-      Chunk chunk(a, unit / a.channels);
-      i64 channel = unit % a.channels;
-      unroll<Pass::sweeps>([&](auto i) { sweep_channel<Pass, SweepOf<Pass, i>>(a, chunk, channel); });
+    const i64 units = divide_up(a.samples, a.chunk) * a.channels, first = team.begin(units);
+    Chunk chunk(a, first / a.channels);
+    for (i64 left = team.end(units) - first, channel = first % a.channels; left > 0; left--) {
+      unroll<Pass::sweeps>([&](auto i) { sweep_channel<Pass, SweepOf<Pass, i>>(a, chunk, channel, ahead); });
       if constexpr (Pass::results > 0) write_results<Pass>(a, chunk, channel, 1);
+      if (++channel == a.channels) channel = 0, chunk = Chunk(a, chunk.index + 1);
     }
   });
   return 0;
@@ -165,47 +186,47 @@ int run_contiguous(const Arguments& a) {
 template <class Pass>
 struct Column {
   Array<Pass::most_uniforms> u;
+  Array<Pass::slots - Pass::given> partial;
   Array<Pass::slots - Pass::given, Total> total;
 };
 
-// The rows from `begin` to `end`, a few at a time, so that each column's values stay in registers.
+// `height` rows together, which share the loads and stores of a column and still go nearly in order.
+template <class Pass, class Sweep, int height>
+INLINE void sweep_rows(const Streams<Sweep>& streams, Column<Pass>* column, i64 channels, i64 top) {
+  const i64 ahead = top * channels + larger(height * channels, Ahead::lead);
+  auto rows = [&](i64 channel, int count) INLINED {
+    Array<Sweep::uniforms> u;
+    Array<Sweep::folds> partial;
+    unroll<Sweep::uniforms>([&](auto i) INLINED { u[i] = column->u[i]; });
+    start_terms<Sweep>(partial);
+    streams.template prefetch<height * lanes>(ahead + channel * height);
+    unroll<height>([&](auto r) INLINED { streams.step(u, partial, (top + r) * channels + channel, top + r, count); });
+    take_terms<Sweep>(column->partial, partial);
+  };
+  i64 channel = 0;
+  for (; channel + lanes <= channels; channel += lanes, column++) rows(channel, lanes);
+  if (channel < channels) rows(channel, channels - channel);
+}
+
+// The rows from `begin` to `end`. Going `back` on every other sweep starts with what is still in cache.
 template <class Pass, class Sweep>
-NOINLINE void sweep_rows(const Arguments& a, Column<Pass>* columns, i64 begin, i64 end) {
+NOINLINE void sweep_span(const Arguments& a, Column<Pass>* columns, i64 begin, i64 end, bool back) {
+  constexpr i64 block = 256;  // rows summed in plain arithmetic
   const Streams<Sweep> streams(a);
-  const i64 channels = a.channels, height = larger(8, smaller(32, 4096 / sizeof(element) / channels));
-  if constexpr (Sweep::folds == 0) {  // nothing to keep in registers, and stores are fastest in order
-    for (i64 row = begin; row < end; row++) {
-      i64 channel = 0;
-      for (; channel + lanes <= channels; channel += lanes)
-        streams.step(columns[channel / lanes].u, nullptr, row * channels + channel, row, lanes);
-      if (channel < channels)
-        streams.step(columns[channel / lanes].u, nullptr, row * channels + channel, row, channels - channel);
-    }
-    return;
-  }
-  for (i64 top = begin; top < end; top += height) {
-    const i64 bottom = smaller(top + height, end);
-    i64 ahead = (top + height) * channels;  // runs through the next rows in the order of memory
-    for (i64 channel = 0; channel < channels; channel += lanes) {
-      Column<Pass>& column = columns[channel / lanes];
-      Array<Sweep::uniforms> u;
-      Array<Sweep::folds> partial;
-      unroll<Sweep::uniforms>([&](auto i) INLINED { u[i] = column.u[i]; });
-      start_terms<Sweep>(partial);
-      auto rows = [&](int count) INLINED {
-        for (i64 row = top; row < bottom; row++, ahead += count) {
-          streams.prefetch(ahead);
-          streams.step(u, partial, row * channels + channel, row, count);
-        }
-      };
-      channel + lanes <= channels ? rows(lanes) : rows(channels - channel);
-      unroll<Sweep::folds>([&](auto f) INLINED { column.total[f].take(Sweep::fold[f], partial[f]); });
-    }
+  const i64 channels = a.channels, count = divide_up(channels, lanes), blocks = divide_up(end - begin, block);
+  for (i64 i = 0; i < blocks; i++) {
+    i64 row = begin + (back ? blocks - 1 - i : i) * block;
+    const i64 bottom = smaller(row + block, end);
+    for (i64 c = 0; c < count; c++) start_terms<Sweep>(columns[c].partial);
+    for (; row + 4 <= bottom; row += 4) sweep_rows<Pass, Sweep, 4>(streams, columns, channels, row);
+    for (; row < bottom; row++) sweep_rows<Pass, Sweep, 1>(streams, columns, channels, row);
+    for (i64 c = 0; c < count; c++)
+      for (int f = 0; f < Sweep::folds; f++) columns[c].total[f].take(Sweep::fold[f], columns[c].partial[f]);
   }
 }
 
 template <class Pass, class Sweep>
-void sweep_chunk(const Arguments& a, const Chunk& chunk, const Team& team, Column<Pass>* all) {
+void sweep_chunk(const Arguments& a, const Chunk& chunk, const Team& team, Column<Pass>* all, bool back) {
   const i64 count = divide_up(a.channels, lanes), samples = chunk.end - chunk.begin;
   Column<Pass>* columns = all + team.rank * count;
   auto width = [&](i64 column) { return smaller(lanes, a.channels - column * lanes); };
@@ -218,7 +239,7 @@ void sweep_chunk(const Arguments& a, const Chunk& chunk, const Team& team, Colum
       read_slots<Pass, Sweep::first>(a, slot, chunk, sample, c * lanes, width(c));
       Sweep::prepare(slot, columns[c].u);
     }
-    sweep_rows<Pass, Sweep>(a, columns, sample * a.positions + begin, sample * a.positions + end);
+    sweep_span<Pass, Sweep>(a, columns, sample * a.positions + begin, sample * a.positions + end, back);
     for (int f = 0; f < Sweep::folds; f++)
       for (i64 c = 0; c < count && Pass::per_sample[Sweep::first + f]; c++) {
         real* to = fold_address<Pass>(a, Sweep::first + f, chunk, sample);
@@ -251,7 +272,9 @@ int run_channels_last(const Arguments& a) {
   in_parallel(a.pool, [&](Team team) {
     for (i64 index = 0; index * a.chunk < a.samples; index++) {
       Chunk chunk(a, index);
-      unroll<Pass::sweeps>([&](auto i) { sweep_chunk<Pass, SweepOf<Pass, i>>(a, chunk, team, columns.data); });
+      unroll<Pass::sweeps>([&](auto i) {
+        sweep_chunk<Pass, SweepOf<Pass, i>>(a, chunk, team, columns.data, i % 2);
+      });
       for (i64 c = team.begin(count); c < team.end(count) && Pass::results; c++)
         write_results<Pass>(a, chunk, c * lanes, smaller(lanes, a.channels - c * lanes));
     }

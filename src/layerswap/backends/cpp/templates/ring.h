@@ -25,12 +25,6 @@ struct Window {
   INLINE void put(int r, vec value) const { store(output + r * channels + channel, value); }
 };
 
-template <int count>
-INLINE void prefetch(const element* from) {
-  constexpr int line = 64 / sizeof(element);
-  for (int i = 0; i < count; i += line) __builtin_prefetch(from + i, 0, 2);
-}
-
 // One thread's ring, for the blocks from `begin` to `end` of one sample.
 template <class Pass>
 struct Ring {

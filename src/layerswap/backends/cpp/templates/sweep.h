@@ -50,12 +50,12 @@ struct Total {
   INLINE vec value() const { return select(v_abs(high) < infinity, high + low, high); }
 };
 
-// Takes one element's terms into `partial`. Lanes from `count` on hold no element.
+// Takes one element's terms into `partial`, in all lanes or in those that `counted` marks.
 template <class Sweep>
-INLINE void take_terms(vec* partial, const vec* term, int count = lanes) {
+INLINE void take_terms(vec* partial, const vec* term, const mask* counted = nullptr) {
   unroll<Sweep::folds>([&](auto f) INLINED {
     vec next = combine(Sweep::fold[f], partial[f], term[f]);
-    partial[f] = count == lanes ? next : select(first_lanes(count), next, partial[f]);
+    partial[f] = counted ? select(*counted, next, partial[f]) : next;
   });
 }
 

@@ -134,6 +134,12 @@ INLINE void store(T* to, V value, int count = lanes) {
   }
 }
 
+// Starts to fetch `count` values. The address need not be valid.
+template <int count, class T>
+INLINE void prefetch(const T* from) {
+  unroll<divide_up(count * sizeof(T), 64)>([&](auto i) INLINED { __builtin_prefetch((const char*)from + 64 * i); });
+}
+
 // One half of the exchange of blocks of `width` lanes between a and b.
 template <int width, bool upper, int... i>
 INLINE vec exchange(vec a, vec b, std::integer_sequence<int, i...>) {
