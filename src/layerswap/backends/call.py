@@ -90,7 +90,7 @@ class Call:
 
 
 class Kernel(Protocol):
-    """One program on one back end, for calls with the sizes, strides and dtypes of the one it was made for."""
+    """One program on one back end, for calls with the sizes, strides and dtypes of the first."""
 
     def forward(self, call: Call, save: bool) -> tuple[Tensors, list[Tensor]]:
         """Results laid out as `empty_outputs`, and, if `save`, as `empty_saved`."""

@@ -1,7 +1,7 @@
 """Vectorised, threaded C++ for CPU tensors. Each kind has a module here and a template in templates/.
 
 A module offers `variant(call)`, all that the code depends on besides the program; `source` and `layout` of a
-program and a variant; and a `Kernel`, which works out its launch once, for all calls like the one it is given.
+program and a variant; and a `Kernel`, which works out its launch once, for all calls like the first.
 """
 
 from __future__ import annotations

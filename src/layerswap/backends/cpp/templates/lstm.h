@@ -61,7 +61,9 @@ INLINE void sweep_units(i64 hidden, vec* slot, real* const* in, real* const* out
         if constexpr (accumulates[i]) stored[i] += load(out[i] + unit, count);
       store(out[i] + unit, stored[i], count);
     });
-    unroll<Sweep::carries>([&](auto i) INLINED { store(in[Sweep::first_carried + i] + unit, stored[Sweep::stores + i]); });
+    unroll<Sweep::carries>([&](auto i) INLINED {
+      store(in[Sweep::first_carried + i] + unit, stored[Sweep::stores + i]);
+    });
   };
   i64 unit = 0;
   for (; unit + lanes <= hidden; unit += lanes) step(unit, lanes);
