@@ -89,7 +89,8 @@ class Selftest:
         cells = []
         for name in dict.fromkeys(result["formula"] for result in self.results):
             checks = [result["status"] for result in self._with(formula=name, task="values")]
-            values = f"{checks.count('ok')} of {len(checks)} ok" + ", FAILED" * ("failed" in checks)
+            rest = ", FAILED" if "failed" in checks else ", rest skipped" * ("skipped" in checks)
+            values = f"{checks.count('ok')} of {len(checks)} ok{rest}"
             timed = self._with(formula=name, task="time", status="ok", target=None)
             cells.append((name, values, *_times(timed[-1] if timed else {})))
         return table(("formula", "values", "stock ms", *_RIVALS), cells)
