@@ -99,8 +99,9 @@ def run_kernel(binding: Binding, call: Call, backend: str, kernel: Kernel) -> Te
     learns, tensors = call.program.learns, call.tensors
     needs = torch.is_grad_enabled() and [n for n in tensors if n in learns and tensors[n].requires_grad]
     if needs:
-        results = _Fused.apply((call, kernel, needs), *map(tensors.get, needs))
-        outputs = dict(zip(call.program.outputs, results, strict=True))
+        outputs: Tensors = {}
+        results = _Fused.apply((call, kernel, needs, outputs), *map(tensors.get, needs))
+        outputs.update(zip(differentiable_outputs(call), results, strict=True))
     else:
         outputs = kernel.forward(call, False)[0]
     count(binding, backend)
@@ -136,19 +137,18 @@ class _Fused(torch.autograd.Function):
     """The short way to a kernel: the registered ops cost more than a small layer does."""
 
     @staticmethod
-    def forward(ctx: Any, work: tuple[Call, Kernel, list[str]], *learning: Tensor) -> tuple[Tensor, ...]:
-        call, kernel, needs = work
-        program = call.program
-        outputs, saved = kernel.forward(call, True)
-        results = tuple(map(outputs.__getitem__, program.outputs))
-        ctx.mark_non_differentiable(*results[len(differentiable_outputs(call)) :])
+    def forward(ctx: Any, work: tuple[Call, Kernel, list[str], Tensors], *learning: Tensor) -> Any:
+        """All outputs go into the last part of `work`. Autograd is shown only those with a gradient."""
+        (call, kernel, needs, outputs), program = work, work[0].program
+        found, saved = kernel.forward(call, True)
+        outputs.update(found)
         # Buffers that the maths never reads may move meanwhile, so autograd must not watch them.
         watched, unread = dict(call.tensors), program.buffers - program.reads
         rest = {name: watched.pop(name) for name in unread if name in watched}
         ctx.save_for_backward(*watched.values(), *saved)
         rest_of_call = Call(program, rest, call.scalars, call.geometry)
         ctx.work = rest_of_call, kernel, needs, tuple(watched), format_of(watched["x"])
-        return results
+        return tuple(map(found.get, differentiable_outputs(call)))
 
     @staticmethod
     def backward(ctx: Any, *arriving: Tensor) -> tuple[Tensor | None, ...]:
@@ -158,7 +158,7 @@ class _Fused(torch.autograd.Function):
             format_of(call.tensors["x"]) != layout
         ):  # a hook on saved tensors, such as `save_on_cpu`, can do this
             call.tensors["x"] = call.tensors["x"].contiguous(memory_format=layout)
-        grads = dict(zip(differentiable_outputs(call), arriving, strict=False))
+        grads = dict(zip(differentiable_outputs(call), arriving, strict=True))
         if torch.is_grad_enabled() or torch_private.is_batched(arriving[0]):
             found = eager_gradients(call, grads, needs, torch.is_grad_enabled())
         else:

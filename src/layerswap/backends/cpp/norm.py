@@ -56,6 +56,7 @@ class Kernel:
         self.given = [node.attr for node in schedule.forward.slots[2 : schedule.forward.given]]
         self.sizes, self.work = (*x.shape[:2], x.shape[2:].numel(), call.chunk), x.numel()
         self.folds, self.stores = bool(schedule.forward.folds), bool(schedule.backward.stores)
+        self.saved = [part.shape for part in empty_saved(call)]
         self.plans = (schedule.forward, schedule.backward)
         self.no_results = (0, 0) * max(1, *(len(plan.results) for plan in self.plans))
 
@@ -92,7 +93,7 @@ class Kernel:
     def forward(self, call: Call, save: bool) -> tuple[Tensors, list[Tensor]]:
         x = call.tensors["x"].contiguous(memory_format=self.format)
         y = torch.empty_like(x, memory_format=self.format)
-        saved = empty_saved(call) if save or self.folds else []
+        saved = [x.new_empty(shape, dtype=self.real) for shape in self.saved] if save or self.folds else []
         return {"y": y, **self._run(call, False, {"x": x}, y, saved)}, saved
 
     def backward(

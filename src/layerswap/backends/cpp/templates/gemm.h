@@ -136,7 +136,7 @@ ENTRY int product(const void* packed) {
   Packed b{nullptr, p.depth, p.width};
   Scratch<vec> panels(b.vectors());
   Scratch<real> blocks(p.a_transposed * p.pool.threads * height * pitch);
-  if (!panels.data || !blocks.data) return 1;
+  if (missing(panels, blocks)) return 1;
   b.data = panels.data;
   in_parallel(p.pool, [&](Team team) {
     b.fill(p.b, p.b_transposed, team);

@@ -268,7 +268,7 @@ template <class Pass>
 int run_channels_last(const Arguments& a) {
   const i64 count = divide_up(a.channels, lanes);
   Scratch<Column<Pass>> columns(a.pool.threads * count);
-  if (!columns.data) return 1;
+  if (missing(columns)) return 1;
   in_parallel(a.pool, [&](Team team) {
     for (i64 index = 0; index * a.chunk < a.samples; index++) {
       Chunk chunk(a, index);
@@ -288,7 +288,7 @@ int run(const void* packed) {
   memcpy(&a, packed, sizeof a - sizeof a.later);
   const i64 each = (Pass::slots - Forward::slots) * a.channels, chunks = divide_up(a.samples, a.chunk);
   Scratch<real> later(each * (chunks + Pass::by_sample * a.samples));
-  if (!later.data) return 1;
+  if (missing(later)) return 1;
   a.later = {later.data, later.data + each * chunks};
   if constexpr (channels_last) return run_channels_last<Pass>(a);
   else return run_contiguous<Pass>(a);

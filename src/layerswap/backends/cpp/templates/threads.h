@@ -49,12 +49,14 @@ void in_parallel(const Pool& pool, Body body) {
 template <class T>
 struct Scratch {
   T* data;
-  explicit Scratch(i64 count) : data((T*)aligned_alloc(64, (count * sizeof(T) / 64 + 1) * 64)) {}
+  bool failed;
+  explicit Scratch(i64 count)
+      : data(count ? (T*)aligned_alloc(64, divide_up(count * sizeof(T), 64) * 64) : nullptr), failed(count && !data) {}
   Scratch(const Scratch&) = delete;
   ~Scratch() { free(data); }
 };
 
 template <class... T>
 bool missing(const Scratch<T>&... scratch) {
-  return (!scratch.data || ...);
+  return (scratch.failed || ...);
 }
