@@ -23,7 +23,8 @@ from layerswap.builtin import FORMULAS
 from layerswap.checks.timing import in_turns
 
 LAYOUTS = {"contiguous": torch.contiguous_format, "channels-last": torch.channels_last}
-COLUMNS = ("layerswap", "eager", "torch.compile", "floor")
+OURS = ("unchanged", "layerswap")  # the stock maths on our kernels, and the row's formula
+COLUMNS = (*OURS, "eager", "torch.compile", "floor")
 
 
 @dataclass
@@ -46,9 +47,7 @@ def norm_rows():
     for (name, layout), target in zip(LAYOUTS.items(), (0.6, 0.85), strict=True):
         for shape in shapes:
             build = partial(image, partial(nn.BatchNorm2d, shape[1]), shape, layout)
-            for formula in ("stock_batch_norm", "l1_norm"):
-                size = f"{'×'.join(map(str, shape))}, {name}"
-                yield Row("norm", formula, size, target, build, rivals=formula == "l1_norm")
+            yield Row("norm", "l1_norm", f"{'×'.join(map(str, shape))}, {name}", target, build)
 
 
 def conv_rows():
@@ -60,9 +59,7 @@ def conv_rows():
         for shape, kernel, stride, targets in cases:
             layer = partial(nn.Conv2d, shape[1], shape[1], kernel, stride, kernel // 2, groups=shape[1])
             size = f"{kernel}×{kernel}{' stride 2' * (stride == 2)}, {'×'.join(map(str, shape))}, {name}"
-            for formula in ("stock_depthwise_conv", "funnel"):
-                build = partial(image, layer, shape, layout)
-                yield Row("depthwise", formula, size, targets[at], build, rivals=formula == "funnel")
+            yield Row("depthwise", "funnel", size, targets[at], partial(image, layer, shape, layout))
 
     def causal():
         return nn.Conv1d(768, 768, 4, padding=3, groups=768), torch.randn(8, 768, 1024)
@@ -143,6 +140,9 @@ def measure(row, seconds, quick):
     stock, x = row.build()
     ours = ls.swap_layers(copy.deepcopy(stock), FORMULAS.get(row.formula, row.formula), backend="cpp")
     runs = {"stock": step(stock, stock, x, row.trains), "layerswap": step(ours, ours, x, row.trains)}
+    if row.table in ("norm", "depthwise"):
+        unchanged = ls.swap_layers(copy.deepcopy(stock), "stock", backend="cpp")
+        runs["unchanged"] = step(unchanged, unchanged, x, row.trains)
     if row.rivals and not quick:
         torch.compiler.reset()
         maths = getattr(plain, row.formula)
@@ -156,11 +156,18 @@ def measure(row, seconds, quick):
     return in_turns(runs, seconds=seconds * len(runs))
 
 
+def cell(times, name, target):
+    if name not in times:
+        return ""
+    ratio = f"{times[name] / times['stock']:.2f}"
+    return f"**{ratio}**" if name in OURS and float(ratio) > target else ratio
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("words", nargs="*", help="keep the rows that mention all of these")
     parser.add_argument("--quick", action="store_true", help="leave out eager, torch.compile and the floor")
-    parser.add_argument("--seconds", type=float, default=0.6, help="for each contender in each row")
+    parser.add_argument("--seconds", type=float, default=1.0, help="for each contender in each row")
     parser.add_argument("--json", type=Path, help="also write the times here")
     args = parser.parse_args()
     warnings.filterwarnings("ignore", ".*can get no gradient")
@@ -168,12 +175,12 @@ def main():
     for row in (*norm_rows(), *conv_rows(), *lstm_rows(), *model_rows()):
         if not all(word in f"{row.table} {row.formula} {row.size}" for word in args.words):
             continue
-        if row.table != table:
-            print(f"\n| {(table := row.table)} | size | stock, ms | target | {' | '.join(COLUMNS)} |")
-            print("|---|---|" + "---:|" * 6)
         times = measure(row, args.seconds, args.quick)
-        cells = [f"{times[name] / times['stock']:.2f}" if name in times else "" for name in COLUMNS]
-        cells[0] = cells[0] if float(cells[0]) <= row.target else f"**{cells[0]}**"
+        if row.table != table:
+            table, columns = row.table, [name for name in COLUMNS if name in times]
+            print(f"\n| Formula | Size | Stock, ms | Target | {' | '.join(columns)} |")
+            print("|---|---|" + "---:|" * (2 + len(columns)))
+        cells = [cell(times, name, row.target) for name in columns]
         line = [f"`{row.formula}`", row.size, f"{times['stock'] * 1e3:.3g}", str(row.target), *cells]
         print(f"| {' | '.join(line)} |", flush=True)
         results.append({"formula": row.formula, "size": row.size, "seconds": times})

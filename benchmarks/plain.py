@@ -7,26 +7,15 @@ import torch
 import torch.nn.functional as F
 
 
-def _scale(layer, centred, spread):
+def l1_norm(layer, x):
+    centred = x - x.mean((0, 2, 3), keepdim=True)
+    spread = 1.2533 * centred.abs().mean((0, 2, 3), keepdim=True) + layer.eps
     return centred * (layer.weight[:, None, None] / spread) + layer.bias[:, None, None]
 
 
-def stock_batch_norm(layer, x):
-    var, mean = torch.var_mean(x, (0, 2, 3), correction=0, keepdim=True)
-    return _scale(layer, x - mean, (var + layer.eps).sqrt())
-
-
-def l1_norm(layer, x):
-    centred = x - x.mean((0, 2, 3), keepdim=True)
-    return _scale(layer, centred, 1.2533 * centred.abs().mean((0, 2, 3), keepdim=True) + layer.eps)
-
-
-def stock_depthwise_conv(layer, x):
-    return F.conv2d(x, layer.weight, layer.bias, layer.stride, layer.padding, groups=layer.groups)
-
-
 def funnel(layer, x):
-    return torch.maximum(x[..., :: layer.stride[0], :: layer.stride[1]], stock_depthwise_conv(layer, x))
+    y = F.conv2d(x, layer.weight, layer.bias, layer.stride, layer.padding, groups=layer.groups)
+    return torch.maximum(x[..., :: layer.stride[0], :: layer.stride[1]], y)
 
 
 def causal_conv_silu(layer, x):
