@@ -51,7 +51,7 @@ def machine(device: torch.device) -> dict[str, Any]:
             "cudnn": torch.backends.cudnn.version(),
             # A swapped cell follows the first switch and the stock one the second, and their defaults differ.
             "matmul_fp32_precision": torch.backends.cuda.matmul.fp32_precision,
-            "cudnn_fp32_precision": torch.backends.cudnn.rnn.fp32_precision,
+            "cudnn_fp32_precision": torch.backends.cudnn.rnn.fp32_precision,  # type: ignore[attr-defined]
         }
     return found
 
