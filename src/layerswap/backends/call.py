@@ -154,7 +154,7 @@ def empty_saved(call: Call) -> list[Tensor]:
         width = len(program.formula.gates) * hidden
         return [
             x.new_empty((rows, width), dtype=dtype),
-            x.new_empty((rows, width * program.apart), dtype=dtype),
+            x.new_empty((rows, width if program.apart else 0), dtype=dtype),
             x.new_empty((rows, call.tensors["h"].shape[1])),
             x.new_empty((1 + len(program.formula.states), rows, hidden), dtype=dtype),
             x.new_empty((rows, len(schedule_lstm(program.ir).forward.folds)), dtype=dtype),

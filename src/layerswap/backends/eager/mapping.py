@@ -27,7 +27,7 @@ def mapped(fn: Callable[[Tensors], Tensors]) -> Callable[[Tensors], Tensors]:
             with _adapting():
                 return torch.vmap(fn, randomness="different")(operands)
         except RuntimeError as error:
-            if not any(word in str(error) for word in ("vmap", "functorch", "have storage")):
+            if not any(word in str(error) for word in ("vmap", "functorch", "Batching rule", "have storage")):
                 raise
         # Boolean indexing and .item() have no batched form.
         rows = zip(*(tensor.unbind() for tensor in operands.values()), strict=True)
