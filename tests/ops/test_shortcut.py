@@ -83,3 +83,11 @@ def test_buffers_may_move_between_an_eval_forward_and_its_backward():
     expected = torch.autograd.grad(first, x)
     ours.train()(x * 9)
     torch.testing.assert_close(torch.autograd.grad(second, x), expected)
+
+
+@LAYERS
+def test_a_gradient_of_zeros_without_memory(make):
+    _, ours = twins(make())
+    x = torch.randn(4, 16, 5, 5, requires_grad=True)
+    ours(x).sgn().sum().backward()
+    assert not x.grad.any()

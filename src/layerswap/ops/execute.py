@@ -162,5 +162,8 @@ class _Fused(torch.autograd.Function):
         if torch.is_grad_enabled() or torch_private.is_batched(arriving[0]):
             found = eager_gradients(call, grads, needs, torch.is_grad_enabled())
         else:
+            for name, grad in grads.items():
+                if grad._is_zerotensor():  # from `sgn`, or `abs` twice over; it has no memory
+                    grads[name] = grad.clone()
             found = kernel.backward(call, kept[len(names) :], grads, needs)
         return None, *map(found.__getitem__, needs)

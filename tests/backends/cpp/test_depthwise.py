@@ -60,3 +60,14 @@ def test_sizes_share_one_kernel(stride, channels_last):
 )
 def test_geometries(geometry):
     check_conv("funnel", "cpp", **geometry)
+
+
+def test_parameters_with_equal_gradients_accumulate_apart():
+    @ls.depthwise_conv(params={"shift": ls.Param(init=0.0)})
+    def shifted(x, layer):
+        return (x * layer.weight).sum() + layer.bias + layer.shift
+
+    conv = ls.swap_layers(torch.nn.Conv1d(4, 4, 2, groups=4), shifted, backend="cpp")
+    for _ in range(2):
+        conv(torch.randn(1, 4, 2)).sum().backward()
+    assert conv.bias.grad.tolist() == conv.shift.grad.tolist() == [2.0] * 4

@@ -72,3 +72,7 @@ def test_kernels_in_one_process_keep_their_own_tables():
     # One has folds for each sample and the other has none, under the same C++ names.
     for name in ("filter_response_norm", "frozen_norm", "filter_response_norm"):
         check_norm(name, "cpp", channels_last=True)
+
+
+def test_a_chunk_may_be_as_large_as_an_integer():
+    check_norm("ghost_norm", "cpp", options={"chunk_size": 2**63 - 1})

@@ -80,7 +80,7 @@ def given_fields(call: Call, refs: Iterable[Ref], kept: list[Tensor]) -> list[fl
             continue
         value = tensors[ref.name]
         if value.ndim > 1 and ref.name != "weight":  # a convolution's weight goes whole, as a table
-            value = value.flatten(1)[:, ref.at]
+            kept.append(value := value.flatten(1)[:, ref.at])
         if value.dtype is not real or not value.is_contiguous():
             kept.append(value := plain(value, real))
         fields += (value.data_ptr(), 0.0)

@@ -54,7 +54,7 @@ class Kernel:
         self.elements = [node.attr.name for node in schedule.elements]
         self.sides = [name for name in self.elements if name in program.formula.inputs]
         self.given = [node.attr for node in schedule.forward.slots[2 : schedule.forward.given]]
-        self.sizes, self.work = (*x.shape[:2], x.shape[2:].numel(), call.chunk), x.numel()
+        self.sizes, self.work = (*x.shape[:2], x.shape[2:].numel(), min(call.chunk, len(x))), x.numel()
         self.folds, self.stores = bool(schedule.forward.folds), bool(schedule.backward.stores)
         self.saved = [part.shape for part in empty_saved(call)]
         self.plans = (schedule.forward, schedule.backward)
