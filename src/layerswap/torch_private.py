@@ -28,6 +28,11 @@ def forward_ad_active() -> bool:
     return torch.autograd.forward_ad._current_level >= 0
 
 
+def exporting() -> bool:
+    """`torch.compiler.is_exporting()`, which in torch 2.11 is true under `torch.compile` too."""
+    return torch.compiler._is_exporting_flag
+
+
 def transforming() -> bool:
     """Whether anything needs to see each operation: a dispatch mode, a trace, or a transform."""
     return bool(dispatch_modes() or jit_tracing() or func_transforms_active() or forward_ad_active())

@@ -120,7 +120,7 @@ class SideInputs:
         if not torch.compiler.is_compiling():
             node = torch_private.running_node_number()
             values = self._current() if node is None else self._recall(node)
-        elif self.used and not torch.compiler.is_exporting():
+        elif self.used and not torch_private.exporting():
             return {name: _guarded(name, self.now.get(name), start, device) for name, start in inputs.items()}
         else:
             values = self.now
