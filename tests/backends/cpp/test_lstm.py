@@ -43,3 +43,12 @@ def test_batch_sizes_that_do_not_fit_never_reach_the_kernel():
     layer = ls.swap_layers(nn.LSTM(3, 4), "stock", backend="cpp")
     with pytest.raises((ls.LayerSwapError, RuntimeError), match="batch_sizes"):
         layer(PackedSequence(torch.randn(4, 3), torch.tensor([3, 2, 2])))
+
+
+def test_the_backward_finds_the_largest_unit_of_a_16_bit_h():
+    @ls.lstm(gates=("g",))
+    def largest(gates, state, layer):
+        return torch.tanh(gates[0] + state[0].amax()), state[1]
+
+    torch.manual_seed(0)
+    check_lstm(largest, "cpp", hidden=9, dtype=torch.float16)

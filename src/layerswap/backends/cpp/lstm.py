@@ -33,8 +33,9 @@ def _by_sample(tensor: Tensor) -> Place:
     return tensor.data_ptr(), 0, tensor.stride(0), 0
 
 
-def variant(call: Call) -> tuple[()]:
-    return ()  # 16-bit operands are widened first, as the matrix products are fastest in float32
+def variant(call: Call) -> tuple[torch.dtype]:
+    # 16-bit operands are widened first, as the matrix products are fastest in float32. Only `round_h` cares.
+    return (call.tensors["x"].dtype if "h" in call.program.reads else call.program.signature.dtype,)
 
 
 @cache
@@ -67,7 +68,7 @@ def _summed(program: Program) -> set[str]:
     return {"bias", *program.formula.params}
 
 
-def source(program: Program) -> str:
+def source(program: Program, dtype: torch.dtype) -> str:
     schedule = _schedule(program)
     declarations = [
         emit.integers(inputs=len(schedule.elements)),
@@ -78,7 +79,7 @@ def source(program: Program) -> str:
         carried = costly_repeats(plan, schedule.elements)
         count = emit.integers(carried=sum(map(len, carried)))
         passes.append(emit.emit_pass(name, plan, schedule.elements, [count], carried))
-    return emit.assemble("lstm.h", program.signature.dtype, declarations, passes)
+    return emit.assemble("lstm.h", dtype, declarations, passes)
 
 
 def _offsets(call: Call) -> Tensor | None:

@@ -108,6 +108,17 @@ struct Step {
   }
 };
 
+// h is saved as an `element`, and the backward must recompute the same bits to find, say, the largest unit.
+inline void round_h(const Arguments& a, i64 sample) {
+  for (i64 unit = 0; !std::is_same_v<element, real> && unit < a.fed_back; unit += lanes) {
+    real* h = a.h + sample * a.fed_back + unit;
+    const int count = smaller(lanes, a.fed_back - unit);
+    element rounded[lanes];
+    store(rounded, load(h, count));
+    store(h, load(rounded), count);
+  }
+}
+
 inline void record_h(const Arguments& a, const Step& step, i64 sample) {
   if (a.history)
     memcpy(a.history + (step.row + sample) * a.fed_back, a.h + sample * a.fed_back, a.fed_back * sizeof(real));
@@ -139,6 +150,7 @@ int run(const void* packed) {
         multiply(step.count, h, recurrent, product, a.add, a.bias, crew, done % 2);
         crew.wait();
         step.each(crew, [&](i64 sample) {
+          round_h(a, sample);
           record_h(a, step, sample);
           cell<Forward>(a, step.row + sample, sample, team.rank, carried.data + team.rank * own);
         });
