@@ -121,6 +121,11 @@ def is_batched(tensor: torch.Tensor) -> bool:
     return torch._C._functorch.is_legacy_batchedtensor(tensor) or func_transforms_active()
 
 
+def is_zero_without_memory(tensor: torch.Tensor) -> bool:
+    """Autograd gives such a gradient for `sgn`, or for `abs` twice over."""
+    return tensor._is_zerotensor()
+
+
 def allow_rnn() -> None:
     """Dynamo refuses every `nn.LSTM` subclass without this."""
     import torch._dynamo

@@ -164,10 +164,16 @@ def empty_saved(call: Call) -> list[Tensor]:
 
 def stacked(call: Call, columns: Mapping[Ref, Tensor], needs: Collection[str]) -> Tensors:
     """Gradients in the shapes of their parameters, from one column, `[C]` or `[C, K]`, for each entry."""
-    grads = {}
+    grads: Tensors = {}
     for name in {ref.name for ref in columns}.intersection(needs):
         shape = call.tensors[name].shape
         count = 1 if name == "weight" else math.prod(shape[1:])
         parts = [columns[Ref(name, at)] for at in range(count)]
-        grads[name] = (parts[0] if count == 1 else torch.stack(parts, 1)).reshape(shape)
+        grad = (parts[0] if count == 1 else torch.stack(parts, 1)).reshape(shape)
+        # Two parameters may have one gradient, and autograd would make its memory the `.grad` of both.
+        grads[name] = grad.clone() if any(_aliases(grad, other) for other in grads.values()) else grad
     return grads
+
+
+def _aliases(a: Tensor, b: Tensor) -> bool:
+    return a.untyped_storage() is b.untyped_storage() and a.storage_offset() == b.storage_offset()

@@ -163,7 +163,7 @@ class _Fused(torch.autograd.Function):
             found = eager_gradients(call, grads, needs, torch.is_grad_enabled())
         else:
             for name, grad in grads.items():
-                if grad._is_zerotensor():  # from `sgn`, or `abs` twice over; it has no memory
+                if torch_private.is_zero_without_memory(grad):
                     grads[name] = grad.clone()
             found = kernel.backward(call, kept[len(names) :], grads, needs)
         return None, *map(found.__getitem__, needs)

@@ -17,6 +17,17 @@ depthwise = pytest.importorskip("layerswap.backends.triton.depthwise")
 layouts = pytest.mark.parametrize("last", [False, True], ids=["contiguous", "channels_last"])
 
 
+def test_parameters_with_equal_gradients_accumulate_apart(device):
+    @ls.depthwise_conv(params={"shift": ls.Param(init=0.0)})
+    def shifted(x, layer):
+        return (x * layer.weight).sum() + layer.bias + layer.shift
+
+    conv = ls.swap_layers(torch.nn.Conv1d(2, 2, 2, groups=2, device=device), shifted, backend="triton")
+    for _ in range(2):
+        conv(torch.randn(1, 2, 2, device=device)).sum().backward()
+    assert conv.bias.grad.tolist() == conv.shift.grad.tolist() == [2.0] * 2
+
+
 @pytest.fixture
 def check(device):
     """The first variant. The interpreter runs a program for each channel of contiguous input, so take few."""

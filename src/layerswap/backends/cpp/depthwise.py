@@ -127,8 +127,6 @@ class Kernel:
         if self.gradients is None:
             ordered = [totals[self.totals.index(total)] for total in schedule.totals]
             found = stacked(call, schedule.gradients(call.per_channel, self._weight(call), ordered), needs)
-            # Two may be views of one total, and autograd would make that memory the `.grad` of both.
-            found = {name: grad.clone() for name, grad in found.items()}
         else:
             found = dict(zip(self.gradients, totals, strict=True))
         if self.multiplier > 1:

@@ -30,6 +30,7 @@ _WARPS = 4
 _PROGRAMS = 8  # for each processor, where programs sum over many tiles
 _HELD = 64  # registers that a thread may spend on the sums of the taps
 _UNROLLED = 4096  # pairs of a tap and a column: more would take minutes to compile
+_ROOM = {"maxnreg": 255}  # or ptxas spills a few values of a large kernel, to fit one more program
 
 _maths = cache(Maths)
 
@@ -113,6 +114,7 @@ class Run:
             "INDEX": index_type(x, y, call.tensors["weight"]),
             "num_warps": _WARPS,
             "enable_fp_fusion": maths.contract,
+            **(_ROOM if _crowded(call) else {}),
         }
 
     def blocks(self, tensor: Tensor) -> int:
@@ -130,10 +132,9 @@ class Run:
         programs = self.blocks(y) * (self.tiling.groups if held == 1 else 1)
         parts = min(self.tiles(y), cdiv(_PROGRAMS * limits(y).processors, programs))
         partials = y.new_empty((parts, sum(widths.values())), dtype=maths.dtype)
-        # With several channels in a thread, ptxas would spill a few values to fit one more program.
-        room = {"maxnreg": 255} if compute and self.tiling.last else {}
+        options = self.options | (_ROOM if compute and self.tiling.last else {})  # several channels a thread
         self.module.at_outputs[(programs * parts,)](
-            *self.inputs, y, fields, partials, parts, *self.sizes, compute, held, **self.options, **room
+            *self.inputs, y, fields, partials, parts, *self.sizes, compute, held, **options
         )
         sums = (partials.sum(0) if parts > 1 else partials[0]).split(list(widths.values()))
         return {at: total.view(y.shape[1], -1) for at, total in zip(widths, sums, strict=False)}
@@ -151,6 +152,11 @@ def _hoisted(call: Call, maths: Maths) -> list[Any]:
     return maths.schedule.hoisted(call.per_channel, _weight(call, maths))
 
 
+def _crowded(call: Call) -> bool:
+    """Whether the backward keeps several folds for each output in registers, as that of `amax` does."""
+    return len(_maths(call.program).schedule.backward.folds) > 1
+
+
 def _tiling(call: Call, name: str) -> Tiling:
     """`vector` takes the widest loads, `long` longer strips, and `scalar` neither."""
     x, windows = call.tensors["x"], tuple(call.windows)
@@ -158,9 +164,8 @@ def _tiling(call: Call, name: str) -> Tiling:
     widest = 1 if name == "scalar" else 16 // x.element_size()
     if last:
         vector = math.gcd(x.shape[1], widest // 2 if name == "long" else widest)
-        strip = (
-            1 if name == "scalar" else max(1, min(8 if name == "long" else 4, 16 // vector) // along.stride)
-        )
+        longest = min(8 if name == "long" else 4, 16 // vector) // (2 if _crowded(call) else 1)
+        strip = 1 if name == "scalar" else max(1, longest // along.stride)
         width = min(32, power_of_two(x.shape[1]))
         block = 32 * _WARPS * vector // width
     else:
