@@ -112,31 +112,34 @@ INLINE void tile(const Window& w, i64 at) {
   };
   unroll<Pass::sweeps>([&](auto index) INLINED {
     using Sweep = SweepOf<Pass, index>;
+    // The backward's last sweep only stores. Its results come first, as they share work with its uniforms.
+    constexpr bool storing = Sweep::stores > 0;
     Array<Sweep::uniforms> u[outputs];
     Array<Sweep::folds> partial[outputs];
+    Array<plain_totals> total = {};
     unroll<outputs>([&](auto r) INLINED {
       read_given(r);
       Sweep::prepare(slot[r], u[r]);
       start_terms<Sweep>(partial[r]);
+      if constexpr (storing) {
+        Array<Pass::results> result;
+        Pass::finish(slot[r], result);
+        unroll<places>([&](auto i) INLINED { w.dx[place(r, placed[i])] += result[i]; });
+        unroll<plain_totals>([&](auto t) INLINED { total[t] += result[places + t]; });
+      }
     });
+    unroll<storing ? plain_totals : 0>([&](auto t) INLINED { w.total[tap_totals * taps + t] += total[t]; });
     sweep_window<Sweep, outputs>(w, at, u, partial);
     unroll<outputs>([&](auto r) INLINED {
       unroll<Sweep::folds>([&](auto f) INLINED { slot[r][Sweep::first + f] = partial[r][f]; });
     });
   });
-  Array<plain_totals> total = {};
-  unroll<outputs>([&](auto r) INLINED {
+  unroll<forward ? outputs : 0>([&](auto r) INLINED {
     Array<Pass::results> result;
     read_given(r);
     Pass::finish(slot[r], result);
-    if constexpr (forward) {
-      w.put(r, result[0]);
-    } else {
-      unroll<places>([&](auto i) INLINED { w.dx[place(r, placed[i])] += result[i]; });
-      unroll<plain_totals>([&](auto t) INLINED { total[t] += result[places + t]; });
-    }
+    w.put(r, result[0]);
   });
-  unroll<forward ? 0 : plain_totals>([&](auto t) INLINED { w.total[tap_totals * taps + t] += total[t]; });
 }
 
 // Calls body(outputs, first) for the tiles of a row. Seven accumulators hide the latency of a multiply-add

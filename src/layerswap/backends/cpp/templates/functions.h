@@ -121,7 +121,8 @@ INLINE vec v_erf(vec x) {
   vec near = x * 1.12837917f * polynomial(square, 1., -1. / 3, 1. / 10, -1. / 42, 1. / 216, -1. / 1320, 1. / 9360);
   // Abramowitz and Stegun, 7.1.26
   vec tail = t * polynomial(t, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429);
-  return select(size < 0.6f, near, with_sign(1 - tail * v_exp(-square), x));
+  vec n, scale, fraction = exp_parts(-at_most(square, 30), n, scale);
+  return select(size < 0.6f, near, with_sign(1 - tail * (fraction * scale + scale), x));
 }
 
 #else
