@@ -176,4 +176,4 @@ def stacked(call: Call, columns: Mapping[Ref, Tensor], needs: Collection[str]) -
 
 
 def _aliases(a: Tensor, b: Tensor) -> bool:
-    return a.untyped_storage() is b.untyped_storage() and a.storage_offset() == b.storage_offset()
+    return a.untyped_storage() is b.untyped_storage() and bool(a.storage_offset() == b.storage_offset())
