@@ -1,6 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
+# Modules are compiled when first imported, not all at install, so their bytecode must be kept.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint wheel
 
 demo: .venv/demo.installed
@@ -19,5 +22,5 @@ wheel: .venv/dev.installed
 
 .venv/%.installed: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --disable-pip-version-check --editable ".[$*]"
+	$(BIN)/pip install --quiet --disable-pip-version-check --no-compile --editable ".[$*]"
 	touch $@

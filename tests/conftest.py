@@ -1,4 +1,5 @@
 import os
+import sys
 from pathlib import Path
 
 # Test workers share the cores; threads that spin while they wait would starve one another.
@@ -8,6 +9,13 @@ os.environ.setdefault("LAYERSWAP_CACHE", str(Path(__file__).parents[1] / ".pytes
 
 import pytest
 import torch
+
+
+@pytest.fixture(autouse=True, scope="module")
+def nothing_compiled():
+    # Dynamo limits the graphs of each `forward`, and a worker runs its files in any order.
+    if "torch._dynamo" in sys.modules:
+        torch.compiler.reset()
 
 
 @pytest.fixture(autouse=True)

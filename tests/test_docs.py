@@ -1,8 +1,7 @@
 """The manual's code runs, and its links lead somewhere."""
 
 import re
-import subprocess
-import sys
+import runpy
 from pathlib import Path
 
 import pytest
@@ -16,11 +15,11 @@ def code_of(page):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)], ids=lambda page: page.name)
-def test_code_runs(page, tmp_path):
+def test_code_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     script = tmp_path / "page.py"
     script.write_text(code_of(page), encoding="utf-8")
-    done = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-3000:]
+    assert "ls" in runpy.run_path(str(script), run_name="__main__")  # the page's own asserts run too
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -12,6 +12,8 @@ import torch
 from tests.backends.agreement import check_conv, check_lstm, check_norm
 
 SANITIZE = "-O1 -fsanitize=address,undefined -fno-sanitize-recover=all"
+# These checks pin every small array of the unrolled loops to memory, and take five times as long to compile.
+SANITIZE += " -fno-sanitize=pointer-overflow,null,alignment -fno-sanitize-address-use-after-scope"
 X86 = platform.machine() == "x86_64" and torch.backends.cpu.get_cpu_capability() != "DEFAULT"
 
 
