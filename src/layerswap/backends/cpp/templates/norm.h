@@ -1,6 +1,6 @@
 // A norm over x[N, C, S], or x[N, S, C] if `channels_last`, in chunks of samples.
 //
-// Contiguous: one thread does all sweeps of a channel together, so that later ones find it in cache, and
+// Contiguous: one thread does all sweeps of a channel in a row, so that later ones find it in cache, and
 // lanes run along S. Channels-last: lanes run along C, threads split the positions, and they meet after
 // each sweep.
 //
@@ -106,94 +106,110 @@ struct Streams {
   }
 };
 
-// A channel's rows lie far apart, so the hardware cannot guess the next. The place that comes `lead` elements
-// later is `skip` further on, and from the position `turn` on a `gap` further still.
-struct Ahead {
-  static constexpr i64 lead = 2048 / sizeof(element);
-  i64 gap, skip, turn;
+// What one thread keeps for one channel or, channels-last, for one vector of them.
+template <class Pass>
+struct Column {
+  Array<Pass::most_uniforms> u;
+  Array<Pass::slots - Pass::given> partial;
+  Array<Pass::slots - Pass::given, Total> total;
 
-  explicit Ahead(const Arguments& a)
-      : gap(a.chunk > 1 ? (a.channels - 1) * a.positions : 0),
-        skip(lead + lead / a.positions * gap),
-        turn(a.positions - lead % a.positions) {}
+  // Moves short sums into the totals, and starts them again.
+  template <class Sweep>
+  INLINE void hand_over(vec* sums) {
+    unroll<Sweep::folds>([&](auto f) INLINED { total[f].take(Sweep::fold[f], sums[f]); });
+    start_terms<Sweep>(sums);
+  }
+};
+
+// Contiguous channels are swept a few `together` if their rows are short, so that memory is read in long runs.
+// Runs lie far apart, so the hardware cannot guess the next. The place that comes `lead` elements later is
+// `skip` further on, and from the position `turn` in a run a `gap` further still.
+struct Runs {
+  static constexpr i64 lead = 2048 / sizeof(element), most = 16;
+  i64 together, gap, skip, turn;
+
+  explicit Runs(const Arguments& a)
+      : together(larger(1, smaller(lead / a.positions, smaller(most, a.channels)))),
+        gap(a.chunk > 1 ? (a.channels - together) * a.positions : 0),
+        skip(lead + lead / (together * a.positions) * gap),
+        turn(together * a.positions - lead % (together * a.positions)) {}
 };
 
 template <class Pass, class Sweep>
-NOINLINE void sweep_channel(const Arguments& a, const Chunk& chunk, i64 channel, const Ahead ahead) {
+NOINLINE void sweep_channels(const Arguments& a, const Chunk& chunk, i64 first, i64 count, const Runs runs) {
   constexpr i64 block = 64 * lanes;  // elements summed in plain arithmetic
   const Streams<Sweep> streams(a);
   const i64 positions = a.positions, pitch = a.channels * positions;
   // A row's last vector overlaps the one before, since partial loads and stores are slow.
   const i64 whole = positions / lanes * lanes, last = larger(positions - lanes, 0);
   const mask counted = whole ? ~first_lanes(whole - last) : first_lanes(positions);
-  vec slot[Pass::slots];
-  Array<Sweep::uniforms> u;
-  Array<Sweep::folds, Total> total;
-  Array<Sweep::folds> even, odd;
-  i64 summed = 0;
-  auto hand_over = [&]() INLINED {
-    unroll<Sweep::folds>([&](auto f) INLINED {
-      total[f].take(Sweep::fold[f], combine(Sweep::fold[f], even[f], odd[f]));
-    });
-    start_terms<Sweep>(even), start_terms<Sweep>(odd), summed = 0;
-  };
-  start_terms<Sweep>(even), start_terms<Sweep>(odd);
-  for (i64 sample = chunk.begin, end = chunk.end; sample < end; sample++) {
-    if (sample == chunk.begin || Pass::by_sample) {
-      read_slots<Pass, Sweep::first>(a, slot, chunk, sample, channel, 1);
-      Sweep::prepare(slot, u);
-      unroll<Sweep::folds>([&](auto f) INLINED {
-        if (sample == chunk.begin || Pass::per_sample[Sweep::first + f]) total[f].start(Sweep::fold[f]);
-      });
-    }
-    const i64 row = sample * pitch + channel * positions, side = sample * positions;
+  Column<Pass> columns[Runs::most];
+
+  auto sweep_row = [&](Column<Pass>& column, i64 sample, i64 in_run) INLINED {
+    const i64 row = sample * pitch + first * positions + in_run, side = sample * positions;
+    auto fetch = [&](i64 at) INLINED { return row + at + runs.skip + (in_run + at >= runs.turn ? runs.gap : 0); };
+    Array<Sweep::uniforms> u;
+    Array<Sweep::folds> even, odd;
+    unroll<Sweep::uniforms>([&](auto i) INLINED { u[i] = column.u[i]; });
+    start_terms<Sweep>(even), start_terms<Sweep>(odd);
     i64 at = 0;
-    for (; at + 2 * lanes <= whole; at += 2 * lanes) {
-      streams.template prefetch<2 * lanes>(row + at + ahead.skip + (at >= ahead.turn ? ahead.gap : 0));
+    while (at + 2 * lanes <= whole) {
+      streams.template prefetch<2 * lanes>(fetch(at));
       streams.step(u, even, row + at, side + at, lanes);
       streams.step(u, odd, row + at + lanes, side + at + lanes, lanes);
-      if (Sweep::folds && (summed += 2 * lanes) >= block) hand_over();
+      if ((at += 2 * lanes) % block == 0) column.template hand_over<Sweep>(even), column.template hand_over<Sweep>(odd);
     }
-    if (at < positions) streams.template prefetch<lanes>(row + last + ahead.skip + ahead.gap * (last >= ahead.turn));
+    if (at < positions) streams.template prefetch<lanes>(fetch(last));
     if (at < whole) streams.step(u, even, row + at, side + at, lanes);
     if (!whole) streams.step(u, odd, row, side, positions, &counted);
     else if (whole < positions) streams.step(u, odd, row + last, side + last, lanes, &counted);
-    if ((summed += positions - at) >= block || sample + 1 == end || Pass::by_sample) hand_over();
-    unroll<Sweep::folds>([&](auto f) INLINED {
-      if (sample + 1 == end || Pass::per_sample[Sweep::first + f])
-        fold_address<Pass>(a, Sweep::first + f, chunk, sample)[channel] =
-            across_lanes(Sweep::fold[f], total[f].value())[0];
-    });
+    take_terms<Sweep>(even, odd), take_terms<Sweep>(column.partial, even);
+  };
+
+  for (i64 sample = chunk.begin, end = chunk.end, summed = 0; sample < end; sample++) {
+    const bool begins = sample == chunk.begin, ends = sample + 1 == end;
+    for (i64 c = 0; c < count && (begins || Pass::by_sample); c++) {
+      vec slot[Pass::slots];
+      read_slots<Pass, Sweep::first>(a, slot, chunk, sample, first + c, 1);
+      Sweep::prepare(slot, columns[c].u);
+      start_terms<Sweep>(columns[c].partial);
+      for (int f = 0; f < Sweep::folds; f++)
+        if (begins || Pass::per_sample[Sweep::first + f]) columns[c].total[f].start(Sweep::fold[f]);
+    }
+    for (i64 c = 0; c < count; c++) sweep_row(columns[c], sample, c * positions);
+    if ((summed += larger(positions, lanes)) < block && !ends && !Pass::by_sample) continue;
+    summed = 0;
+    for (i64 c = 0; c < count; c++) {
+      columns[c].template hand_over<Sweep>(columns[c].partial);
+      unroll<Sweep::folds>([&](auto f) INLINED {
+        if (ends || Pass::per_sample[Sweep::first + f])
+          fold_address<Pass>(a, Sweep::first + f, chunk, sample)[first + c] =
+              across_lanes(Sweep::fold[f], columns[c].total[f].value())[0];
+      });
+    }
   }
 }
 
 template <class Pass>
 int run_contiguous(const Arguments& a) {
-  const Ahead ahead(a);
+  const Runs runs(a);
   in_parallel(a.pool, [&](Team team) {
-    const i64 units = divide_up(a.samples, a.chunk) * a.channels, first = team.begin(units);
-    Chunk chunk(a, first / a.channels);
-    for (i64 left = team.end(units) - first, channel = first % a.channels; left > 0; left--) {
-      unroll<Pass::sweeps>([&](auto i) { sweep_channel<Pass, SweepOf<Pass, i>>(a, chunk, channel, ahead); });
-      if constexpr (Pass::results > 0) write_results<Pass>(a, chunk, channel, 1);
-      if (++channel == a.channels) channel = 0, chunk = Chunk(a, chunk.index + 1);
+    const i64 units = divide_up(a.samples, a.chunk) * a.channels;
+    for (i64 unit = team.begin(units), end = team.end(units); unit < end;) {
+      const Chunk chunk(a, unit / a.channels);
+      const i64 first = unit % a.channels, count = smaller(runs.together, smaller(a.channels - first, end - unit));
+      unroll<Pass::sweeps>([&](auto i) { sweep_channels<Pass, SweepOf<Pass, i>>(a, chunk, first, count, runs); });
+      for (i64 c = first; c < first + count && Pass::results; c++) write_results<Pass>(a, chunk, c, 1);
+      unit += count;
     }
   });
   return 0;
 }
 
-// What one thread keeps for one vector of channels.
-template <class Pass>
-struct Column {
-  Array<Pass::most_uniforms> u;
-  Array<Pass::slots - Pass::given> partial;
-  Array<Pass::slots - Pass::given, Total> total;
-};
-
 // `height` rows together, which share the loads and stores of a column and still go nearly in order.
 template <class Pass, class Sweep, int height>
 INLINE void sweep_rows(const Streams<Sweep>& streams, Column<Pass>* column, i64 channels, i64 top) {
-  const i64 ahead = top * channels + larger(height * channels, Ahead::lead);
+  const i64 ahead = top * channels + larger(height * channels, Runs::lead);
   auto rows = [&](i64 channel, int count) INLINED {
     Array<Sweep::uniforms> u;
     Array<Sweep::folds> partial;
@@ -214,14 +230,13 @@ NOINLINE void sweep_span(const Arguments& a, Column<Pass>* columns, i64 begin, i
   constexpr i64 block = 256;  // rows summed in plain arithmetic
   const Streams<Sweep> streams(a);
   const i64 channels = a.channels, count = divide_up(channels, lanes), blocks = divide_up(end - begin, block);
+  for (i64 c = 0; c < count; c++) start_terms<Sweep>(columns[c].partial);
   for (i64 i = 0; i < blocks; i++) {
     i64 row = begin + (back ? blocks - 1 - i : i) * block;
     const i64 bottom = smaller(row + block, end);
-    for (i64 c = 0; c < count; c++) start_terms<Sweep>(columns[c].partial);
     for (; row + 4 <= bottom; row += 4) sweep_rows<Pass, Sweep, 4>(streams, columns, channels, row);
     for (; row < bottom; row++) sweep_rows<Pass, Sweep, 1>(streams, columns, channels, row);
-    for (i64 c = 0; c < count; c++)
-      for (int f = 0; f < Sweep::folds; f++) columns[c].total[f].take(Sweep::fold[f], columns[c].partial[f]);
+    for (i64 c = 0; c < count; c++) columns[c].template hand_over<Sweep>(columns[c].partial);
   }
 }
 
