@@ -71,6 +71,11 @@ class Call:
     def windows(self) -> list[Window]:
         return [Window(*self.geometry[at : at + 5]) for at in range(0, len(self.geometry), 5)]
 
+    def output_lengths(self) -> list[int]:
+        """A convolution's outputs along each axis."""
+        lengths = self.tensors["x"].shape[2:]
+        return [window.outputs(length) for window, length in zip(self.windows, lengths, strict=True)]
+
     def batch_sizes(self) -> list[int]:
         """A cell's number of rows at each step."""
         if "batch_sizes" in self.tensors:
@@ -125,8 +130,7 @@ def empty_outputs(call: Call) -> Tensors:
     program, tensors = call.program, call.tensors
     x = tensors["x"]
     if program.formula.kind == "depthwise_conv":
-        lengths = [window.outputs(length) for window, length in zip(call.windows, x.shape[2:], strict=True)]
-        return {"y": empty((x.shape[0], tensors["weight"].shape[0], *lengths), x)}
+        return {"y": empty((x.shape[0], tensors["weight"].shape[0], *call.output_lengths()), x)}
     if program.formula.kind == "lstm":
         outputs = {"y": x.new_empty(x.shape[0], tensors["c"].shape[1])}
         return outputs | {name: x.new_empty(tensors[name].shape) for name in program.outputs[1:]}

@@ -57,7 +57,7 @@ class _Weak:
 
 
 def _version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
+    return 0 if tensor.is_inference() else torch_private.version(tensor)
 
 
 class Block:

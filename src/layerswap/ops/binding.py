@@ -163,11 +163,11 @@ class Binding:
         return program.trace is None or name in program.reads
 
 
-def member_of(family: str, stamp: str) -> Binding:
-    """Any binding of `family` with these specialising options; they all have the same programs."""
-    return next(each for each in list(SITES.values()) if (each.family, each.options.stamp) == (family, stamp))
+def members_of(family: str, stamp: str) -> list[Binding]:
+    """The bindings of `family` with these specialising options; they all have the same programs."""
+    return [each for each in list(SITES.values()) if (each.family, each.options.stamp) == (family, stamp)]
 
 
 @torch_private.constant_when_compiled
 def _reads(family: str, stamp: str, name: str, training: bool) -> bool:
-    return member_of(family, stamp).reads(name, training)
+    return members_of(family, stamp)[0].reads(name, training)

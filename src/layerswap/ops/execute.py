@@ -154,9 +154,8 @@ class _Fused(torch.autograd.Function):
     def backward(ctx: Any, *arriving: Tensor) -> tuple[Tensor | None, ...]:
         (call, kernel, needs, names, layout), kept = ctx.work, ctx.saved_tensors
         call = call.with_tensors(dict(zip(names, kept, strict=False)))
-        if (
-            format_of(call.tensors["x"]) != layout
-        ):  # a hook on saved tensors, such as `save_on_cpu`, can do this
+        # A hook on saved tensors, such as `save_on_cpu`, can change the layout.
+        if format_of(call.tensors["x"]) != layout:
             call.tensors["x"] = call.tensors["x"].contiguous(memory_format=layout)
         grads = dict(zip(differentiable_outputs(call), arriving, strict=True))
         if torch.is_grad_enabled() or torch_private.is_batched(arriving[0]):

@@ -18,6 +18,7 @@ from layerswap.backends.call import Tensors
 from layerswap.errors import LayerSwapError
 from layerswap.ops.binding import SITES, Binding
 from layerswap.trace.program import Program
+from layerswap.trace.view import buffer_names
 
 _REMEMBERED = 256  # calls per layer; each is a few numbers per channel
 _ROUNDING = 2e-2  # a recomputed input may differ by a few steps of bfloat16
@@ -37,7 +38,7 @@ def as_first_read(binding: Binding, program: Program, tensors: Tensors) -> None:
     if torch_private.running_node_number() is None and torch_private.checkpoint_context() == (None, True):
         return
     if program.trace is None:
-        names = ["running_mean", "running_var", *binding.formula.buffers]
+        names = list(buffer_names(binding.formula))
     else:
         names = [name for name in program.outputs if name in program.reads]
     names = [name for name in names if name in tensors]

@@ -12,7 +12,7 @@ from layerswap import torch_private
 from layerswap.backends.call import Call, Tensors
 from layerswap.errors import LayerSwapError, PlacementError
 from layerswap.ops import shortcut
-from layerswap.ops.binding import SITES, Binding
+from layerswap.ops.binding import Binding, members_of
 from layerswap.ops.execute import choose, interceptor, refuse_plain_onnx, run_eagerly, run_kernel
 from layerswap.ops.old_buffers import as_first_read
 from layerswap.ops.sync import synchronised
@@ -82,7 +82,7 @@ def _keep_buffers(binding: Binding, tensors: Tensors, moved: tuple[str, ...], re
 @torch_private.constant_when_compiled
 def _describe(family: str, stamp: str, *signature: Any) -> Any:
     """What `_through_op` needs of a program, as constants."""
-    members = [each for each in list(SITES.values()) if (each.family, each.options.stamp) == (family, stamp)]
+    members = members_of(family, stamp)
     program = members[0].program(*signature)
     for each in members:
         each.options.restamp()

@@ -16,6 +16,7 @@ from layerswap import torch_private
 from layerswap.backends.call import Call, Kernel, Tensors
 from layerswap.ops.binding import Binding
 from layerswap.ops.execute import choose, forced_backend, interceptor, run_eagerly, run_kernel
+from layerswap.trace.view import buffer_names
 
 PLAIN = (Tensor, torch.nn.Parameter)
 _REMEMBERED = 32  # for each layer; lengths may never repeat
@@ -59,5 +60,4 @@ def remember(binding: Binding, like: Hashable, call: Call, backend: str, kernel:
 
 def copies_of_buffers(binding: Binding, tensors: Tensors) -> Tensors:
     """A norm's layer moves its buffers before the backward runs."""
-    names = ("running_mean", "running_var", *binding.formula.buffers)
-    return {name: tensors[name].clone() for name in names if name in tensors}
+    return {name: tensors[name].clone() for name in buffer_names(binding.formula) if name in tensors}

@@ -16,7 +16,7 @@ from layerswap.formula import Formula, Option
 from layerswap.ir import Ref, Trace
 from layerswap.ir.rewrite import is_zero
 from layerswap.trace.freeze import freeze
-from layerswap.trace.view import APART, Signature, state_names
+from layerswap.trace.view import APART, Signature, buffer_names, state_names
 
 _WARN_AFTER = 4  # distinct values of an option that tracing needs as a number
 _PROGRAMS: dict[str, Program] = {}
@@ -65,7 +65,7 @@ class Program:
     @cached_property
     def buffers(self) -> frozenset[str]:
         is_norm = self.formula.kind == "batch_norm"
-        return frozenset(("running_mean", "running_var", *self.formula.buffers) if is_norm else ())
+        return frozenset(buffer_names(self.formula) if is_norm else ())
 
     @cached_property
     def apart(self) -> bool:

@@ -25,7 +25,7 @@ from layerswap.ir.rewrite import is_linear, is_zero
 from layerswap.trace.arrays import Arrays, Unsupported, Value
 from layerswap.trace.decompose import decompositions
 from layerswap.trace.lower import lower
-from layerswap.trace.view import APART, Signature, call, state_names
+from layerswap.trace.view import APART, Signature, buffer_names, call, state_names
 from layerswap.trace.watch import (
     CAPTURED,
     LIBRARIES,
@@ -128,7 +128,7 @@ def _trace(
             results = call(formula, signature, plain, numbers, read)
         for name, tensor in plain.items():
             if torch_private.version(tensor):
-                is_buffer = name in ("running_mean", "running_var", *formula.buffers)
+                is_buffer = name in buffer_names(formula)
                 cure = "use layer.track" if is_buffer else "compute a new tensor"
                 raise FormulaError(f"{formula.where}: {formula.name} changes {name} in place; {cure}")
         live = [name for name in results if results[name].requires_grad]

@@ -34,6 +34,11 @@ def center(formula: Formula, kernel_size: tuple[int, ...]) -> int:
     return index
 
 
+def buffer_names(formula: Formula) -> tuple[str, ...]:
+    """All that a norm can track."""
+    return ("running_mean", "running_var", *formula.buffers)
+
+
 def state_names(formula: Formula) -> tuple[str, ...]:
     return ("h", "c", *formula.states)
 
@@ -81,7 +86,7 @@ def call(
 
     def track(**moved: Any) -> None:
         for name, value in moved.items():
-            if name not in ("running_mean", "running_var", *formula.buffers):
+            if name not in buffer_names(formula):
                 raise ValueError(f"layer.track got {name!r}, which is not a buffer; declare it in buffers=")
             if name not in signature.absent:
                 value = value.detach() if isinstance(value, Tensor) else like.new_full((), value)

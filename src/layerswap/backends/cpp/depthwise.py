@@ -73,7 +73,7 @@ class Kernel:
         self.library, self.real = library, call.program.signature.dtype
         self.outer_format = format_of(x)
         self.format = self.outer_format if variant(call)[1] else torch.contiguous_format
-        lengths = [window.outputs(length) for window, length in zip(call.windows, x.shape[2:], strict=True)]
+        lengths = call.output_lengths()
         self.shape, self.multiplier = (len(x), len(weight), *lengths), len(weight) // x.shape[1]
         self.sizes = (*self.shape[:2], *_three(x.shape[2:], 1), *_three(lengths, 1))
         self.sizes += (*_three(call.geometry[2::5], 0), *_three(call.geometry[3::5], 0))

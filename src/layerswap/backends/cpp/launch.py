@@ -102,7 +102,7 @@ class Library:
     def product(self, a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
         """`a @ b`, by gemm.h. Each is a contiguous matrix or the transpose of one."""
         (rows, depth), width = a.shape, b.shape[1]
-        out = fresh(a.new_empty(rows, width) if out is None else out)
+        out = fresh(a.new_empty(rows, width)) if out is None else out
         if min(rows, depth) < _FEWEST_ROWS:
             return torch.mm(a, b, out=out)
         fields = (rows, width, depth, address(a), address(b), not a.is_contiguous(), not b.is_contiguous())

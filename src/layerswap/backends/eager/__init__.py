@@ -78,7 +78,7 @@ def _norm(call: Call, tensors: Tensors, formula: Formula) -> Tensors:
 
 def _depthwise(call: Call, tensors: Tensors, formula: Formula) -> Tensors:
     x, windows = tensors["x"], call.windows
-    lengths = [window.outputs(length) for window, length in zip(windows, x.shape[2:], strict=True)]
+    lengths = call.output_lengths()
     taps = math.prod(window.size for window in windows)
     pads = [side for window in reversed(windows) for side in (window.before, window.after)]
     tensors["weight"] = tensors["weight"].flatten(1)
