@@ -12,7 +12,7 @@ import layerswap as ls
 from layerswap.layers.classes import rebuild
 from tests.layers.twins import randn, reference_net, swapped_net
 
-SAVED = Path(__file__).parent / "saved"
+SAVED = Path(__file__).parents[1] / "compat" / "v1"
 
 FORMULA = """
 import layerswap as ls

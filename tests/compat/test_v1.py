@@ -1,0 +1,66 @@
+"""These files stand for what users have on disk. If a change breaks one, mend the change."""
+
+import io
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import layerswap as ls
+from tests.compat import models
+
+V1 = Path(__file__).with_name("v1")
+STORED = torch.load(V1 / "models.pt")
+
+
+def load(data):
+    return torch.load(io.BytesIO(data), weights_only=False)
+
+
+@pytest.mark.parametrize("name", STORED["models"])
+def test_a_pickled_model_trains_as_it_did_and_can_be_saved_and_restored(name):
+    if name.startswith("by value") and sys.version_info[:2] != (3, 11):
+        pytest.skip("holds Python 3.11's bytecode")
+    data, expected = STORED["models"][name]
+    model = load(data)
+    torch.save(model, again := io.BytesIO())
+    for each in (model, load(again.getvalue())):
+        assert_close(models.trained(each, STORED["input"]), expected)
+        assert {row.backend for row in ls.report(each) if row.kind != "module"} == {"cpp"}
+    if name != "graph through a swap":  # whose nodes name the swap itself
+        ls.restore(model)(STORED["input"])
+        assert not ls.report(model)
+
+
+def test_a_state_loads_with_weights_only():
+    assert ls.State
+    state = torch.load(V1 / "state.pt")
+    assert isinstance(state, ls.State) and list(state.extra) == ["n", "m"]
+
+
+def test_options_load_on_their_own():
+    options = torch.load(V1 / "options.pt", weights_only=False)
+    assert dict(options) == {"scale": 1.2533}
+    options["scale"] = 2
+    assert options["scale"] == 2.0
+
+
+def test_an_exported_program_runs():
+    layers = nn.Conv2d(4, 4, 3, groups=4), nn.BatchNorm2d(4), models.Recurrent()
+    ls.swap_layers(nn.Sequential(*layers).double(), ["funnel", "l1_norm", "peephole"])
+    exported = torch.export.load(V1 / "exported.pt2").module()
+    assert_close(exported(STORED["input"]), torch.load(V1 / "exported_output.pt"))
+
+
+def test_a_process_that_has_not_imported_layerswap_loads_every_model():
+    script = (
+        "import io, sys, torch\n"
+        "for name, (data, _) in torch.load(sys.argv[1])['models'].items():\n"
+        "    if 'by value' not in name or sys.version_info[:2] == (3, 11):\n"
+        "        torch.load(io.BytesIO(data), weights_only=False)\n"
+    )
+    subprocess.run([sys.executable, "-c", script, V1 / "models.pt"], cwd=V1.parents[2], check=True)
