@@ -10,6 +10,8 @@ os.environ.setdefault("LAYERSWAP_CACHE", str(Path(__file__).parents[1] / ".pytes
 import pytest
 import torch
 
+from tests import mock_gpu
+
 
 @pytest.fixture(autouse=True, scope="module")
 def nothing_compiled():
@@ -21,3 +23,10 @@ def nothing_compiled():
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU, or `python -m tests.mock_gpu`")
+    if item.get_closest_marker("mock") and not mock_gpu.ACTIVE:
+        pytest.skip("needs the mock GPU")
