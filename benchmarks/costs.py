@@ -11,7 +11,7 @@ from cpu_speed import step
 from torch import nn
 
 import layerswap as ls
-from layerswap.checks.timing import in_turns
+from layerswap.backends.timing import in_turns
 
 FIRST_CALL = """
 import time, torch, torchvision, layerswap as ls

@@ -19,8 +19,8 @@ from torch import nn
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 
 import layerswap as ls
+from layerswap.backends.timing import in_turns
 from layerswap.builtin import FORMULAS
-from layerswap.checks.timing import in_turns
 
 LAYOUTS = {"contiguous": torch.contiguous_format, "channels-last": torch.channels_last}
 OURS = ("unchanged", "layerswap")  # the stock maths on our kernels, and the row's formula

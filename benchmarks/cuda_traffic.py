@@ -19,18 +19,18 @@ os.environ.pop("TRITON_INTERPRET", None)
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
-
 from layerswap.backends.call import empty_outputs
-from layerswap.backends.triton import module_for
 from layerswap.backends.triton.trial import live, needs
-from layerswap.builtin import FORMULAS
-from layerswap.checks.cases import targets
-from layerswap.text import table
 from tests.backends.triton.compiled import described
 from tests.backends.triton.driver import ARCHITECTURES, compiling
 from tests.backends.triton.lstm_compiled import meta_call
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from layerswap.backends.triton import module_for
+from layerswap.builtin import FORMULAS
+from layerswap.checks.cases import targets
+from layerswap.text import table
 
 
 class TorchLaunches(TorchDispatchMode):

@@ -17,8 +17,8 @@ import torchvision
 from torch import nn
 
 import layerswap as ls
+from layerswap.backends.timing import in_turns
 from layerswap.checks.machine import machine
-from layerswap.checks.timing import in_turns
 
 THREADS = min(2, os.cpu_count() or 1)
 SECONDS = 2.0  # for each file

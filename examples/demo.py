@@ -9,7 +9,7 @@ from torch import nn
 from torchvision.models import mobilenet_v2
 
 import layerswap as ls
-from layerswap.checks.timing import in_turns
+from layerswap.backends.timing import in_turns
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 

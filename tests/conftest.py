@@ -25,6 +25,26 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture
+def fp32_precision():
+    """Sets PyTorch's TF32 switches for one test."""
+    backends = torch.backends
+    switches = {"rnn": backends.cudnn.rnn, "conv": backends.cudnn.conv, "matmul": backends.cuda.matmul}
+    before = {name: switch.fp32_precision for name, switch in switches.items()}
+
+    def choose(**values):
+        for name, value in values.items():
+            switches[name].fp32_precision = value
+
+    yield choose
+    choose(**before)
+
+
+@pytest.fixture
+def without_tf32(fp32_precision):
+    fp32_precision(rnn="ieee", conv="ieee")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU, or `python -m tests.mock_gpu`")

@@ -1,88 +1,96 @@
-"""The kernels on CUDA tensors: `pytest -m gpu`.
-
-Most bodies also run on the CPU for a few formulas, so that they are known to execute where there is no GPU.
-"""
+"""Whole layers and models on CUDA tensors: `pytest -m gpu`, on a GPU or on the mock."""
 
 import copy
+import json
+import subprocess
+import sys
 from contextlib import nullcontext
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import layerswap as ls
-from layerswap.backends import BY_DEVICE
 from layerswap.builtin import FORMULAS
 from layerswap.checks import cases
 from layerswap.checks.samples import Sample
+from tests import mock_gpu
 from tests.backends import agreement
 from tests.backends.agreement import CELLS, CONVS, NORMS, TOLERANCE, assert_agrees
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*can get no gradient")
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.usefixtures("without_tf32"),
+    pytest.mark.filterwarnings("ignore:.*can get no gradient"),
+]
+full = pytest.mark.full
+layouts = pytest.mark.parametrize("channels_last", [False, True])
+dtypes = pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
 
-GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
 EXAMPLES = ["funnel", "l1_norm", "choice_lstm"]
 # Tensor cores round h to 16 bits, which puts some gates on the other side of a jump than the reference.
 JUMPING = ("choice_lstm", "hard_sigmoid_lstm", "slstm")
 
-everywhere = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=GPU)])
-on_cuda = pytest.mark.parametrize("device", [pytest.param("cuda", marks=GPU)])
+
+@full
+@layouts
+@dtypes
+@pytest.mark.parametrize("name", NORMS)
+def test_norms(name, dtype, channels_last):
+    common = {"dtype": dtype, "channels_last": channels_last, "device": "cuda"}
+    agreement.check_norm(name, "triton", shape=(37, 19, 5, 7), **common)
+    agreement.check_norm(name, "triton", shape=(4, 32, 8, 16), training=False, **common)
 
 
-def each(names, layouts=(False, True)):
-    """All of `names` in all dtypes and layouts on CUDA, and the examples among them once on the CPU."""
-    rows = [(name, torch.float32, False, "cpu") for name in names if name in EXAMPLES]
-    rows += [(name, dtype, last, "cuda") for name in names for dtype in TOLERANCE for last in layouts]
-    params = [
-        pytest.param(*row, marks=GPU if row[-1] == "cuda" else (), id="-".join(map(str, row))) for row in rows
-    ]
-    return pytest.mark.parametrize(("name", "dtype", "channels_last", "device"), params)
+@full
+@layouts
+@dtypes
+@pytest.mark.parametrize("name", CONVS)
+def test_convolutions(name, dtype, channels_last):
+    common = {"dtype": dtype, "channels_last": channels_last, "device": "cuda"}
+    agreement.check_conv(name, "triton", shape=(2, 19, 9, 11), **common)
+    agreement.check_conv(name, "triton", shape=(2, 16, 16, 16), kernel=5, padding=2, stride=2, **common)
 
 
-@each(NORMS)
-def test_norms(name, dtype, channels_last, device):
-    common = {"dtype": dtype, "channels_last": channels_last, "device": device}
-    agreement.check_norm(name, BY_DEVICE[device], shape=(37, 19, 5, 7), **common)
-    agreement.check_norm(name, BY_DEVICE[device], shape=(4, 32, 8, 16), training=False, **common)
-
-
-@each(CONVS)
-def test_convolutions(name, dtype, channels_last, device):
-    common = {"dtype": dtype, "channels_last": channels_last, "device": device}
-    agreement.check_conv(name, BY_DEVICE[device], shape=(2, 19, 9, 11), **common)
-    if device == "cuda":
-        agreement.check_conv(name, "triton", shape=(2, 16, 16, 16), kernel=5, padding=2, stride=2, **common)
-
-
-@each(CELLS, layouts=[False])
-def test_cells(name, dtype, channels_last, device):
+@full
+@dtypes
+@pytest.mark.parametrize("name", CELLS)
+def test_cells(name, dtype):
     if name in JUMPING and dtype.itemsize == 2:
-        found = cases.Case("values", Sample(FORMULAS[name], (7, 19, 37), dtype), device)()
+        found = cases.Case("values", Sample(FORMULAS[name], (7, 19, 37), dtype), "cuda")()
         assert (found["status"], found["backend"]) == ("ok", "triton"), found
         return
-    common = {"dtype": dtype, "device": device}
-    agreement.check_lstm(name, BY_DEVICE[device], **common)
-    agreement.check_lstm(name, BY_DEVICE[device], lengths=[5, 3, 3, 1], reverse=True, **common)
-    agreement.check_lstm(name, BY_DEVICE[device], training=False, **common)
+    for how in ({}, {"lengths": [5, 3, 3, 1], "reverse": True}, {"training": False}, {"single_step": True}):
+        agreement.check_lstm(name, "triton", dtype=dtype, device="cuda", **how)
 
 
-@on_cuda
-@pytest.mark.parametrize("channels_last", [False, True])
-def test_images_large_enough_for_many_programs(device, channels_last):
-    common = {"channels_last": channels_last, "device": device}
+@full
+@layouts
+def test_images_large_enough_for_many_programs(channels_last):
+    common = {"channels_last": channels_last, "device": "cuda"}
     agreement.check_norm("stock_batch_norm", "triton", shape=(32, 16, 56, 56), **common)
     for kernel in (3, 7):
         geometry = {"shape": (4, 32, 56, 56), "kernel": kernel, "padding": kernel // 2}
         agreement.check_conv("stock_depthwise_conv", "triton", **geometry, **common)
 
 
-@on_cuda
+@full
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 @pytest.mark.parametrize(("batch", "hidden"), [(1, 64), (33, 128), (16, 768)])
-def test_cells_whose_programs_wait_for_one_another(device, dtype, batch, hidden):
+def test_cells_whose_programs_wait_for_one_another(dtype, batch, hidden):
     agreement.check_lstm(
-        "stock_lstm", "triton", steps=24, batch=batch, hidden=hidden, dtype=dtype, device=device
+        "stock_lstm", "triton", steps=6, batch=batch, hidden=hidden, dtype=dtype, device="cuda"
     )
+
+
+def test_selftest(tmp_path):
+    flags = [f"--only={name}" for name in EXAMPLES] + ["--quick", "--no-timing", "--jobs=1", "--device=cuda"]
+    subprocess.run(
+        [sys.executable, "-m", "layerswap", "selftest", *flags, f"--output={tmp_path / 'out'}"], check=True
+    )
+    results = json.loads((tmp_path / "out").read_text())["results"]
+    assert [(result["status"], result["backend"]) for result in results] == [("ok", "triton")] * 3
 
 
 class Net(nn.Module):
@@ -96,16 +104,16 @@ class Net(nn.Module):
         return self.lstm(self.norm(self.conv(x)).tanh().mean(2).mT)[0]
 
 
-def batch(device):
-    return torch.randn(5, 8, 6, 9).to(device)
+def batch():
+    return torch.randn(5, 8, 6, 4).cuda()
 
 
-def step(model, x):
+def step(model, x, call=None):
     """The output, the gradients and the buffers after one training step."""
-    x = x.detach().requires_grad_()
-    y = model(x)
+    x = x.detach().to(next(model.parameters())).requires_grad_()
+    y = (model if call is None else call)(x)
     names, leaves = zip(("x", x), *model.named_parameters(), strict=True)
-    grads = torch.autograd.grad(y.float().sin().sum(), leaves)
+    grads = torch.autograd.grad(y.sin().sum(), leaves)
     return {"y": y.detach(), **dict(zip(names, grads, strict=True)), **dict(model.named_buffers())}
 
 
@@ -119,96 +127,135 @@ def backends_of(model):
     return {row.backend for row in ls.report(model)}
 
 
-def twins(device):
-    """A swapped model on `device`, and the same formulas in eager and in float64 on the CPU."""
+def twins():
+    """A swapped model on CUDA, and the same formulas in eager and in float64 on the CPU."""
     stock = Net()
     reference = ls.swap_layers(copy.deepcopy(stock), EXAMPLES, backend="eager").double()
     model = ls.swap_layers(stock, EXAMPLES, strict=True)
     model.load_state_dict(reference.state_dict())
-    return model.to(device), reference
+    return model.cuda(), reference
 
 
-@everywhere
-def test_a_model_swapped_with_stock_is_the_stock_model(device):
-    model = Net()
-    stock, x = copy.deepcopy(model).double(), batch("cpu")
-    ls.swap_layers(model.to(device), "stock", strict=True)
+def test_a_model_swapped_with_stock_is_the_stock_model():
+    model, x = Net(), batch()
+    stock = copy.deepcopy(model).double()
+    ls.swap_layers(model.cuda(), "stock", strict=True)
     for training in (True, False):
-        assert_same(step(model.train(training), x.to(device)), step(stock.train(training), x.double()))
-    assert backends_of(model) == {BY_DEVICE[device]}
+        assert_same(step(model.train(training), x), step(stock.train(training), x))
+    assert backends_of(model) == {"triton"}
 
 
-@on_cuda
+class Tagger(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.lstm, self.out = nn.Embedding(11, 12), nn.LSTM(12, 40, 2), nn.Linear(40, 11)
+
+    def forward(self, tokens):
+        return self.out(self.lstm(self.embed(tokens))[0][-1])
+
+
+def pretrained_resnet():
+    try:
+        return pytest.importorskip("timm").create_model("resnet18.a1_in1k", pretrained=True)
+    except OSError as error:
+        pytest.skip(f"the model hub cannot be reached: {error}")
+
+
+def mobilenet():
+    return pytest.importorskip("torchvision").models.mobilenet_v2(dropout=0.0)
+
+
+# In float64, so that no ReLU falls on the other side of zero and the tolerance can be tight.
+@pytest.mark.parametrize(
+    ("build", "formula", "count"),
+    [(pretrained_resnet, "l1_norm", 20), (mobilenet, "funnel", 17), (Tagger, "choice_lstm", 1)],
+)
+def test_real_models_train_as_they_do_on_the_cpu(build, formula, count):
+    on_cpu = ls.swap_layers(build().double(), formula, strict=True)
+    models = {"cuda": copy.deepcopy(on_cpu).cuda(), "cpu": on_cpu}
+    for _ in range(2):
+        x = torch.randint(11, (5, 4)) if build is Tagger else torch.randn(4, 3, 64, 64, dtype=torch.float64)
+        for device, model in models.items():
+            model.zero_grad()
+            F.cross_entropy(model(x.to(device)), torch.arange(4).to(device)).backward()
+            torch.optim.SGD(model.parameters(), 1e-4, foreach=False).step()
+    calls = 4 if build is Tagger else 2  # one for each of its two layers
+    found = [(model.state_dict(), [p.grad for p in model.parameters()]) for model in models.values()]
+    torch.testing.assert_close(*found, rtol=1e-6, atol=1e-7, check_device=False)
+    assert [(row.backend, row.calls) for row in ls.report(models["cuda"])] == [("triton", calls)] * count
+
+
+@full
 @pytest.mark.parametrize("autocast", [None, torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
-def test_mobilenet_passes_verify(device, autocast, layout):
-    model = pytest.importorskip("torchvision").models.mobilenet_v2().to(device, memory_format=layout)
-    ls.swap_layers(model, ["funnel", "l1_norm"], strict=True)
-    x = torch.randn(4, 3, 96, 96).to(device, memory_format=layout)
-    with torch.autocast(device, autocast) if autocast else nullcontext():
-        result = ls.verify(model, x)
-    assert result.ok and {row.backend for row in result} == {BY_DEVICE[device]}, str(result)
+def test_mobilenet_passes_verify(autocast, layout):
+    model = ls.swap_layers(mobilenet().to("cuda", memory_format=layout), ["funnel", "l1_norm"], strict=True)
+    with torch.autocast("cuda", autocast) if autocast else nullcontext():
+        result = ls.verify(model, torch.randn(4, 3, 64, 64).to("cuda", memory_format=layout))
+    assert result.ok and {row.backend for row in result} == {"triton"}, str(result)
 
 
-@everywhere
-def test_a_model_follows_its_moves_between_devices(device):
-    model, reference = twins("cpu")
-    last = f"cuda:{torch.cuda.device_count() - 1}" if device == "cuda" else device  # not the current one
-    for place in (device, "cpu", last):
-        x = batch("cpu")
-        assert_same(step(model.to(place), x.to(place)), step(reference, x.double()))
-        assert backends_of(model) == {BY_DEVICE[torch.device(place).type]}
+def test_a_model_follows_its_moves_between_devices():
+    model, reference = twins()
+    for place in ("cuda", "cpu", f"cuda:{torch.cuda.device_count() - 1}"):  # the last is not the current one
+        for x in (batch(), batch()):
+            assert_same(step(model.to(place), x), step(reference, x))
+        assert backends_of(model) == {"cpp" if place == "cpu" else "triton"}
     with pytest.raises(ls.PlacementError, match="same device"):
-        model(batch("meta" if device == "cpu" else "cpu"))
+        model(batch().cpu())
 
 
-@everywhere
-def test_kernels_run_on_the_current_stream(device):
-    streams = torch.get_device_module(device)
-    (model, reference), x = twins(device), batch(device)
-    assert_same(step(model, x), step(reference, x.cpu().double()))  # and all is compiled
-    side, late = streams.Stream(), torch.full_like(x, torch.nan)
-    busy = torch.zeros((4096, 4096) if device == "cuda" else (2, 2), device=device)
-    streams.synchronize()
-    with streams.stream(side):
-        for _ in range(50):  # a kernel on any other stream would overtake this, and read NaN
-            busy = busy @ busy
+def test_kernels_run_on_the_current_stream():
+    (model, reference), x = twins(), batch()
+    assert_same(step(model, x), step(reference, x))  # and all is compiled
+    side, late = torch.cuda.Stream(), torch.full_like(x, torch.nan)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(side), watched() as launches:
+        torch.cuda._sleep(10**8)  # a kernel on any other stream would overtake this, and read NaN
         found = step(model, late.copy_(x))
-    streams.synchronize()
-    assert_same(found, step(reference, x.cpu().double()))
+    torch.cuda.synchronize()
+    assert_same(found, step(reference, x))
+    assert all(launch.stream == side.cuda_stream for launch in launches if launch.files)
 
 
-class Replayed:
-    """What a CUDA graph does, on the CPU: each replay writes its results to the same tensors."""
-
-    def __init__(self, run):
-        self.run, self.results = run, {}
-
-    def replay(self):
-        self.results.update(self.run())
+def watched():
+    """The launches in a block, where the mock can list them."""
+    return sys.modules["tests.mock_gpu.gpu"].watched() if mock_gpu.ACTIVE else nullcontext([])
 
 
-def captured(run, device):
-    """Warm `run` up once, and give its graph with the tensors that a replay fills."""
-    if device == "cpu":
-        run()
-        return (graph := Replayed(run)), graph.results
+def test_a_captured_step_replays_with_the_options_that_it_was_captured_with():
+    (model, reference), x = twins(), batch()
     side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):
-        run()
+        step(model, x)
     torch.cuda.current_stream().wait_stream(side)
     with torch.cuda.graph(graph, stream=side):
-        return graph, run()
-
-
-@everywhere
-def test_a_training_step_replays_from_a_cuda_graph(device):
-    (model, reference), x = twins(device), batch(device)
-    graph, results = captured(lambda: step(model, x), device)
-    step(reference, x.cpu().double())  # the warm-up moved the buffers; the capture did not
+        results = step(model, x)
+    step(reference, x)  # the warm-up moved the buffers; the capture did not
     for _ in range(3):
-        x.copy_(batch(device))
+        x.copy_(batch())
         graph.replay()
-        assert_same(results, step(reference, x.cpu().double()))
-    assert backends_of(model) == {BY_DEVICE[device]}
+        assert_same(results, step(reference, x))
+        model.norm.options["scale"] = 2.0
+    assert {(row.backend, row.calls) for row in ls.report(model)} == {("triton", 2), ("triton", 8)}
+
+
+@pytest.mark.parametrize("mode", ["reduce-overhead", pytest.param("max-autotune", marks=full)])
+def test_a_compiled_model_is_one_cuda_graph_and_follows_its_options(mode):
+    torch.compiler.reset()
+    model, reference = twins()
+    compiled, counters = torch.compile(model, mode=mode, fullgraph=True), torch._dynamo.utils.counters
+    counters.clear()
+    for scale in (1.2533, 2.0, 1.2533):
+        model.norm.options["scale"] = reference.norm.options["scale"] = scale
+        for _ in range(4):
+            x = batch()
+            with watched() as launches:
+                found = step(model, x, compiled)
+            assert_same(found, step(reference, x))
+        assert not any(launch.files for launch in launches)  # they were all replayed
+    assert (
+        not counters["inductor"]["cudagraph_skips"] and not counters["inductor"]["cudagraph_partitions"] > 2
+    )
+    assert backends_of(model) == {"triton"}

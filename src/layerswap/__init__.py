@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from layerswap import compat as _compat
 from layerswap.errors import (
     BackendError,
     ExportError,
@@ -16,8 +17,12 @@ from layerswap.errors import (
 if TYPE_CHECKING:
     from layerswap.checks.verify import verify
     from layerswap.devices import device_of, placement
-    from layerswap.formula import Formula, Noise, Param, batch_norm, depthwise_conv, lstm
-    from layerswap.layers import State, feed
+    from layerswap.formula import Formula, Noise, Param
+    from layerswap.kinds.depthwise.decorator import depthwise_conv
+    from layerswap.kinds.norm.decorator import batch_norm
+    from layerswap.kinds.recurrent.decorator import lstm
+    from layerswap.kinds.recurrent.state import State
+    from layerswap.layers import feed
     from layerswap.onnx import export_onnx
     from layerswap.swap import load_stock_state, plan, report, restore, swap_layers
 
@@ -54,11 +59,17 @@ __all__ = [
 _HOMES = {
     "checks.verify": ("verify",),
     "devices": ("device_of", "placement"),
-    "formula": ("Formula", "Noise", "Param", "batch_norm", "depthwise_conv", "lstm"),
-    "layers": ("State", "feed"),
+    "formula": ("Formula", "Noise", "Param"),
+    "kinds.depthwise.decorator": ("depthwise_conv",),
+    "kinds.norm.decorator": ("batch_norm",),
+    "kinds.recurrent.decorator": ("lstm",),
+    "kinds.recurrent.state": ("State",),
+    "layers": ("feed",),
     "onnx": ("export_onnx",),
     "swap": ("load_stock_state", "plan", "report", "restore", "swap_layers"),
 }
+
+_compat.keep_old_paths()
 
 
 def __getattr__(name: str) -> Any:

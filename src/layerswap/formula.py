@@ -4,37 +4,21 @@ from __future__ import annotations
 
 import inspect
 import keyword
-import math
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from importlib import import_module
-from typing import Any, Literal, overload
+from typing import Any, Literal
 
 import cloudpickle
 import torch
 
 from layerswap.errors import FormulaError
+from layerswap.kinds import Kind, kind_named
 from layerswap.text import suggest
 
-Kind = Literal["batch_norm", "lstm", "depthwise_conv"]
 Option = bool | int | float | str
 Maths = Callable[..., Any]
-
-STOCK_GATES = ("i", "f", "g", "o")
-
-_ARGUMENTS: dict[Kind, tuple[str, ...]] = {
-    "batch_norm": ("x", "layer"),
-    "lstm": ("gates", "state", "layer"),
-    "depthwise_conv": ("x", "layer"),
-}
-# What `layer` offers already, and the names that the kernels give their other operands.
-_TAKEN: dict[Kind, set[str]] = {
-    "batch_norm": {"x", "weight", "bias", "running_mean", "running_var", "eps", "track"},
-    "lstm": {"x", "gates", "h", "c", "from_input", "from_hidden", "bias", "output"}
-    | {"weight_ih", "weight_hh", "weight_hr", "bias_ih", "bias_hh"},
-    "depthwise_conv": {"x", "weight", "bias", "center"},
-}
 
 
 class Param:
@@ -45,7 +29,7 @@ class Param:
     """
 
     def __init__(self, *lead: int, init: float | Sequence[Any] | Callable[[torch.Tensor], Any] = 0.0) -> None:
-        if not all(_is_count(size) for size in lead):
+        if not all(is_count(size) for size in lead):
             raise FormulaError(f"Param takes positive whole sizes, not {lead}; give the start value as init=")
         if not callable(init):
             try:
@@ -79,7 +63,7 @@ class Noise:
 class Formula:
     """What `batch_norm`, `lstm` and `depthwise_conv` return. Calling it calls the function it wraps."""
 
-    kind: Kind
+    kind: str
     fn: Maths
     name: str
     defaults: Mapping[str, Option]
@@ -92,6 +76,9 @@ class Formula:
     chunk_size: int | None = None
     pad_value: float = 0.0
     padding: Literal["causal"] | None = None
+
+    def __post_init__(self) -> None:
+        kind_named(self.kind)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.fn(*args, **kwargs)
@@ -129,7 +116,7 @@ class Formula:
             raise FormulaError(
                 f"option {name!r} of {self.name} takes {wanted.__name__} values, not {value!r}"
             )
-        if name == "chunk_size" and self.chunk_size and not _is_count(value):
+        if name == "chunk_size" and self.chunk_size and not is_count(value):
             raise FormulaError(f"option 'chunk_size' of {self.name} must be at least 1, not {value!r}")
         return value
 
@@ -155,7 +142,7 @@ def _load_formula(payload: bytes) -> Formula:
     return Formula(**cloudpickle.loads(payload))
 
 
-def _is_count(value: object) -> bool:
+def is_count(value: object) -> bool:
     return isinstance(value, int) and not isinstance(value, bool) and value > 0
 
 
@@ -167,9 +154,9 @@ def _where(fn: Maths) -> str:
 def _read_options(kind: Kind, fn: Maths) -> dict[str, Option]:
     parameters = inspect.signature(fn).parameters.values()
     positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    if len(positional) != len(_ARGUMENTS[kind]):
+    if len(positional) != len(kind.arguments):
         raise FormulaError(
-            f"{_where(fn)}: a {kind} formula takes ({', '.join(_ARGUMENTS[kind])}), "
+            f"{_where(fn)}: a {kind.name} formula takes ({', '.join(kind.arguments)}), "
             "then its options after a *"
         )
     options = {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY}
@@ -185,7 +172,7 @@ def _read_options(kind: Kind, fn: Maths) -> dict[str, Option]:
 
 def _check_declared(kind: Kind, fn: Maths, tables: Mapping[str, Mapping[str, Any]]) -> None:
     types: dict[str, Any] = {"params": Param, "buffers": Param, "noise": Noise}
-    taken = _TAKEN[kind] | {"training", "y", "batch_sizes"}
+    taken = {*kind.reserved, "training", "x", "y", "batch_sizes"}
     for argument, table in tables.items():
         for name, value in table.items():
             if not (isinstance(name, str) and name.isidentifier()) or keyword.iskeyword(name):
@@ -198,7 +185,8 @@ def _check_declared(kind: Kind, fn: Maths, tables: Mapping[str, Mapping[str, Any
             taken.add(name)
 
 
-def _define(kind: Kind, fn: Maths | None, tables: dict[str, Any], **settings: Any) -> Any:
+def define(kind: str, fn: Maths | None, tables: dict[str, Any], **settings: Any) -> Any:
+    """What a kind's decorator returns. `tables` are its arguments that declare tensors by name."""
     for argument, table in tables.items():
         if not isinstance(table, Mapping | None):
             raise FormulaError(f"{argument}= takes a dict from names to declarations, not {table!r}")
@@ -208,8 +196,8 @@ def _define(kind: Kind, fn: Maths | None, tables: dict[str, Any], **settings: An
         fn = fn.fn if isinstance(fn, Formula) else fn
         if not callable(fn):
             raise FormulaError(f"ls.{kind} decorates a function, not {fn!r}; give its settings by keyword")
-        _check_declared(kind, fn, declared)
-        defaults = _read_options(kind, fn)
+        _check_declared(kind_named(kind), fn, declared)
+        defaults = _read_options(kind_named(kind), fn)
         if settings.get("chunk_size"):
             if "chunk_size" in defaults:
                 raise FormulaError(f"{_where(fn)}: chunk_size= makes that option itself; read x.shape[0]")
@@ -217,93 +205,3 @@ def _define(kind: Kind, fn: Maths | None, tables: dict[str, Any], **settings: An
         return Formula(kind, fn, getattr(fn, "__name__", type(fn).__name__), defaults, **declared, **settings)
 
     return decorate if fn is None else decorate(fn)
-
-
-@overload
-def batch_norm(fn: Maths, /) -> Formula: ...
-@overload
-def batch_norm(
-    *,
-    params: Mapping[str, Param] | None = None,
-    buffers: Mapping[str, Param] | None = None,
-    inputs: Mapping[str, float] | None = None,
-    chunk_size: int | None = None,
-) -> Callable[[Maths], Formula]: ...
-def batch_norm(
-    fn: Maths | None = None,
-    /,
-    *,
-    params: Mapping[str, Param] | None = None,
-    buffers: Mapping[str, Param] | None = None,
-    inputs: Mapping[str, float] | None = None,
-    chunk_size: int | None = None,
-) -> Formula | Callable[[Maths], Formula]:
-    """Define a norm: `fn(x, layer)` maps one channel, `[N, S]`, to a result of the same shape.
-
-    With `chunk_size`, it sees that many samples at a time, and `chunk_size` becomes one of its options.
-    """
-    if chunk_size is not None and not _is_count(chunk_size):
-        raise FormulaError(f"chunk_size is a number of samples, not {chunk_size!r}")
-    tables = {"params": params, "buffers": buffers, "inputs": inputs}
-    return _define("batch_norm", fn, tables, chunk_size=chunk_size)  # type: ignore[no-any-return]
-
-
-@overload
-def lstm(fn: Maths, /) -> Formula: ...
-@overload
-def lstm(
-    *,
-    gates: int | Sequence[str] = 4,
-    params: Mapping[str, Param] | None = None,
-    states: Mapping[str, float] | None = None,
-    noise: Mapping[str, Noise] | None = None,
-    inputs: Mapping[str, float] | None = None,
-) -> Callable[[Maths], Formula]: ...
-def lstm(
-    fn: Maths | None = None,
-    /,
-    *,
-    gates: int | Sequence[str] = 4,
-    params: Mapping[str, Param] | None = None,
-    states: Mapping[str, float] | None = None,
-    noise: Mapping[str, Noise] | None = None,
-    inputs: Mapping[str, float] | None = None,
-) -> Formula | Callable[[Maths], Formula]:
-    """Define a cell: `fn(gates, state, layer)` maps one sample's gates, `[G, H]`, to its new state."""
-    tables = {"params": params, "states": states, "noise": noise, "inputs": inputs}
-    return _define("lstm", fn, tables, gates=_gate_names(gates))  # type: ignore[no-any-return]
-
-
-def _gate_names(gates: int | Sequence[str]) -> tuple[str, ...]:
-    if isinstance(gates, int) and _is_count(gates):
-        return (*STOCK_GATES, *(f"gates[{index}]" for index in range(4, gates)))[:gates]
-    names = tuple(gates) if isinstance(gates, Sequence) else ()
-    if not names or not all(isinstance(name, str) for name in names) or len(set(names)) != len(names):
-        raise FormulaError(f"gates= takes a positive count or distinct names, not {gates!r}")
-    return names
-
-
-@overload
-def depthwise_conv(fn: Maths, /) -> Formula: ...
-@overload
-def depthwise_conv(
-    *,
-    params: Mapping[str, Param] | None = None,
-    pad_value: float = 0.0,
-    padding: Literal["causal"] | None = None,
-) -> Callable[[Maths], Formula]: ...
-def depthwise_conv(
-    fn: Maths | None = None,
-    /,
-    *,
-    params: Mapping[str, Param] | None = None,
-    pad_value: float = 0.0,
-    padding: Literal["causal"] | None = None,
-) -> Formula | Callable[[Maths], Formula]:
-    """Define a depthwise convolution: `fn(x, layer)` maps the taps under one output, `[K]`, to a number."""
-    if padding not in (None, "causal"):
-        raise FormulaError(f"padding= takes 'causal' or None (the layer's own), not {padding!r}")
-    if not isinstance(pad_value, int | float) or math.isnan(pad_value):
-        raise FormulaError(f"pad_value is a number, not {pad_value!r}")
-    settings = {"pad_value": float(pad_value), "padding": padding}
-    return _define("depthwise_conv", fn, {"params": params}, **settings)  # type: ignore[no-any-return]

@@ -6,13 +6,14 @@ import logging
 import os
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import Any, TypeVar
 
 import torch
+from torch.fx.experimental.sym_node import DynamicInt
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_flatten as tree_flatten
 from torch.utils._pytree import tree_leaves as tree_leaves
@@ -33,9 +34,33 @@ def exporting() -> bool:
     return torch.compiler._is_exporting_flag
 
 
-def transforming() -> bool:
-    """Whether anything needs to see each operation: a dispatch mode, a trace, or a transform."""
-    return bool(dispatch_modes() or jit_tracing() or func_transforms_active() or forward_ad_active())
+def tensor_guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """Dynamo's test of whether tensors are like these: in class, sizes, strides, dtype, device,
+    `requires_grad` and dispatch keys, which tell of autocast, inference mode, tracing, transforms and modes.
+    """
+    sizes, strides = [list(t.shape) for t in tensors], [list(t.stride()) for t in tensors]
+    guards: Any = torch._C._dynamo.guards
+    return guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check  # type: ignore[no-any-return]
+
+
+def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its Python part, which serves only `torch.func`."""
+    return vars(torch._C._FunctionBase)["apply"].__get__(None, function)  # type: ignore[no-any-return]
+
+
+def cuda_accessors() -> tuple[Callable[[], int], Callable[[int], int]]:
+    """The current device, and a device's current stream, as plain numbers."""
+    return torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
+
+
+def cuda_sleep(cycles: int) -> None:
+    """Keep the current stream busy."""
+    torch.cuda._sleep(cycles)
+
+
+def dynamic_int(value: int) -> int:
+    """An int that `torch.compile` takes as an input of the graph, and not as a constant."""
+    return DynamicInt(value)
 
 
 def isolated(fn: Callable[[], T]) -> T:
@@ -203,7 +228,7 @@ def map_tensors(fn: Callable[[torch.Tensor], Any], tree: T) -> T:
 
 
 def recomputed_region() -> tuple[object, bool]:
-    """A value that changes on entering a checkpoint of either kind, or an `autograd.Function`."""
+    """A value that changes on entering a checkpoint, reentrant or not, or an `autograd.Function`."""
     hook = saved_tensor_hook()
     checkpoint = hook if getattr(hook, "__module__", "") == "torch.utils.checkpoint" else None
     return checkpoint, torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()
@@ -220,7 +245,7 @@ def assume(condition: Any) -> None:
 
 
 def checkpoint_context() -> tuple[object, bool]:
-    """What changes on entering a checkpoint, of either sort. It is `(None, True)` in plain training."""
+    """What changes on entering a checkpoint, reentrant or not. It is `(None, True)` in plain training."""
     return saved_tensor_hook(), torch.is_grad_enabled()
 
 

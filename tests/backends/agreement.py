@@ -1,16 +1,19 @@
 """Run a formula on a back end and compare outputs and all gradients with a float64 reference.
 
-The reference is the independent one in tests/references for a built-in's name, and the user's own function
-under autograd for any other formula.
+The reference is the independent one in tests/references for a built-in's name. For any other formula it is
+the user's own function under autograd: in a plain loop for a cell, and on the eager back end for the rest.
 """
 
 import math
 import warnings
+from types import SimpleNamespace
 
+import pytest
 import torch
 
-from layerswap import LayerSwapWarning, ops
+from layerswap import LayerSwapWarning, runtime
 from layerswap.builtin import FORMULAS
+from layerswap.kinds.norm.geometry import Update
 from tests.references import cells, convs, norms
 
 # The largest error, as a share of the largest expected value.
@@ -19,11 +22,14 @@ NORMS, CELLS, CONVS = (
     [name for name, formula in FORMULAS.items() if formula.kind == kind]
     for kind in ("batch_norm", "lstm", "depthwise_conv")
 )
+DEVICES = {"cpp": "cpu", "triton": "cuda"}
+each_backend = pytest.mark.parametrize("backend", ["cpp", pytest.param("triton", marks=pytest.mark.gpu)])
 
 
-def assert_agrees(actual, expected, dtype, what=""):
+def assert_agrees(actual, expected, dtype, what="", floor=0.0):
+    """`floor` is the size of the terms, where the expected values cancel to nothing."""
     actual, expected = actual.detach().cpu().double(), expected.detach().cpu().double()
-    scale = max(1.0, expected.nan_to_num(0, 0, 0).abs().max().item()) if expected.numel() else 1.0
+    scale = max(floor, expected.nan_to_num(0, 0, 0).abs().max().item()) if expected.numel() else 0.0
     torch.testing.assert_close(
         actual,
         expected,
@@ -34,20 +40,20 @@ def assert_agrees(actual, expected, dtype, what=""):
     )
 
 
-def _compare(formula, options, backend, device, dtype, tensors, fixed, run, reference):
+def _compare(formula, options, backend, device, dtype, tensors, fixed, run, reference, floor=0.0):
     """`run(binding, tensors)` and `reference(name, tensors, options)` return dicts of outputs."""
     name, formula = (formula, FORMULAS[formula]) if isinstance(formula, str) else (None, formula)
     rounded = {key: value.to(dtype) for key, value in tensors.items()}
     ours = {key: value.to(device).clone().requires_grad_(key not in fixed) for key, value in rounded.items()}
     theirs = {key: value.double().clone().requires_grad_(key not in fixed) for key, value in rounded.items()}
-    binding = ops.Binding(formula, options, backend=backend)
+    binding = runtime.Binding(formula, options, backend=backend)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*can get no gradient", LayerSwapWarning)
         actual = run(binding, ours)
-        if name:
+        if name or formula.gates:
             expected = reference(name, theirs, dict(binding.options))
         else:
-            expected = run(ops.Binding(formula, options, backend="eager"), theirs)
+            expected = run(runtime.Binding(formula, options, backend="eager"), theirs)
     assert binding.last_backend == backend
     assert actual["y"].dtype == dtype
     for key in expected:
@@ -59,7 +65,7 @@ def _compare(formula, options, backend, device, dtype, tensors, fixed, run, refe
     torch.autograd.backward([expected[key] for key in live], [grad.double() for grad in arriving])
     for key in ours.keys() - fixed:
         grads = [torch.zeros_like(t) if t.grad is None else t.grad for t in (ours[key], theirs[key])]
-        assert_agrees(*grads, dtype, f"gradient of {key}")
+        assert_agrees(*grads, dtype, f"gradient of {key}", floor)
     return actual
 
 
@@ -71,9 +77,13 @@ def _declared(formula):
     return FORMULAS[formula] if isinstance(formula, str) else formula
 
 
+def run_norm(binding, tensors, training=True, update=Update.NONE, eps=1e-5):
+    return runtime.run(binding, tensors, training, (update, 0), (eps, 0.1))[0]
+
+
 def check_norm(
     formula, backend, *, shape=(6, 5, 3, 7), dtype=torch.float32, training=True, channels_last=False,
-    affine=True, options=None, device="cpu", x=None,
+    affine=True, options=None, device="cpu", x=None, floor=0.0,
 ):  # fmt: skip
     declared, x = _declared(formula), 2 * torch.randn(shape) + 1 if x is None else x
     samples, channels = x.shape[:2]
@@ -88,13 +98,11 @@ def check_norm(
     buffers = ["running_mean", "running_var", *declared.buffers]
 
     def run(binding, given):
-        others = {key: value for key, value in given.items() if key != "x"}
-        y, tracked = ops.batch_norm(binding, given["x"], others, training=training, eps=1e-5)
-        moved = {key: given[key].double() for key in buffers}
-        for key, chunks in tracked.items():
-            for value in chunks:
-                moved[key] = moved[key].lerp(value.double(), 0.1)
-        return {"y": y, **moved}
+        moved = {key: given[key].clone() for key in buffers}
+        return {
+            "y": run_norm(binding, given | moved, training, Update.EXPONENTIAL if training else Update.NONE),
+            **moved,
+        }
 
     def reference(name, given, options):
         inputs = {key: given[key].reshape(samples, *x.shape[2:]) for key in declared.inputs}
@@ -104,12 +112,12 @@ def check_norm(
         return {"y": y, **moved}
 
     fixed = {*buffers, *declared.inputs}
-    return _compare(formula, options, backend, device, dtype, tensors, fixed, run, reference)
+    return _compare(formula, options, backend, device, dtype, tensors, fixed, run, reference, floor)
 
 
 def check_conv(
     formula, backend, *, shape=(2, 5, 9, 11), kernel=3, stride=1, padding=1, dilation=1, multiplier=1,
-    bias=True, dtype=torch.float32, channels_last=False, options=None, device="cpu", x=None,
+    bias=True, dtype=torch.float32, channels_last=False, options=None, device="cpu", x=None, floor=0.0,
 ):  # fmt: skip
     declared, x = _declared(formula), torch.randn(shape) if x is None else x
     kernel, stride, padding, dilation = (
@@ -121,29 +129,25 @@ def check_conv(
     tensors = {"x": _laid_out(x, channels_last), "weight": weight}
     tensors |= {"bias": torch.randn(channels)} if bias else {}
     tensors |= {key: torch.rand(channels, *param.lead) + 0.25 for key, param in declared.params.items()}
-    pairs = [(side, side) for side in padding]
-    if declared.padding == "causal":
-        pairs = [((size - 1) * step, 0) for size, step in zip(kernel, dilation, strict=True)]
 
     def run(binding, given):
-        others = {key: value for key, value in given.items() if key != "x"}
-        geometry = {"stride": stride, "padding": pairs, "dilation": dilation}
-        return {"y": ops.depthwise_conv(binding, given["x"], others, training=True, **geometry)}
+        return {"y": runtime.run(binding, given, True, (stride, padding, dilation))[0]}
 
     def reference(name, given, options):
         geometry = {"stride": stride, "padding": padding, "dilation": dilation}
         return {"y": convs.REFERENCES[name](given["x"], given, options, **geometry)}
 
-    return _compare(formula, options, backend, device, dtype, tensors, set(), run, reference)
+    return _compare(formula, options, backend, device, dtype, tensors, set(), run, reference, floor)
 
 
 def check_lstm(
     formula, backend, *, steps=4, batch=3, features=5, hidden=19, lengths=None, reverse=False, projection=0,
-    bias=True, dtype=torch.float32, training=True, options=None, device="cpu",
+    bias=True, dtype=torch.float32, training=True, options=None, device="cpu", single_step=False, used=None,
+    floor=0.0,
 ):  # fmt: skip
-    """`lengths`, in falling order, packs the input. With a projection the reference is the eager formula."""
+    """`lengths`, in falling order, packs the input. Only the outputs in `used` get a gradient."""
     declared = _declared(formula)
-    packed, lengths = lengths is not None, lengths or [steps] * batch
+    packed, lengths = lengths is not None, lengths or [1 if single_step else steps] * batch
     steps, batch = lengths[0], len(lengths)
     sizes = [sum(length > step for length in lengths) for step in range(steps)]
     rows, width, names = sum(sizes), len(declared.gates) * hidden, ("h", "c", *declared.states)
@@ -151,7 +155,7 @@ def check_lstm(
     tensors |= {"c": torch.randn(batch, hidden)} | {key: torch.rand(batch, hidden) + 1 for key in names[2:]}
     tensors["weight_ih"] = torch.randn(width, features) / math.sqrt(features)
     tensors["weight_hh"] = torch.randn(width, projection or hidden) / math.sqrt(projection or hidden)
-    tensors |= {"bias": torch.randn(width) / 2} if bias else {}
+    tensors |= {key: torch.randn(width) / 3 for key in ("bias_ih", "bias_hh")} if bias else {}
     tensors |= {"weight_hr": torch.randn(projection, hidden) / math.sqrt(hidden)} if projection else {}
     tensors |= {key: torch.rand(*param.lead, hidden) + 0.25 for key, param in declared.params.items()}
     for key, noise in declared.noise.items():
@@ -160,36 +164,75 @@ def check_lstm(
     tensors |= {key: (torch.rand(rows) < 0.4).float() for key in declared.inputs}
 
     def run(binding, given):
-        others = {key: value for key, value in given.items() if key not in ("x", *names)}
-        y, final = ops.lstm(
-            binding, given["x"], [given[key] for key in names], others, training=training, steps=steps,
-            batch_sizes=torch.tensor(sizes) if packed else None, reverse=reverse,
-        )  # fmt: skip
-        return {"y": y, **{f"final {key}": value for key, value in zip(names, final, strict=True)}}
+        given = given | ({"batch_sizes": torch.tensor(sizes)} if packed else {})
+        found = dict(
+            zip(("y", *names), runtime.run(binding, given, training, (reverse, single_step)), strict=True)
+        )
+        return {key: value if key in (used or found) else value.detach() for key, value in found.items()}
 
     def reference(name, given, options):
-        """Each sample on its own."""
-        weights = dict(given)
-        weights["bias_ih"] = weights.pop("bias", torch.zeros(width, dtype=torch.float64))
-        weights["bias_hh"] = torch.zeros(width, dtype=torch.float64)
+        """Each sample and step on its own."""
+        weights = dict.fromkeys(("bias_ih", "bias_hh"), torch.zeros(width, dtype=torch.float64)) | given
         y, finals = torch.zeros(rows, hidden, dtype=torch.float64), []
         for sample, length in enumerate(lengths):
-            own = [sum(sizes[:step]) + sample for step in range(length)][:: -1 if reverse else 1]
-            noise = {
-                key: given[key][own, None] if noise.per == "step" else given[key][sample, None]
-                for key, noise in declared.noise.items()
-            }
-            out, final = cells.REFERENCES[name](
-                given["x"][own, None], tuple(given[key][sample, None] for key in names), weights, options,
-                training=training, noise=noise,
-                inputs={key: given[key][own, None] for key in declared.inputs},
-            )  # fmt: skip
-            y[own] = out[:, 0]
-            finals.append(final)
-        return {
+            state = [given[key][sample] for key in names]
+            for row in [sum(sizes[:step]) + sample for step in range(length)][:: -1 if reverse else 1]:
+                noise = {
+                    key: given[key][row if one.per == "step" else sample]
+                    for key, one in declared.noise.items()
+                }
+                side = {key: given[key][row] for key in declared.inputs}
+                step = _built_in_step if name else _own_step
+                y[row], state = step(
+                    declared, given["x"][row], state, weights, options, training, noise, side
+                )
+                state[0] = given["weight_hr"] @ state[0] if projection else state[0]
+            finals.append(state)
+        found = {
             "y": y,
-            **{f"final {key}": torch.cat([f[at] for f in finals]) for at, key in enumerate(names)},
+            **{key: torch.stack([state[at] for state in finals]) for at, key in enumerate(names)},
         }
+        return {key: value if key in (used or found) else value.detach() for key, value in found.items()}
 
-    formula, fixed = declared if projection else formula, {*declared.noise, *declared.inputs}
-    return _compare(formula, options, backend, device, dtype, tensors, fixed, run, reference)
+    return _compare(
+        formula,
+        options,
+        backend,
+        device,
+        dtype,
+        tensors,
+        {*declared.noise, *declared.inputs},
+        run,
+        reference,
+        floor,
+    )
+
+
+def _built_in_step(formula, x, state, weights, options, training, noise, side):
+    noise = {
+        key: row[None, None] if formula.noise[key].per == "step" else row[None] for key, row in noise.items()
+    }
+    y, state = cells.REFERENCES[formula.name](
+        x[None, None], tuple(part[None] for part in state), weights, options, training=training,
+        noise=noise, inputs={key: value[None, None] for key, value in side.items()},
+    )  # fmt: skip
+    return y[0, 0], [part[0] for part in state]
+
+
+def _own_step(formula, x, state, weights, options, training, noise, side):
+    products = (
+        weights["weight_ih"] @ x,
+        weights["weight_hh"] @ state[0],
+        weights["bias_ih"] + weights["bias_hh"],
+    )
+    terms = dict(
+        zip(
+            ("from_input", "from_hidden", "bias"),
+            (t.view(len(formula.gates), -1) for t in products),
+            strict=True,
+        )
+    )
+    outputs = []
+    layer = SimpleNamespace(**weights | terms | noise | side, training=training, output=outputs.append)
+    state = list(formula(sum(terms.values()), tuple(state), layer, **options))
+    return [*outputs, state[0]][0], state

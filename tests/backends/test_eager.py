@@ -2,9 +2,9 @@ import pytest
 import torch
 
 import layerswap as ls
-from layerswap import ops
+from layerswap import runtime
 from layerswap.backends import eager
-from tests.backends.agreement import CELLS, CONVS, NORMS, check_conv, check_lstm, check_norm
+from tests.backends.agreement import CELLS, CONVS, NORMS, check_conv, check_lstm, check_norm, run_norm
 
 
 @pytest.mark.parametrize("training", [True, False])
@@ -55,10 +55,10 @@ def test_an_old_style_function_runs_under_vmap():
         seen.append(x)
         return halved(x, 0.5)
 
-    binding, x = ops.Binding(formula, backend="eager"), torch.randn(4, 3, 5, requires_grad=True)
-    ops.batch_norm(binding, x, {}, training=True, eps=0.0)
+    binding, x = runtime.Binding(formula, backend="eager"), torch.randn(4, 3, 5, requires_grad=True)
+    run_norm(binding, {"x": x})
     seen.clear()
-    y, _ = ops.batch_norm(binding, x, {}, training=True, eps=0.0)
+    y = run_norm(binding, {"x": x})
     y.sum().backward()
     assert len(seen) == 1
     torch.testing.assert_close((y, x.grad), (x.sign(), 0.5 * (x > 0) * (x.exp() + x)))
@@ -67,6 +67,6 @@ def test_an_old_style_function_runs_under_vmap():
 def test_boolean_indexing_runs_channel_by_channel():
     formula = ls.batch_norm(lambda x, layer: x - x[x > 0].mean())
     x = torch.randn(8, 3, 5)
-    y, _ = ops.batch_norm(ops.Binding(formula, backend="eager"), x, {}, training=True, eps=0.0)
+    y = run_norm(runtime.Binding(formula, backend="eager"), {"x": x})
     means = x.relu().sum((0, 2), keepdim=True) / (x > 0).sum((0, 2), keepdim=True)
     torch.testing.assert_close(y, x - means)

@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 import layerswap as ls
-from layerswap import backends, ops
+from layerswap import backends, runtime
 from layerswap.backends import cache, eager
 from layerswap.backends.cpp import build
 from tests.trace.interpreted import define
@@ -228,7 +228,7 @@ def test_no_name_or_option_of_the_users_reaches_the_source(backend, kind, body, 
         sources.append(package.source(call))
         return eager.run(call)
 
-    with ops.intercepted(handler):
+    with runtime.intercepted(handler):
         layer(X)
     assert [source.count("marker") for source in sources] == [0]
     assert cache.store(text, ".txt", "").parent == folder

@@ -3,7 +3,6 @@
 Each example compiles a kernel, so a run tries few. `LAYERSWAP_EXAMPLES=200` tries more.
 """
 
-import contextlib
 import os
 
 import pytest
@@ -12,7 +11,7 @@ from hypothesis import HealthCheck, Phase, given, note, settings
 from hypothesis import strategies as st
 
 import layerswap as ls
-from tests.backends.agreement import check_conv, check_lstm, check_norm
+from tests.backends.agreement import DEVICES, check_conv, check_lstm, check_norm, each_backend
 from tests.trace.interpreted import assert_lowered, define, program_of
 
 MORE = int(os.environ.get("LAYERSWAP_EXAMPLES", "0"))
@@ -26,9 +25,13 @@ POINTWISE = [
     *("{}.detach() * {}", "({} + 0.123).round() * {}", "{} * ({} < 0.4321)"),
 ]
 WHOLE = ["{}.mean()", "{}.sum() / 16", "{}.amax()", "{}.amin()", "{}.var(correction=0)", "{}.logsumexp(0)"]
-ROWS = [f"{{}}.{fold}(1, keepdim=True)" for fold in ("mean", "amax", "amin", "logsumexp")]
-FOLDS = {
-    "batch_norm": [*WHOLE[:-1], *ROWS, *(f"{row}.{fold}()" for row in ROWS[:2] for fold in ("mean", "amax"))],
+ROWS = [f"{{}}.{reduction}(1, keepdim=True)" for reduction in ("mean", "amax", "amin", "logsumexp")]
+REDUCTIONS = {
+    "batch_norm": [
+        *WHOLE[:-1],
+        *ROWS,
+        *(f"{row}.{reduction}()" for row in ROWS[:2] for reduction in ("mean", "amax")),
+    ],
     "lstm": [*WHOLE, "({} * gates).mean()"],
     "depthwise_conv": [*WHOLE, "{}[0]", "{}[layer.center]", "{}.flip(0)", "{}.softmax(0)"],
 }
@@ -73,7 +76,7 @@ def random_formula(rng, kind, fed=True):
     for step in range(rng.randint(1, 8)):
         recent = rng.choice(values[-2:])
         if rng.random() < 0.3:
-            text = rng.choice(FOLDS[kind]).format(f"({recent} + 0 * {data}.detach())")
+            text = rng.choice(REDUCTIONS[kind]).format(f"({recent} + 0 * {data}.detach())")
         else:
             text = rng.choice(POINTWISE).format(recent, *rng.choices([*values, *leaves], k=2))
         lines.append(f"v{step} = {text}")
@@ -101,20 +104,10 @@ def random_formula(rng, kind, fed=True):
     return define(kind, body, f"p={rng.uniform(0.3, 0.9)}", **declared)
 
 
-@contextlib.contextmanager
-def running(backend):
-    """Yields the settings that all checks share."""
-    on_gpu = backend == "triton" and torch.cuda.is_available()
-    with contextlib.ExitStack() as stack:
-        if backend == "triton" and not on_gpu:
-            stack.enter_context(pytest.importorskip("tests.backends.triton.interpreter").strict_interpreter())
-        yield {"dtype": torch.float64, "device": "cuda" if on_gpu else "cpu"}
-
-
 def checked(check, formula, backend, **how):
     note(str(how))
-    with running(backend) as shared:
-        check(formula, backend, **how, **shared)
+    # A random formula's gradients may cancel, as those of `x - x.mean()` do in a sum.
+    check(formula, backend, **how, dtype=torch.float64, device=DEVICES[backend], floor=1e-3)
 
 
 @pytest.mark.parametrize("kind", LEAVES)
@@ -124,18 +117,18 @@ def test_the_ir_means_what_the_formula_does(kind, rng):
     assert_lowered(program, rng.choice([1, 5]), rng.choice([1, 7]), ties=False)
 
 
-@pytest.mark.parametrize("backend", ["cpp", "triton"])
+@each_backend
 @examples(3)
 def test_norms(backend, rng):
     formula = random_formula(rng, "batch_norm")
     space = [rng.choice([1, 2, 3, 5, 9]) for _ in range(rng.randint(0, 3))]
-    shape = (rng.choice([1, 2, 5, 9]), rng.choice([1, 3, 8, 17] if backend == "cpp" else [1, 3]), *space)
+    shape = (rng.choice([1, 2, 5, 9]), rng.choice([1, 3, 8, 17]), *space)
     checked(
         check_norm, formula, backend, shape=shape, channels_last=rng.random() < 0.5, affine=rng.random() < 0.8
     )
 
 
-@pytest.mark.parametrize("backend", ["cpp", "triton"])
+@each_backend
 @examples(3)
 def test_cells(backend, rng):
     formula = random_formula(rng, "lstm")
@@ -148,7 +141,7 @@ def test_cells(backend, rng):
     )  # fmt: skip
 
 
-@pytest.mark.parametrize("backend", ["cpp", "triton"])
+@each_backend
 @examples(3)
 def test_convs(backend, rng):
     formula, axes = random_formula(rng, "depthwise_conv"), rng.choice([1, 2, 2, 3])

@@ -1,5 +1,7 @@
 """Plant a fault in whatever kernel a call gets."""
 
+from torch import Tensor
+
 from layerswap import backends
 
 
@@ -7,23 +9,30 @@ class Faulty:
     def __init__(self, kernel, stage, name, spoil):
         self.kernel, self.stage, self.name, self.spoil = kernel, stage, name, spoil
 
-    def _spoilt(self, results, stages):
-        if self.stage in stages and self.name in results:
-            results[self.name] = self.spoil(results[self.name].clone())
+    def _spoilt(self, stages, results, passes):
+        if self.stage in passes and self.name in results:
+            results[self.name] = stages.add(self.spoil, stages.add(Tensor.clone, results[self.name]))
         return results
 
-    def forward(self, call, save):
-        outputs, saved = self.kernel.forward(call, save)
-        return self._spoilt(outputs, ["forward"] if save else ["forward", "inference"]), saved
+    def forward(self, stages, save):
+        outputs, saved = self.kernel.forward(stages, save)
+        if self.stage == "forward" and self.name not in outputs and self.name in stages.call.program.outputs:
+            moved = stages.read(self.name)  # the kernel has written to the buffer itself
+            stages.add(Tensor.copy_, moved, stages.add(self.spoil, stages.add(Tensor.clone, moved)))
+        return self._spoilt(stages, outputs, ["forward"] if save else ["forward", "inference"]), saved
 
-    def backward(self, *args):
-        return self._spoilt(self.kernel.backward(*args), ["backward"])
+    def backward(self, stages, needs):
+        return self._spoilt(stages, self.kernel.backward(stages, needs), ["backward"])
 
 
 def plant(monkeypatch, stage, name, spoil):
     """`spoil` changes the result `name` in `stage`: "forward", "inference" (no autograd) or "backward"."""
-    real = backends.kernel_for
-    monkeypatch.setattr(backends, "kernel_for", lambda *args: Faulty(real(*args), stage, name, spoil))
+
+    def kernel_for(*args, real=backends.kernel_for):
+        backend, kernel = real(*args)
+        return backend, Faulty(kernel, stage, name, spoil)
+
+    monkeypatch.setattr(backends, "kernel_for", kernel_for)
 
 
 def one_value(share):

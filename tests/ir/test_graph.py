@@ -31,15 +31,15 @@ def test_only_what_changes_nothing_is_dropped():
 def test_a_fold_of_what_does_not_vary_counts_it():
     g = Graph({"K": 9})
     w, row = g.input(Ref("w")), g.input(Ref("row"), "N")
-    assert g.fold("amax", w, "NS") is w
-    assert g.fold("sum", w, "K") is g("mul", w, 9)
-    assert g.fold("sum", row, "NS") is g("mul", g.fold("sum", row, "N"), g.size("S"))
+    assert g.reduce("amax", w, "NS") is w
+    assert g.reduce("sum", w, "K") is g("mul", w, 9)
+    assert g.reduce("sum", row, "NS") is g("mul", g.reduce("sum", row, "N"), g.size("S"))
 
 
 def test_a_tap_reads_inputs_at_one_position_and_leaves_folds_whole():
     g = Graph({"K": 3})
     x, values = g.input(Ref("x"), "K"), torch.tensor([1.0, 2.0, 4.0])
-    node = g.tap(g("add", g("mul", x, g.index()), g.fold("sum", x, "K")), 2)
+    node = g.tap(g("add", g("mul", x, g.index()), g.reduce("sum", x, "K")), 2)
     assert not node.axes
     assert evaluate([node], {x: values}, None, {"K": 0}, values)[0].item() == 4 * 2 + 7
 

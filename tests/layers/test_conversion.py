@@ -5,13 +5,13 @@ from torch.nn.utils import parametrizations
 from torch.testing import assert_close
 
 import layerswap as ls
-from layerswap import layers, ops
+from layerswap import layers, runtime
 from layerswap.builtin import choice_lstm, coupled_lstm, evonorm_b0, funnel, l1_norm, peephole
 from tests.layers.twins import randn, shaken, swapped
 
 
 def settings(formula, **options):
-    return layers.Settings(ops.Binding(formula, options, backend="eager"))
+    return layers.Settings(runtime.Binding(formula, options, backend="eager"))
 
 
 @pytest.mark.parametrize(

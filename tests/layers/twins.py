@@ -8,13 +8,13 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.testing import assert_close
 
 import layerswap as ls
-from layerswap import layers, ops
+from layerswap import layers, runtime
 from tests.references import cells, convs, norms
 
 
 def swapped(stock, formula, *, backend="auto", restart_states=False, **options):
     layer = copy.deepcopy(stock)
-    settings = layers.Settings(ops.Binding(formula, options, backend=backend), restart_states)
+    settings = layers.Settings(runtime.Binding(formula, options, backend=backend), restart_states)
     layers.check(layer, settings)
     layers.convert(layer, settings)
     return layer

@@ -18,7 +18,7 @@ _IGNORED = re.compile(
 )
 _FLOAT_MODES = {"ftz": 0x8040, "rm": 0x2000, "rp": 0x4000, "rz": 0x6000}  # as MXCSR has them
 _FLOAT_MODES |= {f"{mode}i": _FLOAT_MODES[mode] for mode in ("rm", "rp", "rz")}
-_NO_EFFECT = ("fence", "membar", "wgmma.fence", "wgmma.commit_group", "wgmma.wait_group")
+_NO_EFFECT = ("createpolicy", "fence", "membar", "wgmma.fence", "wgmma.commit_group", "wgmma.wait_group")
 _UNTYPED = ("mov", "selp", "and", "or", "xor", "not")
 
 
@@ -45,6 +45,7 @@ def _address(operand):
 def _lower(opcode, operands):
     """The instructions for one statement. `%temp` names are free for their use."""
     modifiers = opcode.replace("::cta", "").split(".")
+    operands = operands[:-1] if "L2::cache_hint" in modifiers else operands  # the last is the policy
     mode = sum(_FLOAT_MODES.get(word, 0) for word in modifiers)
     words = [word for word in modifiers if word not in _FLOAT_MODES and not _IGNORED.fullmatch(word)]
     words = [re.sub(r"^b(\d+)$", r"u\1", word) for word in words]

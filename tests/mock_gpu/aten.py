@@ -36,7 +36,9 @@ def _on_host(tensor):
         storage.data_ptr(), torch.device("cpu"), storage.nbytes()
     )
     host = torch.empty(0, dtype=tensor.dtype, device="cpu")
-    return host.set_(alias, tensor.storage_offset(), tensor.shape, tensor.stride())
+    host.set_(alias, tensor.storage_offset(), tensor.shape, tensor.stride())
+    torch._C._set_neg(host, tensor.is_neg())
+    return host
 
 
 def _with_tensors_for_numbers(op, args):

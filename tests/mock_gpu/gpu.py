@@ -162,6 +162,11 @@ def install():
     def note(module, function, name, files, digest):
         _compiled[function] = name, files
 
+    def symbol(library, name, stock=ctypes.CDLL.__getitem__):
+        """A lookup in one library passes by LD_PRELOAD, and would find the real cuBLAS."""
+        return stock(native if str(name).startswith("cublas") else library, name)
+
+    ctypes.CDLL.__getitem__ = symbol
     CudaDriver.__init__, CudaDriver.get_current_target = with_our_launcher, current_target
     triton.knobs.runtime.kernel_load_end_hook.add(note)
     state.executes = True

@@ -1,4 +1,4 @@
-"""Read the PTX of one kernel into a flat list of statements, with its scopes resolved and its calls inlined."""
+"""Read the PTX of one kernel into a flat list of statements, with scopes resolved and calls inlined."""
 
 import itertools
 import re

@@ -12,6 +12,7 @@ from torch.export import Dim
 import layerswap as ls
 from layerswap import builtin
 from layerswap.onnx import runtime
+from tests import mock_gpu
 from tests.onnx.running import assert_same, bodies, swapped
 
 
@@ -156,16 +157,30 @@ def test_plain_export_names_export_onnx(path, way):
 
 
 def test_cuda_is_never_claimed_where_it_does_not_run(path):
-    if runtime.CUDA in runtime.providers("auto"):
+    if not runtime._cuda_problem():
         pytest.skip("CUDA works here")
     with pytest.raises(ls.ExportError, match="cannot use CUDA"):
         ls.export_onnx(nn.ReLU(), torch.randn(2), path, provider="cuda")
     assert not path.exists()
 
 
+@pytest.mark.parametrize("starts", [False, True])
+def test_auto_says_why_cuda_was_passed_over(path, starts, monkeypatch):
+    def session(model, provider, real=runtime.session):
+        if provider == runtime.CUDA:
+            raise RuntimeError("cuDNN is\nmissing")
+        return real(model, provider)
+
+    monkeypatch.setattr(runtime, "_cuda_problem", lambda: None if starts else "cuDNN is missing")
+    monkeypatch.setattr(runtime, "session", session)
+    result = ls.export_onnx(nn.ReLU(), torch.randn(2), path)
+    assert result.provider == runtime.CPU and "cuDNN is missing" in result.passed_over[runtime.CUDA]
+    assert "Not checked on CUDAExecutionProvider" in str(result)
+
+
 @pytest.mark.gpu
 def test_on_cuda(path):
-    if not torch.cuda.is_available() or runtime.CUDA not in runtime.providers("auto"):
+    if mock_gpu.ACTIVE or runtime._cuda_problem():
         pytest.skip("needs a GPU that torch and ONNX Runtime can use")
     result = ls.export_onnx(Mixed().cuda(), torch.randn(2, 4, 6).cuda(), path, dynamic_shapes=({2: "steps"},))
     assert result.provider == "CUDAExecutionProvider"

@@ -22,6 +22,7 @@ def reference(step):
         outputs = []
         for t, row in enumerate(x):
             cell = SimpleNamespace(**{"bias_ih": None, "bias_hh": None, **tensors}, training=training)
+            cell.hidden = state[1].shape[1]
             cell.noise = {name: value[t] if value.dim() == 3 else value for name, value in noise.items()}
             cell.inputs = {name: value[t, :, None] for name, value in inputs.items()}
             y, *state = step(cell, row, *state, **options)
@@ -34,7 +35,7 @@ def reference(step):
 
 def blocks(cell, x, h):
     z = F.linear(x, cell.weight_ih, cell.bias_ih) + F.linear(h, cell.weight_hh, cell.bias_hh)
-    return z.split(h.shape[1], dim=1)
+    return z.split(cell.hidden, dim=1)
 
 
 def biases(cell):
@@ -54,7 +55,9 @@ def finish(o, c):
 
 @reference
 def stock_lstm(cell, x, h, c):
-    h, c = torch.lstm_cell(x, (h, c), cell.weight_ih, cell.weight_hh, cell.bias_ih, cell.bias_hh)
+    # h joins the input, since torch's cell takes no projected one.
+    weights = torch.cat([cell.weight_ih, cell.weight_hh], 1), c.new_zeros(4 * c.shape[1], c.shape[1])
+    h, c = torch.lstm_cell(torch.cat([x, h], 1), (c * 0, c), *weights, cell.bias_ih, cell.bias_hh)
     return h, h, c
 
 

@@ -4,15 +4,14 @@ import pytest
 import torch
 
 from layerswap.builtin import FORMULAS
-from layerswap.ir import FOLDS, walk
-from layerswap.schedule import schedule_lstm, schedule_norm
+from layerswap.ir import REDUCTIONS, walk
 from tests.trace.interpreted import define, program_of
 
 
 def schedule_of(formula, training=True):
     formula = FORMULAS.get(formula, formula)
-    schedule = schedule_lstm if formula.kind == "lstm" else schedule_norm
-    return schedule(program_of(formula, dtype=torch.float32, training=training).ir)
+    program = program_of(formula, dtype=torch.float32, training=training)
+    return program.kind.part("passes").schedule_of(program)
 
 
 @pytest.mark.parametrize(
@@ -37,8 +36,8 @@ def test_sweep_counts(formula, training, forward, backward):
         known = set(plan.slots[: plan.given])
         for sweep in plan.sweeps:
             read = walk([*sweep.terms, *sweep.stores], stop=known)
-            assert {node for node in read if node.op in FOLDS} <= known
-            known.update(sweep.folds)
+            assert {node for node in read if node.op in REDUCTIONS} <= known
+            known.update(sweep.reductions)
         assert sum(bool(sweep.stores) for sweep in plan.sweeps) == 1
 
 
@@ -46,4 +45,4 @@ def test_a_variance_squares_what_is_already_centred():
     mean, variance, _ = schedule_of("stock_batch_norm").forward.sweeps
     (square,) = variance.terms
     assert (square.op, square.args[0].op) == ("mul", "sub")
-    assert mean.folds[0] in walk([square])
+    assert mean.reductions[0] in walk([square])

@@ -6,9 +6,10 @@ import warnings
 import torch
 
 import layerswap as ls
-from layerswap.ir import Ref
+from layerswap.ir import Ref, Role
 from layerswap.ir.interpret import evaluate
 from layerswap.ir.rewrite import invert_divisors, push_sums
+from layerswap.kinds.recurrent.passes import TERMS, separate_gate_terms
 from layerswap.trace import view
 from layerswap.trace.program import Source
 
@@ -50,8 +51,10 @@ def _operands(program, sizes, ties):
     if formula.kind == "batch_norm":
         shapes |= {"x": (sizes["N"], sizes["S"]), "weight": (), "bias": ()}
     elif formula.kind == "lstm":
-        shapes |= dict.fromkeys(view.APART if program.apart else ["gates"], (len(formula.gates), *own))
-        shapes |= dict.fromkeys(view.state_names(formula), own)
+        shapes |= dict.fromkeys(
+            TERMS if separate_gate_terms(program) else ["gates"], (len(formula.gates), *own)
+        )
+        shapes |= dict.fromkeys(program.differentiable[1:], own)
     else:
         shapes |= {"x": (sizes["K"],), "weight": (sizes["K"],), "bias": ()}
     return {name: _draw(shape, ties).requires_grad_() for name, shape in shapes.items()}
@@ -63,7 +66,7 @@ def assert_lowered(program, samples=6, positions=17, ties=True):
     sizes = {"N": samples, "S": positions, "H": positions, "K": math.prod(program.signature.kernel_size)}
     operands = _operands(program, sizes, ties)
     eps = {"eps": 0.01} if formula.kind == "batch_norm" else {}
-    outputs = view.call(formula, program.signature, operands | eps, formula.defaults)
+    outputs = program.kind.apply(view.View(formula, program.signature, operands | eps, formula.defaults))
     arriving = {name: torch.randn_like(value) for name, value in outputs.items()}
     total = sum((outputs[name] * arriving[name]).sum() for name in outputs)
     grads = dict.fromkeys(operands)
@@ -71,8 +74,7 @@ def assert_lowered(program, samples=6, positions=17, ties=True):
         grads = dict(
             zip(operands, torch.autograd.grad(total, [*operands.values()], allow_unused=True), strict=True)
         )
-    given = operands | {f"grad.{name}": value for name, value in arriving.items()}
-    numbers = eps | {f"option.{name}": value for name, value in formula.defaults.items()}
+    given = {Role.OPERAND: operands | eps, Role.GRADIENT: arriving, Role.OPTION: formula.defaults}
 
     def entries(name, tensor):
         """One `[rows, columns]` tensor for each `Ref`."""
@@ -85,8 +87,9 @@ def assert_lowered(program, samples=6, positions=17, ties=True):
             return sizes[node.attr]
         if node.op == "index":
             return torch.arange(sizes["K"], dtype=torch.float64)[None]
-        name, at = node.attr
-        return numbers[name] if name in numbers else entries(name, given[name].detach())[at]
+        name, at, role = node.attr
+        value = given[role][name]
+        return entries(name, value.detach())[at] if torch.is_tensor(value) else value
 
     for form in (trace, invert_divisors(push_sums(trace), INNER[formula.kind])):
         for nodes, wanted in ((form.outputs, outputs), (form.grads, grads)):

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import layerswap as ls
-from layerswap import ops
+from layerswap import runtime
+from tests.backends.agreement import run_norm
 from tests.trace.interpreted import assert_lowered, define, program_of
 
 
@@ -260,11 +261,11 @@ def test_static_sizes_may_equal_the_number_of_taps(taps):
 @pytest.mark.parametrize(("body", "reason"), EAGER)
 def test_the_rest_runs_eagerly_with_the_warning(body, reason):
     formula, layer = define("batch_norm", body), SimpleNamespace(eps=0.25)
-    binding = ops.Binding(formula)
+    binding = runtime.Binding(formula)
     with pytest.warns(ls.LayerSwapWarning, match=f"<formula>:.*({reason}).*runs eagerly"):
-        binding.prepare(dtype=torch.float32, absent=["weight", "bias", "running_mean", "running_var"])
+        binding.prepare(torch.float32, [])
     for x in (2 * torch.randn(6, 3, 1), 2 * torch.randn(6, 3, 5)):
-        y, _ = ops.batch_norm(binding, x, {}, training=True, eps=0.25)
+        y = run_norm(binding, {"x": x}, eps=0.25)
         torch.testing.assert_close(y, torch.stack([formula(part, layer).float() for part in x.unbind(1)], 1))
     assert binding.last_backend == "eager"
 

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 import layerswap as ls
-from layerswap import ops
+from layerswap import runtime
 from layerswap.backends.cpp import build
 from tests.trace.interpreted import define, program_of
 
@@ -68,7 +68,7 @@ def test_a_specialised_float_takes_effect_and_warns_once_if_it_keeps_changing():
 
 def test_bools_ints_and_strings_specialise():
     formula = define("batch_norm", "getattr(x, act)() ** power if on else x", "on=True, power=1, act='tanh'")
-    binding = ops.Binding(formula)
+    binding = runtime.Binding(formula)
     keys = []
     for change in ({}, {"power": 2}, {"act": "sin"}, {"on": False}, {"on": True, "power": 1, "act": "tanh"}):
         binding.options.update(change)
@@ -105,7 +105,7 @@ def test_globals_and_closures_are_read_at_swap_time(monkeypatch):
     shift = space.a = settings.nested["b"][0] = 10.0
     late = swapped(formula, backend="eager")
     torch.testing.assert_close(early(X), 2 * X + 3)
-    with ops.forced("eager"):
+    with runtime.forced("eager"):
         torch.testing.assert_close(early.double()(X.double()).float(), 2 * X + 3)  # which traces again
     torch.testing.assert_close(late(X), 3 * X + 30)
 

@@ -1,11 +1,10 @@
-"""The back ends. Each kernel back end is a package with `kernel_for(call)`; `eager` has `run(call)`."""
+"""The back ends. `cpp` and `triton` offer `kernel_for(call)` and `source(call)`, and `eager` `run(call)`."""
 
 from __future__ import annotations
 
-import functools
 import importlib.util
 import os
-from types import ModuleType
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 from layerswap.errors import BackendError
@@ -13,21 +12,17 @@ from layerswap.errors import BackendError
 if TYPE_CHECKING:
     import torch
 
-    from layerswap.backends.call import Call, Kernel
+    from layerswap.runtime.call import Call
+    from layerswap.runtime.stages import Kernel
 
 NAMES = ("auto", "triton", "cpp", "eager")
 BY_DEVICE = {"cuda": "triton", "cpu": "cpp"}
 
 
-@functools.cache
-def _package(backend: str) -> ModuleType:
-    return importlib.import_module(f"layerswap.backends.{backend}")
-
-
 def require(backend: str) -> None:
     """Raise `BackendError` if what the back end needs is not installed."""
     if backend == "cpp":
-        _package("cpp.build").compiler()
+        import_module("layerswap.backends.cpp.build").compiler()
     elif backend == "triton" and importlib.util.find_spec("triton") is None:
         raise BackendError("Triton is not installed; it comes with PyTorch's CUDA builds for Linux")
 
@@ -42,14 +37,18 @@ def expected_backend(device: torch.device | str) -> str:
     return backend
 
 
-def kernel_for(backend: str, call: Call) -> Kernel:
-    """A kernel that is ready for `call`, or `BackendError`."""
-    x = call.tensors["x"]
-    if not (x.is_cpu if backend == "cpp" else x.is_cuda or os.environ.get("TRITON_INTERPRET") == "1"):
-        raise BackendError(f"the {backend} back end cannot run tensors on {x.device}; use backend='auto'")
+def kernel_for(backend: str, call: Call) -> tuple[str, Kernel]:
+    """The back end that `backend` stands for, and its kernel for `call`, or `BackendError`."""
+    device, own = call.x.device, BY_DEVICE.get(call.x.device.type)
+    if backend == "auto":
+        if own is None:
+            raise BackendError(f"there are no kernels for {device.type} devices; use the CPU or CUDA")
+        backend = own
+    elif backend != own and not (backend == "triton" and os.environ.get("TRITON_INTERPRET") == "1"):
+        raise BackendError(f"the {backend} back end cannot run tensors on {device}; use backend='auto'")
     try:
-        package = _package(backend)
+        package = import_module(f"layerswap.backends.{backend}")
     except ImportError as error:
         require(backend)
         raise BackendError(f"the {backend} back end cannot be imported: {error}") from error
-    return package.kernel_for(call)  # type: ignore[no-any-return]
+    return backend, package.kernel_for(call)

@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, sigmoid, tanh
 
 from layerswap.errors import FormulaError
-from layerswap.formula import Noise, Param, lstm
+from layerswap.formula import Noise, Param
+from layerswap.kinds.recurrent.decorator import lstm
 
 States = tuple[Tensor, ...]
 

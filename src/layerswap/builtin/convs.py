@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from layerswap.formula import depthwise_conv
+from layerswap.kinds.depthwise.decorator import depthwise_conv
 
 
 @depthwise_conv

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
-from layerswap import layers, ops
+from layerswap import layers, runtime
 from layerswap.builtin import stock_batch_norm, stock_depthwise_conv
 from layerswap.errors import LayerSwapError
 
@@ -24,7 +24,7 @@ class FReLU(nn.Module):
         self.norm = norm(channels)
         for layer, formula in ((self.conv, stock_depthwise_conv), (self.norm, stock_batch_norm)):
             if layers.kind_of(layer):  # a convolution of one channel is not depthwise
-                settings = layers.Settings(ops.Binding(formula))
+                settings = layers.Settings(runtime.Binding(formula))
                 layers.check(layer, settings)
                 layers.convert(layer, settings)
 

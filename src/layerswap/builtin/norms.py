@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from layerswap.errors import FormulaError
-from layerswap.formula import Param, batch_norm
+from layerswap.formula import Param
+from layerswap.kinds.norm.decorator import batch_norm
 from layerswap.text import suggest
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {

@@ -10,20 +10,15 @@ from typing import Any, Literal
 
 import torch
 
+from layerswap.backends.timing import in_turns
 from layerswap.builtin import choice_lstm, funnel, l1_norm, stock_batch_norm, stock_depthwise_conv, stock_lstm
 from layerswap.checks.plain import plain
 from layerswap.checks.samples import Sample
 from layerswap.checks.steps import step_of
-from layerswap.checks.timing import in_turns
 from layerswap.checks.verify import verify
 from layerswap.formula import Formula
+from layerswap.kinds.samples import samples_of
 
-# Sizes that fill no tile and no vector evenly.
-_CHECKED = {"batch_norm": (37, 19, 9, 11), "depthwise_conv": (3, 19, 13, 21), "lstm": (7, 19, 37)}
-_TIMED = {
-    "cpu": {"batch_norm": (32, 64, 28, 28), "depthwise_conv": (8, 48, 28, 28), "lstm": (50, 16, 128)},
-    "cuda": {"batch_norm": (128, 64, 28, 28), "depthwise_conv": (16, 64, 28, 28), "lstm": (100, 64, 256)},
-}
 _SECONDS = 0.5
 
 
@@ -91,7 +86,7 @@ class Case:
 
 
 def basic_checks(formulas: Sequence[Formula], device: str) -> list[Case]:
-    return [Case("values", Sample(formula, _CHECKED[formula.kind]), device) for formula in formulas]
+    return [Case("values", Sample(formula, samples_of(formula.kind).checked), device) for formula in formulas]
 
 
 def large_checks(formulas: Sequence[Formula], device: str) -> list[Case]:
@@ -111,13 +106,16 @@ def other_checks(formulas: Sequence[Formula], device: str) -> list[Case]:
         replace(case, sample=replace(case.sample, dtype=dtype, channels_last=last))
         for dtype, last in variants
         for case in basic_checks(formulas, device)
-        if not (last and case.sample.formula.kind == "lstm")
+        if not (last and len(case.sample.shape) < 4)
     ]
 
 
 def timings(formulas: Sequence[Formula], device: str, compiled: bool) -> list[Case]:
-    shapes = _TIMED[torch.device(device).type]
-    return [Case("time", Sample(formula, shapes[formula.kind]), device, compiled) for formula in formulas]
+    where = torch.device(device).type
+    return [
+        Case("time", Sample(formula, samples_of(formula.kind).timed[where]), device, compiled)
+        for formula in formulas
+    ]
 
 
 def warm_ups(timed: Sequence[Case]) -> list[Case]:

@@ -49,7 +49,7 @@ def machine(device: torch.device) -> dict[str, Any]:
             "memory": gpu.total_memory,
             "cuda": torch.version.cuda,
             "cudnn": torch.backends.cudnn.version(),
-            # A swapped cell follows the first switch and the stock one the second, and their defaults differ.
+            # An LSTMCell follows the first switch and an LSTM the second, and their defaults differ.
             "matmul_fp32_precision": torch.backends.cuda.matmul.fp32_precision,
             "cudnn_fp32_precision": torch.backends.cudnn.rnn.fp32_precision,  # type: ignore[attr-defined]
         }

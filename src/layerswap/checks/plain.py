@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from layerswap import ops
+from layerswap import runtime
 from layerswap.backends import eager
-from layerswap.backends.call import Call, Tensors
 from layerswap.checks.samples import Sample
 from layerswap.checks.steps import within
+from layerswap.runtime.call import Call, Tensors
 
 Forward = Callable[[], object]
 Transform = Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -27,7 +27,7 @@ def plain(sample: Sample, x: Tensor, compiled: bool) -> tuple[nn.Module, Forward
     if written := BY_HAND.get(sample.formula.name):
         return layer, written(layer, x, transform)
     if compiled:
-        return layer, within(partial(ops.intercepted, _Compiled(transform)), partial(layer, x))
+        return layer, within(partial(runtime.intercepted, _Compiled(transform)), partial(layer, x))
     return layer, partial(layer, x)
 
 
@@ -83,9 +83,10 @@ class _Compiled:
         self.transform = transform
         self.graph: Callable[[Tensors], Tensors] | None = None
 
-    def __call__(self, binding: ops.Binding, call: Call) -> Tensors:
+    def __call__(self, binding: runtime.Binding, call: Call) -> Tensors:
+        call = binding.kind.pure(call)
         formula, tensors = call.program.formula, call.tensors
-        if formula.kind != "lstm":
+        if not binding.kind.states(formula):
             return self._run(call)
         per_step = [name for name, noise in formula.noise.items() if noise.per == "step"]
         rows = {

@@ -8,17 +8,25 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 
-from layerswap import ops
-from layerswap.backends.call import Call, Tensors, empty_outputs
-from layerswap.ops.execute import execute
+from layerswap import runtime
+from layerswap.backends import eager
+from layerswap.backends.compare import on_kernel
+from layerswap.runtime.call import Call, Tensors
+from layerswap.runtime.library import choose
+
+
+def execute(binding: runtime.Binding, call: Call) -> Tensors:
+    """The outputs of the pure form of `call`, on the layer's back end."""
+    kernel = choose(binding, call)[1]
+    return eager.run(call) if kernel is None else on_kernel(kernel, binding.kind.pure(call))
 
 
 @contextmanager
-def recorded() -> Iterator[list[tuple[ops.Binding, Call]]]:
+def recorded() -> Iterator[list[tuple[runtime.Binding, Call]]]:
     """Run the block without gradients, counts or `torch.compile`, and list a copy of each call in it."""
     calls = []
 
-    def record(binding: ops.Binding, call: Call) -> Tensors:
+    def record(binding: runtime.Binding, call: Call) -> Tensors:
         # The layer moves its buffers next, and the model may overwrite the input.
         copies = {name: tensor.detach().clone() for name, tensor in call.tensors.items()}
         calls.append((binding, call.with_tensors(copies)))
@@ -27,7 +35,7 @@ def recorded() -> Iterator[list[tuple[ops.Binding, Call]]]:
     with ExitStack() as stack:
         if "torch._dynamo" in sys.modules:  # or nothing is compiled, and importing it takes seconds
             stack.enter_context(torch.compiler.set_stance("force_eager"))
-        for block in (torch.no_grad(), ops.uncounted(), ops.intercepted(record)):
+        for block in (torch.no_grad(), runtime.uncounted(), runtime.intercepted(record)):
             stack.enter_context(block)
         yield calls
 
@@ -36,10 +44,10 @@ def first_call(layer: torch.nn.Module, x: torch.Tensor) -> Call:
     """The call that a swapped layer makes for `x`. Nothing is computed, so the layer's buffers are spoilt."""
     calls = []
 
-    def record(binding: ops.Binding, call: Call) -> Tensors:
+    def record(binding: runtime.Binding, call: Call) -> Tensors:
         calls.append(call)
-        return empty_outputs(call)
+        return {name: spec.empty(x.device) for name, spec in binding.kind.outputs(call).items()}
 
-    with torch.no_grad(), ops.intercepted(record):
+    with torch.no_grad(), runtime.intercepted(record):
         layer(x)
     return calls[0]

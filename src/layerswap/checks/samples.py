@@ -11,12 +11,9 @@ from torch import Tensor, nn
 
 from layerswap.errors import LayerSwapError
 from layerswap.formula import Formula
+from layerswap.kinds.samples import samples_of
 from layerswap.layers import feed
 from layerswap.swap import swap_layers
-
-_NORMS = {2: nn.BatchNorm1d, 3: nn.BatchNorm1d, 4: nn.BatchNorm2d, 5: nn.BatchNorm3d}
-_CONVS = {3: nn.Conv1d, 4: nn.Conv2d, 5: nn.Conv3d}
-_RANKS = {"batch_norm": tuple(_NORMS), "depthwise_conv": tuple(_CONVS), "lstm": (3,)}
 
 
 @dataclass(frozen=True)
@@ -34,34 +31,20 @@ class Sample:
 
     def __post_init__(self) -> None:
         kind, rank = self.formula.kind, len(self.shape)
-        if rank not in _RANKS[kind]:
-            ranks = " or ".join(map(str, _RANKS[kind]))
-            raise LayerSwapError(f"the input of a {kind} formula has {ranks} sizes, not {rank}")
+        if rank not in (ranks := samples_of(kind).ranks):
+            raise LayerSwapError(
+                f"the input of a {kind} formula has {' or '.join(map(str, ranks))} sizes, not {rank}"
+            )
         if self.channels_last and rank < 4:
             raise LayerSwapError("only images and volumes have a channels-last layout")
-        if kind == "depthwise_conv" and self.shape[1] < 2:
-            raise LayerSwapError("a depthwise convolution has at least 2 channels")
 
     def __str__(self) -> str:
-        parts = ["×".join(map(str, self.shape)), str(self.dtype).removeprefix("torch.")]
-        if self.formula.kind == "lstm":
-            parts[0] = "T{} B{} H{}".format(*self.shape)
-        if self.formula.kind == "depthwise_conv":
-            parts.append("k" + "×".join([str(self.kernel_size)] * (len(self.shape) - 2)))
-        return " ".join([*parts, *["channels-last"] * self.channels_last])
+        return " ".join(
+            [*samples_of(self.formula.kind).describe(self), *["channels-last"] * self.channels_last]
+        )
 
     def stock(self, device: torch.device | str) -> nn.Module:
-        rank, channels = len(self.shape), self.shape[1]
-        layer: nn.Module
-        if self.formula.kind == "lstm":
-            layer = nn.LSTM(self.shape[2], self.shape[2])
-        elif self.formula.kind == "batch_norm":
-            layer = _NORMS[rank](channels)
-        else:
-            padding = self.kernel_size // 2 * self.dilation
-            geometry = (self.kernel_size, self.stride, padding, self.dilation)
-            layer = _CONVS[rank](channels, channels, *geometry, groups=channels)
-        return layer.to(device, self.dtype)
+        return samples_of(self.formula.kind).stock_layer(self).to(device, self.dtype)
 
     def swapped(self, device: torch.device | str, backend: str = "auto") -> nn.Module:
         rule = {"use": self.formula, "with": dict(self.options)}
@@ -73,5 +56,5 @@ class Sample:
 
     def fed(self, layer: nn.Module, device: torch.device | str) -> AbstractContextManager[None]:
         """A block in which each side input of `layer` is a random mask."""
-        shape = self.shape[:2] if self.formula.kind == "lstm" else (self.shape[0], *self.shape[2:])
+        shape = samples_of(self.formula.kind).side_shape(self.shape)
         return feed(layer, **{name: torch.rand(shape, device=device) < 0.6 for name in self.formula.inputs})

@@ -21,7 +21,7 @@ from layerswap.formula import Formula
 from layerswap.text import printable, table
 
 Result = dict[str, Any]
-_PATIENCE = 150.0  # seconds; a case that takes longer, and over a third of the budget, is taken to hang
+_TIMEOUT = 150.0  # seconds; a case that takes longer, and over a third of the budget, is taken to hang
 _RIVALS = ("layerswap", "eager", "compile")
 
 
@@ -151,12 +151,12 @@ def selftest(
         (cases.timings(timed if compiled else [], where, True), 1.0),
     ]
     stages = [stage for stage in stages if stage[0]]
-    patience = max(_PATIENCE, seconds / 3)
+    timeout = max(_TIMEOUT, seconds / 3)
     with Workers() as workers:
         for stage, share in stages:
             left = (start + seconds - monotonic()) * (1.0 if stage is stages[-1][0] else share)
             count = 1 if stage[0].task == "time" else jobs  # timing needs the machine to itself
-            for at, status, value in workers.run(stage, count=count, seconds=left, patience=patience):
+            for at, status, value in workers.run(stage, count=count, seconds=left, timeout=timeout):
                 if stage[at].task == "warm":  # any trouble comes again when the layer is timed
                     continue
                 result = _result(

@@ -12,16 +12,16 @@ from typing import Literal, get_args
 import torch
 from torch import nn
 
-from layerswap import ops, torch_private
-from layerswap.backends.call import Call
-from layerswap.checks.compare import Difference, Part, compare
+from layerswap import runtime, torch_private
+from layerswap.backends.compare import Difference, Part, Reference
 from layerswap.checks.drift import drift
 from layerswap.checks.progress import progress
 from layerswap.checks.recording import recorded
 from layerswap.errors import LayerSwapError
 from layerswap.inputs import as_call, preserved
 from layerswap.layers import settings_of
-from layerswap.ops.execute import choose
+from layerswap.runtime.call import Call
+from layerswap.runtime.library import choose
 from layerswap.swap.reporting import ReportRow, report
 from layerswap.swap.tables import Rows, require_model, shown
 from layerswap.text import table
@@ -94,8 +94,8 @@ def verify(model: nn.Module, example_inputs: object, *, modes: Sequence[str] = (
     if not swapped:
         raise LayerSwapError("no layer of this model runs a formula; call ls.swap_layers before ls.verify")
 
-    calls: dict[ops.Binding, list[Call]] = defaultdict(list)
-    with torch.inference_mode(False), ops.uncounted():
+    calls: dict[runtime.Binding, list[Call]] = defaultdict(list)
+    with torch.inference_mode(False), runtime.uncounted():
         for mode in modes or [""]:
             with preserved(model), _attributes_kept(model), recorded() as found:
                 if mode:
@@ -130,13 +130,13 @@ def _attributes_kept(model: nn.Module) -> Iterator[None]:
             attributes.update(before)
 
 
-def _check(row: ReportRow, binding: ops.Binding, calls: list[Call]) -> VerifyRow:
+def _check(row: ReportRow, binding: runtime.Binding, calls: list[Call]) -> VerifyRow:
     backend, differences = "eager", []
     for call in calls:
         chosen, kernel = choose(binding, call)
         if kernel:
             backend = chosen
-            differences += compare(binding, call, backend)
+            differences += Reference(call, backend).differences(kernel)
     drifts = [distance for call in calls if (distance := drift(binding, call)) is not None]
     errors = [max((d.error for d in differences if d.part == part), default=None) for part in get_args(Part)]
     status: Status = "mismatch" if any(d.wrong for d in differences) else "ok" if differences else "eager"
@@ -159,5 +159,5 @@ def _note(differences: list[Difference]) -> str | None:
 
 
 def _named(differences: list[Difference]) -> str:
-    names = list(dict.fromkeys("gradient of " * (d.part == "gradients") + d.name for d in differences))
+    names = list(dict.fromkeys(d.label for d in differences))
     return ", ".join(names[:_NAMED]) + (f" and {len(names) - _NAMED} more" if names[_NAMED:] else "")

@@ -69,10 +69,10 @@ class Workers:
         for worker in (*self._idle, *self._busy):
             worker.stop()
 
-    def run(self, jobs: Sequence[Job], *, count: int, seconds: float, patience: float) -> Iterator[Outcome]:
+    def run(self, jobs: Sequence[Job], *, count: int, seconds: float, timeout: float) -> Iterator[Outcome]:
         """One outcome for each job, as they come, from `count` processes.
 
-        A job fails if it takes longer than `patience`. Those not done after `seconds` are skipped.
+        A job fails if it takes longer than `timeout`. Those not done after `seconds` are skipped.
         """
         end, waiting = monotonic() + seconds, deque(range(len(jobs)))
         while len(self._idle) > count:
@@ -80,14 +80,14 @@ class Workers:
         while (waiting or self._busy) and monotonic() < end:
             while waiting and len(self._busy) < count:
                 worker = self._idle.pop() if self._idle else _Worker()
-                self._busy[worker] = waiting[0], monotonic() + patience
+                self._busy[worker] = waiting[0], monotonic() + timeout
                 with suppress(OSError):  # it has died, which its answer will show
                     worker.pipe.send(jobs[waiting.popleft()])
             until = min(end, *(due for _, due in self._busy.values()))
             ready = wait([worker.pipe for worker in self._busy], max(0, until - monotonic()))
             for worker, (at, due) in list(self._busy.items()):
                 if worker.pipe in ready or monotonic() >= due:
-                    outcome = Outcome(at, *_answer(worker, patience))
+                    outcome = Outcome(at, *_answer(worker, timeout))
                     del self._busy[worker]
                     if outcome.status == "done":
                         self._idle.append(worker)
@@ -102,9 +102,9 @@ class Workers:
             yield Outcome(at, "skipped", "out of time")
 
 
-def _answer(worker: _Worker, patience: float) -> tuple[Any, Any]:
+def _answer(worker: _Worker, timeout: float) -> tuple[Any, Any]:
     if not worker.pipe.poll():
-        return "failed", f"no answer in {patience:.0f} s"
+        return "failed", f"no answer in {timeout:.0f} s"
     try:
         return worker.pipe.recv()  # type: ignore[no-any-return]
     except (EOFError, OSError):

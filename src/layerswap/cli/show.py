@@ -15,7 +15,6 @@ from layerswap.cli import running
 from layerswap.cli.targets import parse_args, parse_shape
 from layerswap.errors import LayerSwapError
 
-_SHAPES = {"batch_norm": "8x64x32x32", "depthwise_conv": "8x64x32x32", "lstm": "16x16x128"}
 _SHAPE = "The input, as in 8x64x32x32; TxBxH for a cell. It sets the rank, and Triton's template."
 
 
@@ -54,6 +53,7 @@ def show(
     from layerswap.checks.recording import first_call
     from layerswap.checks.samples import Sample
     from layerswap.formula import Formula
+    from layerswap.kinds.samples import samples_of
     from layerswap.rules import load_rules
 
     if backend == "triton":
@@ -67,7 +67,7 @@ def show(
             raise LayerSwapError(str(error).replace("rule 1: ", "")) from None
         if not isinstance(rule.use, Formula):
             raise LayerSwapError(f"{formula!r} is not a formula; decorate it with ls.batch_norm or the like")
-        sizes = parse_shape(shape or _SHAPES[rule.use.kind])
+        sizes = parse_shape(shape) if shape else samples_of(rule.use.kind).shown
         geometry = (channels_last, kernel_size, stride, dilation)
         sample = Sample(rule.use, sizes, getattr(torch, dtype), *geometry, rule.options)
         layer = sample.swapped("cpu", "eager").train(mode == "train")

@@ -7,9 +7,8 @@ from typing import Any
 
 from torch import fx, nn
 
+from layerswap.find.calls import FunctionCall
 from layerswap.find.flow import Flow, Step
-from layerswap.find.watch import Call
-from layerswap.formula import Kind
 from layerswap.layers.site import CallSite
 
 
@@ -19,7 +18,7 @@ class Site:
 
     host: nn.Module  # whose forward makes them
     path: str  # where in the host their `CallSite` goes
-    call: Call
+    call: FunctionCall
     nodes: list[fx.Node] = field(default_factory=list)  # if the host is a GraphModule
 
 
@@ -28,13 +27,13 @@ class Candidate:
     """A module, or a functional call site."""
 
     name: str
-    kind: Kind | None
+    kind: str | None
     module: Any  # for a site, an empty stock layer of the class that it resembles, or None
     label: str  # its class or function, for tables
     flow: Flow
     aliases: list[str] = field(default_factory=list)
     site: Site | None = None
-    # For an LSTM that a graph holds as nodes: the graph, the path of its parameters, and the nodes.
+    # For a layer that a graph holds as nodes: the graph, the path of its parameters, and the nodes.
     lifted: tuple[fx.GraphModule, str, list[fx.Node]] | None = None
     claimed: bool = False  # it only holds the tensors of a graph's node, which is another candidate
     # The modules whose own code calls a stock function with this layer's weights.
@@ -59,7 +58,7 @@ class Candidate:
 
     def attribute(self, key: str) -> Any:
         holder = self.site.call if self.site else self.module
-        if isinstance(holder, Call | CallSite) and key in holder.attributes:
+        if isinstance(holder, FunctionCall | CallSite) and key in holder.attributes:
             return holder.attributes[key]
         if key == "dtype" and isinstance(self.module, nn.Module):
             for tensor in (*self.module.parameters(), *self.module.buffers()):

@@ -10,8 +10,8 @@ from functools import cached_property
 
 from torch import fx, nn
 
+from layerswap.find.calls import join
 from layerswap.find.trace import trace
-from layerswap.find.watch import join
 
 _SHAPE_ONLY = {"size", "dim", "numel", "getattr", "sym_size", "_assert", "_assert_tensor_metadata"}
 

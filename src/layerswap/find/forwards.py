@@ -7,11 +7,12 @@ from dataclasses import replace
 from torch import nn
 
 from layerswap import layers
+from layerswap.find.calls import FunctionCall
 from layerswap.find.candidate import Candidate
 from layerswap.find.inventory import Inventory
 from layerswap.find.trace import Trace, paths
-from layerswap.find.watch import Call
-from layerswap.formula import Kind
+from layerswap.kinds import kind_named
+from layerswap.layers.calls import CALLABLE
 from layerswap.layers.reach import Reach, reach_of
 from layerswap.layers.site import CallSite
 
@@ -26,14 +27,16 @@ def search(inventory: Inventory, host: Candidate) -> None:
     reach = reach_of(host.module)
     if not reach.defined:
         return
-    if host.kind == "lstm":
-        if "lstm" in reach.kinds or "super" not in reach.names:
+    if host.kind and host.kind not in CALLABLE:
+        if host.kind in reach.kinds or "super" not in reach.names:
             host.refusal = f"its forward goes around the stock layer's; {_CURE}"
         return
-    if "lstm" in reach.kinds:
-        reason = "torch's LSTM function is called directly; call an nn.LSTM instead"
-        inventory.add_doubt(host, "lstm", "lstm", reason)
-    kinds = reach.kinds - {"lstm"}
+    for kind in sorted(reach.kinds - CALLABLE.keys()):
+        stock = next(iter(kind_named(kind).layers)).__name__
+        inventory.add_doubt(
+            host, kind, kind, f"torch's {stock} function is called directly; call an nn.{stock} instead"
+        )
+    kinds = reach.kinds & CALLABLE.keys()
     seen = _seen_in_trial(inventory, host)
     if not (kinds or seen or host.kind):
         return
@@ -50,7 +53,7 @@ def search(inventory: Inventory, host: Candidate) -> None:
             _doubt_untraced(inventory, host, kind)
 
 
-def _seen_in_trial(inventory: Inventory, host: Candidate) -> list[Call]:
+def _seen_in_trial(inventory: Inventory, host: Candidate) -> list[FunctionCall]:
     """The calls that the trial saw `host` make, with their origins named from the host."""
     seen = []
     prefix = f"{host.name}." if host.name else ""
@@ -64,7 +67,7 @@ def _judge_subclass(host: Candidate, reach: Reach, traces: list[Trace]) -> None:
     """A subclass gets the formula through the stock layer's methods or by interception, or is refused."""
     delegates = host.kind in reach.kinds or "super" in reach.names or ("_conv_forward",) in reach.attributes
     # Unlike a norm's, a convolution's stock forward leads to the formula however it is called.
-    delegates = delegates or (host.kind == "depthwise_conv" and "forward" in reach.names)
+    delegates = delegates or (not kind_named(str(host.kind)).hooks_forward and "forward" in reach.names)
     bypasses = [trace for trace in traces if trace.finished and not trace.calls]
     if not delegates or not all(trace.guessed for trace in bypasses):
         host.refusal = f"its forward reaches neither the stock layer's nor the stock function; {_CURE}"
@@ -72,16 +75,16 @@ def _judge_subclass(host: Candidate, reach: Reach, traces: list[Trace]) -> None:
         host.hosts.add(host.module)
 
 
-def _doubt_untraced(inventory: Inventory, host: Candidate, kind: Kind) -> None:
+def _doubt_untraced(inventory: Inventory, host: Candidate, kind: str) -> None:
     for module in host.module.modules():
         found = inventory.modules[module]
         if found.kind == kind and (host.module in found.hosts or isinstance(module, CallSite)):
             return  # that is what the code is for
     reason = f"the forward may make {kind} calls, but does not trace; give example_inputs"
-    inventory.add_doubt(host, kind, "batch_norm" if kind == "batch_norm" else "conv", reason)
+    inventory.add_doubt(host, kind, CALLABLE[kind].label, reason)
 
 
-def _place(inventory: Inventory, host: Candidate, call: Call) -> None:
+def _place(inventory: Inventory, host: Candidate, call: FunctionCall) -> None:
     """Give a call to the layer whose weights it takes, or to a site."""
     module = host.module
     if call.on_weights:
@@ -101,10 +104,11 @@ def _place(inventory: Inventory, host: Candidate, call: Call) -> None:
     known += [one.site.call.origins or () for one in inventory.calls[module] if one.site]
     if not any(anchors == call.origins or set(anchors) & set(call.origins) for anchors in known):
         found = inventory.add_site(host, call)
-        if not call.origins and any(map(_is_weightless_norm, list(module.modules())[1:])):
+        if not call.origins and any(map(_may_call_without_tensors, list(module.modules())[1:])):
             found.refusal = "it has no tensors to tell it from a norm inside; give it a weight or statistics"
 
 
-def _is_weightless_norm(module: nn.Module) -> bool:
-    is_norm = layers.kind_of(module) == "batch_norm" or "batch_norm" in reach_of(module).kinds
-    return is_norm and not [*module.parameters(), *module.buffers()]
+def _may_call_without_tensors(module: nn.Module) -> bool:
+    kinds = {layers.kind_of(module), *reach_of(module).kinds}
+    lacking = any(functions.may_lack_tensors and kind in kinds for kind, functions in CALLABLE.items())
+    return lacking and not [*module.parameters(), *module.buffers()]

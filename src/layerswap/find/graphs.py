@@ -10,21 +10,14 @@ from typing import Any
 import torch
 from torch import fx, nn
 
+from layerswap.find.calls import FunctionCall
 from layerswap.find.candidate import Candidate
 from layerswap.find.inventory import Inventory
-from layerswap.find.watch import Call
+from layerswap.kinds import all_kinds
 from layerswap.layers import settings_of
-from layerswap.layers.calls import (
-    STOCK_FUNCTIONS,
-    Lineage,
-    anchor,
-    aten,
-    is_weight,
-    may_be_layer,
-    name_arguments,
-)
+from layerswap.layers.calls import CALLABLE, STOCK_FUNCTIONS, Lineage, is_weight, name_arguments
 
-_LSTM_OPS = (aten.lstm.input, aten.lstm.data, aten.lstm_cell.default)
+_LAYER_OPS = {op: kind for kind in all_kinds() for op in kind.graph_ops}
 
 
 def search(inventory: Inventory, host: Candidate) -> None:
@@ -34,19 +27,19 @@ def search(inventory: Inventory, host: Candidate) -> None:
         key = (call.node.target, call.origins) if call.origins else call.node
         if call.on_weights:
             inventory.add_call_on_weights(host, call)
-        elif call.kind == "depthwise_conv" and "kernel_size" not in call.attributes:
+        elif CALLABLE[call.kind].lacks_shapes(call.attributes):
             reason = "the graph does not give the shape of its weight; swap the model before tracing it"
             inventory.add_doubt(host, call.kind, call.function, reason)
         else:
             if key not in sites:
                 sites[key] = _add_site(inventory, host, call).site
             sites[key].nodes.append(call.node)
-    _search_lstms(inventory, host)
+    _search_layers(inventory, host)
 
 
-def _add_site(inventory: Inventory, host: Candidate, call: Call) -> Candidate:
+def _add_site(inventory: Inventory, host: Candidate, call: FunctionCall) -> Candidate:
     path, former = inventory.owner(host, call.origins[0] if call.origins else "")
-    if _is_container(host.module, path) and not former.claimed:
+    if is_container(host.module, path) and not former.claimed:
         former.claimed = True
         return inventory.add_site(host, call, path)
     found = inventory.add_site(host, call)
@@ -54,27 +47,28 @@ def _add_site(inventory: Inventory, host: Candidate, call: Call) -> Candidate:
     return found
 
 
-def _search_lstms(inventory: Inventory, host: Candidate) -> None:
+def _search_layers(inventory: Inventory, host: Candidate) -> None:
     nodes: dict[str, list[fx.Node]] = {}
     for node in host.module.graph.nodes:
-        if node.op != "call_function" or node.target not in _LSTM_OPS:
+        if node.op != "call_function" or node.target not in _LAYER_OPS:
             continue
-        if (lifted := _lifted_lstm(host.module, node)) is None:
+        kind = _LAYER_OPS[node.target]
+        if (lifted := kind.part("graphs").lifted(host.module, node)) is None:
             reason = "its input is packed or its weights are computed; swap the model before exporting it"
-            found = inventory.add_doubt(host, "lstm", "lstm", reason)
+            found = inventory.add_doubt(host, kind.name, kind.name, reason)
             found.refusal, found.doubt = reason, None
             continue
         path, layer = lifted
         if path not in nodes:
             former = inventory.modules[host.module.get_submodule(path)]
             former.claimed = True
-            found = Candidate(former.name, "lstm", layer, type(layer).__name__, inventory.flow)
+            found = Candidate(former.name, kind.name, layer, type(layer).__name__, inventory.flow)
             found.lifted = (host.module, path, nodes.setdefault(path, []))
             inventory.calls[host.module].append(found)
         nodes[path].append(node)
 
 
-def _calls(host: fx.GraphModule) -> Iterator[Call]:
+def _calls(host: fx.GraphModule) -> Iterator[FunctionCall]:
     """Each node that calls a norm or a depthwise convolution."""
     nodes = [
         node for node in host.graph.nodes if node.op == "call_function" and node.target in STOCK_FUNCTIONS
@@ -86,15 +80,15 @@ def _calls(host: fx.GraphModule) -> Iterator[Call]:
     for node in nodes:
         kind, named = name_arguments(node.target, node.args, node.kwargs)
         arguments = fx.node.map_arg(named, lambda source: values.get(source, _noted(source)))
-        call = Call(
+        call = FunctionCall(
             kind,
             node.target.__name__.partition(".")[0],
             dict(arguments),
-            tuple(map(str, lineage.origins(values.get(anchor(named))) or ())),
+            tuple(map(str, lineage.origins(values.get(CALLABLE[kind].anchor(named))) or ())),
             on_weights=values.get(named["input"]) in lineage.weights,
             node=node,
         )
-        if may_be_layer(kind, call.arguments):
+        if CALLABLE[kind].may_be_layer(call.arguments):
             yield call
 
 
@@ -128,41 +122,9 @@ def _weights(host: fx.GraphModule) -> tuple[dict[fx.Node, Any], Lineage]:
     return values, lineage
 
 
-def _is_container(host: nn.Module, path: str) -> bool:
+def is_container(host: nn.Module, path: str) -> bool:
     """Whether `path` names one of the bare modules in which a graph keeps the tensors of a former layer."""
     return bool(path) and type(host.get_submodule(path)) is nn.Module
-
-
-def _lifted_lstm(host: fx.GraphModule, node: fx.Node) -> tuple[str, nn.Module] | None:
-    """The stock layer that an LSTM node was exported from, on the graph's own parameters, and its path."""
-    is_cell = node.target is aten.lstm_cell.default
-    args: Any = node.args
-    if node.target is aten.lstm.data:
-        return None
-    weights = [weight for weight in (args[2:] if is_cell else args[2]) if weight is not None]
-    paths = {weight.target.rpartition(".")[0] if weight.op == "get_attr" else "" for weight in weights}
-    if len(paths) != 1 or not _is_container(host, path := paths.pop()):
-        return None
-    own: Any = host.get_submodule(path)._parameters
-    names = [weight.target.rpartition(".")[2] for weight in weights]
-    if sorted(names) != sorted(own):
-        return None
-    (width, inputs), fed_back = own[names[0]].shape, own[names[1]].shape[1]
-    layer: nn.Module
-    if is_cell:
-        layer = nn.LSTMCell(inputs, width // 4, bias=len(names) == 4, device="meta")
-    else:
-        bias, depth, dropout, training, bidirectional, batch_first = args[3:]
-        projection = 0 if fed_back == width // 4 else fed_back
-        layer = nn.LSTM(
-            inputs, width // 4, depth, bias, batch_first, dropout, bidirectional, projection, "meta"
-        )
-        layer.train(training)
-    if names != list(layer._parameters):
-        return None
-    for name in names:
-        setattr(layer, name, own[name])
-    return path, layer
 
 
 def is_training(host: fx.GraphModule) -> bool:
@@ -170,14 +132,14 @@ def is_training(host: fx.GraphModule) -> bool:
     if not any("val" in node.meta for node in host.graph.nodes):
         return host.training
     modes = []
-    for node in host.graph.find_nodes(op="call_function", target=aten.dropout.default):
+    for node in host.graph.find_nodes(op="call_function", target=torch.ops.aten.dropout.default):
         modes.append(node.args[2])
     for node in host.graph.nodes:
         if node.op == "call_function" and node.target in STOCK_FUNCTIONS:
             _, arguments = name_arguments(node.target, node.args, node.kwargs)
             modes.append(arguments.get("training") and arguments.get("running_mean") is not None)
-        elif node.target is aten.lstm.input:
-            modes.append(node.args[6])
+        elif node.op == "call_function" and node.target in _LAYER_OPS:
+            modes.append(_LAYER_OPS[node.target].part("graphs").is_training(node))
         elif node.op == "call_module" and settings_of(layer := host.get_submodule(node.target)):
             modes.append(layer.training)
     return any(modes)

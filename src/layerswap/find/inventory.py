@@ -9,11 +9,11 @@ from torch import fx, nn
 
 from layerswap import layers
 from layerswap.find import lookalikes
+from layerswap.find.calls import FunctionCall, join
 from layerswap.find.candidate import Candidate, Site
 from layerswap.find.flow import Flow
 from layerswap.find.trial import Trial
-from layerswap.find.watch import Call, join
-from layerswap.formula import Kind
+from layerswap.layers.calls import CALLABLE
 from layerswap.layers.site import CallSite
 
 
@@ -50,16 +50,18 @@ class Inventory:
         path = ".".join(parts[: parts.index("parametrizations") if "parametrizations" in parts else -1])
         return path, self.modules[host.module.get_submodule(path)]
 
-    def add_site(self, host: Candidate, call: Call, path: str | None = None) -> Candidate:
+    def add_site(self, host: Candidate, call: FunctionCall, path: str | None = None) -> Candidate:
         path = path or self._free_name(host, call.function)
-        found = Candidate(join(host.name, path), call.kind, _likeness(call), f"{call.function}()", self.flow)
+        found = Candidate(
+            join(host.name, path), call.kind, _stock_twin(call), f"{call.function}()", self.flow
+        )
         found.site = Site(host.module, path, call)
         if not isinstance(host.module, fx.GraphModule):
             found.aliases = [host.name, *host.aliases]
         self.calls[host.module].append(found)
         return found
 
-    def add_doubt(self, host: Candidate, kind: Kind, function: str, reason: str) -> Candidate:
+    def add_doubt(self, host: Candidate, kind: str, function: str, reason: str) -> Candidate:
         """List a call that is not taken for a layer, once for each reason."""
         for found in self.calls[host.module]:
             if found.kind == kind and reason in (found.doubt, found.refusal):
@@ -69,7 +71,7 @@ class Inventory:
         self.calls[host.module].append(found)
         return found
 
-    def add_call_on_weights(self, host: Candidate, call: Call) -> None:
+    def add_call_on_weights(self, host: Candidate, call: FunctionCall) -> None:
         reason = "it works on a weight, not on activations"
         self.add_doubt(host, call.kind, call.function, reason).harmless = True
 
@@ -83,12 +85,9 @@ class Inventory:
         return name
 
 
-def _likeness(call: Call) -> Any:
+def _stock_twin(call: FunctionCall) -> Any:
     """An empty stock layer of the class that a call resembles, for `type:` in a rule."""
-    x, rank = call.arguments["input"], len(call.attributes.get("kernel_size", ()))
-    cls: Any = {1: nn.Conv1d, 2: nn.Conv2d, 3: nn.Conv3d}.get(rank)
-    if call.kind == "batch_norm" and isinstance(x, torch.Tensor):
-        cls = {4: nn.BatchNorm2d, 5: nn.BatchNorm3d}.get(x.dim(), nn.BatchNorm1d)
+    cls = CALLABLE[call.kind].stock_class(call.arguments)
     if cls is None:
         return None
     layer = object.__new__(cls)

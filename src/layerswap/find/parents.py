@@ -7,9 +7,10 @@ from __future__ import annotations
 
 from torch import nn
 
+from layerswap.find.calls import join
 from layerswap.find.candidate import Candidate
 from layerswap.find.inventory import Inventory
-from layerswap.find.watch import join
+from layerswap.layers.calls import CALLABLE
 from layerswap.layers.reach import method_reach, methods, reach_of, users_class
 from layerswap.layers.site import CallSite
 
@@ -31,12 +32,12 @@ def search(inventory: Inventory, host: Candidate) -> None:
     for reach in reaches:
         for path in reach.attributes if reach.kinds else ():
             for layer in _layers_at(inventory, module, path):
-                if layer.kind in reach.kinds - {"lstm"}:
+                if layer.kind in reach.kinds & CALLABLE.keys():
                     layer.hosts.add(module)
 
     if "weight" in forward.names:  # of a local name, which may stand for any child
         for layer in (inventory.modules[child] for child in module.children()):
-            if layer.kind not in (None, "lstm") and not isinstance(layer.module, CallSite):
+            if layer.kind in CALLABLE and not isinstance(layer.module, CallSite):
                 layer.hosts.add(module)
 
     named = {path for reach in reaches for path in reach.attributes}
@@ -45,7 +46,7 @@ def search(inventory: Inventory, host: Candidate) -> None:
         for layer in _layers_at(inventory, module, path):
             if not (named.intersection(uses) or layer.hosts or layer.aliases or inventory.was_visited(layer)):
                 layer.refusal = f"{host.label} {_BYPASS}, or give example_inputs if it does"
-            elif layer.kind != "lstm":  # it may get to a stock function in a way that cannot be read
+            elif layer.kind in CALLABLE:  # it may get to a stock function in a way that cannot be read
                 layer.hosts.add(module)
 
 

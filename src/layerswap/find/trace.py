@@ -22,7 +22,7 @@ from torch import fx, nn
 from torch.fx.proxy import GraphAppendingTracer
 from torch.nn.utils import parametrize
 
-from layerswap.find.watch import Call, Watch
+from layerswap.find.calls import FunctionCall, Watch
 from layerswap.layers.reach import users_class
 
 _ATTEMPTS = 12
@@ -35,7 +35,7 @@ _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_
 @dataclass
 class Trace:
     graph: fx.Graph  # as far as the trace got
-    calls: list[Call]
+    calls: list[FunctionCall]
     finished: bool
     guessed: bool  # it took one side of a branch on a tensor, so there are other paths
 

@@ -15,9 +15,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from layerswap import ops
+from layerswap import runtime
 from layerswap.errors import LayerSwapError
-from layerswap.find.watch import Call, Watch, named_tensors
+from layerswap.find.calls import FunctionCall, Watch, named_tensors
 from layerswap.inputs import as_call, preserved
 from layerswap.layers.calls import tensors_in
 from layerswap.loading import describe
@@ -37,7 +37,7 @@ class Trial:
     """By module name. The origins of the calls are names in the whole model."""
 
     visits: dict[str, list[Visit]] = field(default_factory=lambda: defaultdict(list))
-    calls: dict[str, list[Call]] = field(default_factory=lambda: defaultdict(list))
+    calls: dict[str, list[FunctionCall]] = field(default_factory=lambda: defaultdict(list))
     used: set[Hashable] = field(default_factory=set)  # the names of the tensors that took part
 
 
@@ -100,6 +100,6 @@ def _run(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], *, eva
         if evaluate:
             model.eval()
         args = tuple(x.clone() if isinstance(x, torch.Tensor) else x for x in args)  # it may work in place
-        with torch.no_grad(), torch.compiler.set_stance("force_eager"), ops.uncounted(), watch:
+        with torch.no_grad(), torch.compiler.set_stance("force_eager"), runtime.uncounted(), watch:
             model(*args, **kwargs)
     return trial

@@ -3,7 +3,7 @@
 Axes are `N` (samples) and `S` (positions) in a norm, `H` (hidden units) in a cell, and `P` (output
 positions) and `K` (taps) in a convolution. Short static axes, such as the gates, are unrolled.
 
-Besides the pointwise operations and the folds there are these leaves:
+Besides the pointwise operations and the reductions there are these leaves:
 
     const   attr is a float or a bool
     input   attr is a `Ref`
@@ -19,6 +19,7 @@ import itertools
 import operator
 from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass
+from enum import StrEnum
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -28,7 +29,7 @@ POINTWISE = (
     *("sin", "cos", "atan", "floor", "round", "add", "sub", "mul", "div", "pow", "max", "min"),
     *("lt", "le", "eq", "ne", "and", "or", "not", "where"),
 )
-FOLDS = ("sum", "amax", "amin")  # attr is the set of axes folded away
+REDUCTIONS = ("sum", "amax", "amin")  # attr is the set of axes reduced away
 
 _BOOLEAN = {"lt", "le", "eq", "ne", "and", "or", "not"}
 _COMMUTATIVE = {"add", "mul", "eq", "ne", "and", "or"}
@@ -38,14 +39,36 @@ _ON_CONSTANTS: dict[str, Callable[..., Any]] = {
 }
 
 
-class Ref(NamedTuple):
-    """One entry of a named operand; `at` counts through its static axes in row-major order.
+class Role(StrEnum):
+    OPERAND = "operand"  # a tensor or a number that the layer passes, or an output
+    OPTION = "option"  # a float option of the formula
+    GRADIENT = "grad"  # what arrives at the output of this name
+    SAVED = "saved"  # what the forward keeps for the backward
 
-    Float options are named `option.<name>`, and the gradient that arrives at an output `grad.<name>`.
-    """
+
+class Ref(NamedTuple):
+    """One entry of a named value; `at` counts through its static axes in row-major order."""
 
     name: str
     at: int = 0
+    role: Role = Role.OPERAND
+
+    def __repr__(self) -> str:
+        # Part of a trace's digest, by which exported programs name their maths.
+        name = self.name if self.role is Role.OPERAND else f"{self.role}.{self.name}"
+        return f"Ref(name={name!r}, at={self.at})"
+
+
+def gradient(name: str) -> Ref:
+    return Ref(name, 0, Role.GRADIENT)
+
+
+def option(name: str) -> Ref:
+    return Ref(name, 0, Role.OPTION)
+
+
+def saved(name: str, at: int = 0) -> Ref:
+    return Ref(name, at, Role.SAVED)
 
 
 @dataclass(frozen=True, eq=False, slots=True, repr=False)
@@ -64,7 +87,7 @@ class Node:
         return self.op == "const" and bool(self.attr == value)
 
     def __repr__(self) -> str:
-        attr = "".join(sorted(self.attr)) if self.op in FOLDS else self.attr
+        attr = "".join(sorted(self.attr)) if self.op in REDUCTIONS else self.attr
         return f"v{self.id}={self.op}[{attr}]({', '.join(f'v{arg.id}' for arg in self.args)})"
 
 
@@ -113,7 +136,7 @@ class Graph:
                 done[part] = self.const(at) if part.op == "index" else self.rebuild(part, done)
         return done[node]
 
-    def fold(self, op: str, node: Node, axes: Iterable[str]) -> Node:
+    def reduce(self, op: str, node: Node, axes: Iterable[str]) -> Node:
         node, axes = self.number(node), frozenset(axes)
         varying = axes & node.axes
         if varying:
@@ -154,8 +177,8 @@ class Graph:
     def rebuild(self, node: Node, changed: Mapping[Node, Node]) -> Node:
         """`node` over the arguments that `changed` gives for its own."""
         args = [changed.get(arg, arg) for arg in node.args]
-        if node.op in FOLDS:
-            return self.fold(node.op, args[0], node.attr)
+        if node.op in REDUCTIONS:
+            return self.reduce(node.op, args[0], node.attr)
         return self(node.op, *args) if node.op in POINTWISE else node
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from layerswap.ir.graph import FOLDS, POINTWISE, Node, walk
+from layerswap.ir.graph import POINTWISE, REDUCTIONS, Node, walk
 
 _RENAMED = {
     "max": "maximum",
@@ -17,10 +17,10 @@ _RENAMED = {
     "or": "logical_or",
     "not": "logical_not",
 }
-_OPS = {op: getattr(torch, _RENAMED.get(op, op)) for op in (*POINTWISE, *FOLDS)}
+_OPS = {op: getattr(torch, _RENAMED.get(op, op)) for op in (*POINTWISE, *REDUCTIONS)}
 
 
-def _fold(op: str, value: Tensor, dims: list[int]) -> Any:
+def _reduce(op: str, value: Tensor, dims: list[int]) -> Any:
     if op != "sum" and not value.numel():  # a rank with no samples, in a synchronised norm
         return value.sum(dims, keepdim=True).fill_(-torch.inf if op == "amax" else torch.inf)
     return _OPS[op](value, dims, keepdim=True)
@@ -32,7 +32,7 @@ def evaluate(
     leaf: Callable[[Node], Tensor | float],
     dims: Mapping[str, int],
     like: Tensor,
-    after_fold: Callable[[Node, Tensor], Tensor] | None = None,
+    after_reduction: Callable[[Node, Tensor], Tensor] | None = None,
 ) -> list[Tensor]:
     """The values of `roots`, in the dtype and on the device of `like`.
 
@@ -46,9 +46,9 @@ def evaluate(
         args = [values[arg] for arg in node.args]
         if node.op in POINTWISE:
             value = _OPS[node.op](*args)
-        elif node.op in FOLDS:
-            value = _fold(node.op, args[0], [dims[axis] for axis in node.attr])
-            value = after_fold(node, value) if after_fold else value
+        elif node.op in REDUCTIONS:
+            value = _reduce(node.op, args[0], [dims[axis] for axis in node.attr])
+            value = after_reduction(node, value) if after_reduction else value
         elif node.op == "tap":
             value = args[0].narrow(dims["K"], node.attr, 1)
         else:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from functools import reduce
 
-from layerswap.ir.graph import Graph, Node, Trace, walk
+from layerswap.ir.graph import Graph, Node, Role, Trace, walk
 
 # A change in the last bit of an argument can change these by much more.
 _JUMPS = {"lt", "le", "eq", "ne", "floor", "round", "amax", "amin"}
@@ -70,14 +70,14 @@ def push_sums(trace: Trace) -> Trace:
         if node.op == "where" and parts and not node.args[0].axes & axes:
             return graph("where", node.args[0], *(push(arg, axes) for arg in node.args[1:]))
         if node.op == "sum" and axes == {"P"}:
-            return graph.fold("sum", push(node.args[0], axes), node.attr)
+            return graph.reduce("sum", push(node.args[0], axes), node.attr)
         if node.op == "mul" and axes == node.axes == {"P"}:
             for total, other in (node.args, node.args[::-1]):
                 if total.op == "sum" and _arrives(other):
-                    return graph.fold("sum", push(graph("mul", other, total.args[0]), axes), total.attr)
+                    return graph.reduce("sum", push(graph("mul", other, total.args[0]), axes), total.attr)
         if node.op == "sum" and axes == {"N"}:
             return push(node.args[0], axes | node.attr)
-        return graph.fold("sum", node, axes)
+        return graph.reduce("sum", node, axes)
 
     def change(old: Node, node: Node) -> Node:
         return push(node.args[0], node.attr) if node.op == "sum" and _is_gradient(node) else node
@@ -90,7 +90,7 @@ def _is_gradient(node: Node) -> bool:
 
 
 def _arrives(node: Node) -> bool:
-    return node.op == "input" and node.attr.name.startswith("grad.")
+    return node.op == "input" and node.attr.role is Role.GRADIENT
 
 
 def is_linear(node: Node) -> bool:

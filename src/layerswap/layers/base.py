@@ -11,11 +11,11 @@ from torch import Tensor, fx, nn
 
 from layerswap.errors import LayerSwapError
 from layerswap.formula import Formula, Option
-from layerswap.layers.extras import Extra, extras_for
+from layerswap.layers.extras import Extra
 from layerswap.layers.side_inputs import SideInputs
 
 if TYPE_CHECKING:
-    from layerswap.ops import Binding
+    from layerswap.runtime import Binding
 
 
 @dataclass(eq=False)
@@ -49,7 +49,7 @@ class Swapped(nn.Module):
     @staticmethod
     def _extras(layer: Any, formula: Formula) -> list[Extra]:
         """The tensors that `formula` adds to `layer`, which need not be swapped yet."""
-        return extras_for(formula, layer.num_features if formula.kind == "batch_norm" else layer.out_channels)
+        raise NotImplementedError
 
     def _own_extras(self) -> list[Extra]:
         return self._extras(self, self._layerswap.binding.formula)

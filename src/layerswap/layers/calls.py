@@ -6,39 +6,15 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import fx, nn
 
-from layerswap.formula import Kind
+from layerswap.kinds import all_kinds
+from layerswap.kinds.base import StockFunctions
 
-aten = torch.ops.aten
-
-_NORM = ("input", "weight", "bias", "running_mean", "running_var", "training", "momentum", "eps")
-_F_NORM = ("input", "running_mean", "running_var", "weight", "bias", "training", "momentum", "eps")
-_CONV = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
-_CONVOLUTION = (*_CONV[:-1], "transposed", "output_padding", "groups")
-_DEFAULTS: dict[Kind, dict[str, Any]] = {
-    "batch_norm": {"weight": None, "bias": None, "training": False, "momentum": 0.1, "eps": 1e-5},
-    "depthwise_conv": {"bias": None, "stride": 1, "padding": 0, "dilation": 1, "groups": 1},
-}
-
-# Each function's kind, and the names of its positional arguments.
-STOCK_FUNCTIONS: dict[Any, tuple[Kind, tuple[str, ...]]] = {
-    F.batch_norm: ("batch_norm", _F_NORM),
-    torch.batch_norm: ("batch_norm", (*_NORM, "cudnn_enabled")),
-    aten.batch_norm.default: ("batch_norm", (*_NORM, "cudnn_enabled")),
-    aten._native_batch_norm_legit.default: ("batch_norm", _NORM),
-    aten._native_batch_norm_legit.no_stats: ("batch_norm", (*_NORM[:3], *_NORM[5:])),
-    aten._native_batch_norm_legit_functional.default: ("batch_norm", _NORM),
-    aten._native_batch_norm_legit_no_training.default: ("batch_norm", (*_NORM[:5], *_NORM[6:])),
-    torch.convolution: ("depthwise_conv", _CONVOLUTION),
-    aten.convolution.default: ("depthwise_conv", _CONVOLUTION),
-    **dict.fromkeys((F.conv1d, F.conv2d, F.conv3d), ("depthwise_conv", _CONV)),
-    **{
-        overload: ("depthwise_conv", _CONV)
-        for packet in (aten.conv1d, aten.conv2d, aten.conv3d)
-        for overload in (packet.default, packet.padding)
-    },
+# The kinds whose functional calls can take a formula, and the kind of each such function.
+CALLABLE: dict[str, StockFunctions] = {kind.name: kind.functions for kind in all_kinds() if kind.functions}
+STOCK_FUNCTIONS = {
+    function: kind for kind, functions in CALLABLE.items() for function in functions.positional
 }
 
 _TENSORS, _LISTS = (torch.Tensor, fx.Proxy, fx.Node), (list, tuple)
@@ -49,28 +25,14 @@ _FRESH = {  # and these from all of them
 }
 
 
-def name_arguments(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Kind, dict[str, Any]]:
+def name_arguments(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
     """The kind of one of `STOCK_FUNCTIONS`, and the arguments of a call to it by name."""
-    kind, names = STOCK_FUNCTIONS[func]
-    return kind, {**_DEFAULTS[kind], **dict(zip(names, args, strict=False)), **kwargs}
-
-
-def may_be_layer(kind: str, arguments: Mapping[str, Any]) -> bool:
-    """False for a convolution that is known not to be depthwise."""
-    if kind == "batch_norm":
-        return True
-    weight, groups = arguments["weight"], arguments["groups"]
-    if arguments.get("transposed") or (isinstance(groups, int) and groups == 1):
-        return False
-    return not isinstance(weight, torch.Tensor) or weight.shape[1] == 1
-
-
-def anchor(arguments: Mapping[str, Any]) -> Any:
-    """The tensor by which a call is recognised, or None for a norm that is given none."""
-    for name in ("weight", "running_mean", "bias"):
-        if arguments.get(name) is not None:
-            return arguments[name]
-    return None
+    functions = CALLABLE[STOCK_FUNCTIONS[func]]
+    return STOCK_FUNCTIONS[func], {
+        **functions.defaults,
+        **dict(zip(functions.positional[func], args, strict=False)),
+        **kwargs,
+    }
 
 
 def is_weight(owner: nn.Module, name: str) -> bool:

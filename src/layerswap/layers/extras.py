@@ -52,6 +52,12 @@ def template_of(module: nn.Module) -> Tensor:
     return next(floats, torch.empty(0))
 
 
+def tensors_present(module: nn.Module, names: Iterable[str]) -> list[str]:
+    # A parametrized tensor is there, and reading it could move a spectral norm's buffers.
+    computed = getattr(module, "parametrizations", ())
+    return [name for name in names if name in computed or getattr(module, name) is not None]
+
+
 def check_extras(
     module: nn.Module, formula: Formula, extras: Iterable[Extra], leaving: Iterable[Extra]
 ) -> None:

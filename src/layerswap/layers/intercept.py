@@ -20,21 +20,20 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
 from layerswap import torch_private
-from layerswap.backends.eager.mapping import in_formula
+from layerswap.backends.vmap import in_formula
 from layerswap.errors import LayerSwapError, LayerSwapWarning
 from layerswap.layers.base import Swapped
 from layerswap.layers.calls import (
+    CALLABLE,
     STOCK_FUNCTIONS,
     Lineage,
-    anchor,
     is_weight,
-    may_be_layer,
     name_arguments,
     tensors_in,
 )
 from layerswap.layers.reach import methods_that_call
 from layerswap.layers.site import CallSite, run_call
-from layerswap.ops.execute import _counting
+from layerswap.runtime.overrides import overrides
 
 _UNSWAPPED = -1  # the label of tensors that belong to no swapped layer
 _WEIGHTS = ("weight", "bias", "running_mean", "running_var")
@@ -138,9 +137,9 @@ class _Interceptor(TorchFunctionMode):
         if self.tracer:
             self._follow_graph()
         # Weight standardisation normalises a weight.
-        if not may_be_layer(kind, arguments) or _key(arguments["input"]) in self.lineage.weights:
+        if not CALLABLE[kind].may_be_layer(arguments) or _key(arguments["input"]) in self.lineage.weights:
             return None
-        own = anchor(arguments)
+        own = CALLABLE[kind].anchor(arguments)
         labels: Any = (self.weightless,) if own is None else self.lineage.origins(_key(own))
         kinds = [layer._layerswap.binding.formula.kind for layer in self.layers]
         if not labels and isinstance(self.host, Swapped) and kinds[0] == kind:
@@ -177,7 +176,7 @@ class _Interceptor(TorchFunctionMode):
         for label, layer in enumerate(self.layers):
             binding = layer._layerswap.binding
             idle = label not in self.ran and binding.calls == self.counts[label]
-            if idle and label in self.lineage.used and _counting.get() and self._is_real():
+            if idle and label in self.lineage.used and overrides().counting and self._is_real():
                 name = next(name for name, module in self.host.named_modules() if module is layer)
                 warnings.warn(
                     f"{type(self.host).__name__} used the weights of {name or 'its own layer'}, but "
@@ -193,7 +192,7 @@ class _Interceptor(TorchFunctionMode):
 
 @torch_private.constant_when_compiled
 def _warn_of_stray(host: str, kind: str) -> None:
-    if _counting.get():
+    if overrides().counting:
         warnings.warn(
             f"a formula did not run in a {kind} call of {host}, since its weight is not computed from a "
             "layer's parameters and buffers alone, within this forward. The stock maths ran there.",

@@ -18,20 +18,18 @@ from typing import Any
 import torch
 from torch import nn
 
-from layerswap.formula import Kind
+from layerswap.kinds import all_kinds
 
-_NAMES: dict[str, Kind] = {
-    **dict.fromkeys(("conv1d", "conv2d", "conv3d", "convolution"), "depthwise_conv"),
-    **dict.fromkeys(("lstm", "lstm_cell"), "lstm"),
-    "batch_norm": "batch_norm",
-}
+_NAMES = {name: kind.name for kind in all_kinds() for name in kind.function_names}
+# Called as `nn.BatchNorm2d.forward(self, x)`, these go around the swapped class.
+_STOCK_FORWARDS = [stock.forward for kind in all_kinds() if kind.hooks_forward for stock in kind.layers]
 _LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "layerswap"}
 _DEPTH = 8
 
 
 @dataclass
 class Reach:
-    kinds: set[Kind] = field(default_factory=set)  # of the stock functions that are called
+    kinds: set[str] = field(default_factory=set)  # of the stock functions that are called
     attributes: set[tuple[str, ...]] = field(default_factory=set)  # ("a", "b") for self.a.b
     names: set[str] = field(default_factory=set)  # attributes read from anything else, and "super"
     defined: bool = False  # whether there is any code but torch's own
@@ -110,7 +108,9 @@ def _definitions(cls: type, name: str) -> list[FunctionType]:
 
 
 def _is_ours(cls: type) -> bool:
-    return "_layerswap_parts" in vars(cls) or cls.__module__.startswith("layerswap.layers.")
+    return "_layerswap_parts" in vars(cls) or cls.__module__.startswith(
+        ("layerswap.layers.", "layerswap.kinds.")
+    )
 
 
 def _is_stock(cls: type) -> bool:
@@ -160,14 +160,8 @@ def _note(value: object, reach: Reach) -> None:
         package = (value.__module__ or "torch").partition(".")[0]
         if package == "torch" and value.__name__ in _NAMES:
             reach.kinds.add(_NAMES[value.__name__])
-        elif isinstance(value, FunctionType) and (package not in _LIBRARIES or _is_stock_forward(value)):
+        elif isinstance(value, FunctionType) and (package not in _LIBRARIES or value in _STOCK_FORWARDS):
             reach.callees.append(value)
-
-
-def _is_stock_forward(function: FunctionType) -> bool:
-    """Called as `nn.BatchNorm2d.forward(self, x)`, these go around the swapped class."""
-    stock = (nn.BatchNorm2d, nn.SyncBatchNorm, nn.LSTM, nn.LSTMCell)
-    return any(function is cls.forward for cls in stock)
 
 
 def _chains(code: CodeType) -> Iterator[list[str]]:

@@ -198,14 +198,16 @@ EVERY_FEED = SideInputs()
 def _guarded(name: str, value: Value | None, default: float, device: torch.device) -> Value:
     """What compiled code reads. It cannot recall, so a checkpoint around it must find the same feed open."""
     if value is None:
-        return torch.tensor(default, dtype=torch.float64).add(_check_feed(name, None)).to(device)
+        return torch.full((), default, dtype=torch.float64, device=device).add(
+            _check_feed(name, None, device)
+        )
     if isinstance(value, PackedSequence) or value.requires_grad:
         return value
-    return value.add(_check_feed(name, value))
+    return value.add(_check_feed(name, value, value.device))
 
 
 @torch.library.custom_op("layerswap::check_feed", mutates_args=())
-def _check_feed(name: str, value: Tensor | None) -> Tensor:
+def _check_feed(name: str, value: Tensor | None, device: torch.device) -> Tensor:
     """False, to be added to the value so that no compiler drops the check."""
     node = torch_private.running_node_number()
     if node is not None and not any(block.task is not None for block in EVERY_FEED.open):
@@ -216,12 +218,12 @@ def _check_feed(name: str, value: Tensor | None) -> Tensor:
                 f"a checkpoint around compiled code cannot recall the side input {name!r}. "
                 "Run backward inside the ls.feed block, or put the checkpoint inside the compiled code."
             )
-    return torch.zeros((), dtype=torch.bool, device="cpu")
+    return torch.zeros((), dtype=torch.bool, device=device)
 
 
 @_check_feed.register_fake
-def _fake_check_feed(name: str, value: Tensor | None) -> Tensor:
-    return torch.zeros((), dtype=torch.bool, device="cpu")
+def _fake_check_feed(name: str, value: Tensor | None, device: torch.device) -> Tensor:
+    return torch.zeros((), dtype=torch.bool, device=device)
 
 
 def fit(name: str, value: Value, shape: tuple[int, ...], axes: str) -> Tensor:

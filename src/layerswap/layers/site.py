@@ -8,10 +8,9 @@ from typing import Any
 from torch import Tensor, fx, nn
 
 from layerswap.errors import LayerSwapError
-from layerswap.formula import Formula, Kind
-from layerswap.layers import functional
+from layerswap.formula import Formula
 from layerswap.layers.base import Settings, Swapped, settings_of
-from layerswap.layers.calls import STOCK_FUNCTIONS, name_arguments, tensors_in
+from layerswap.layers.calls import CALLABLE, STOCK_FUNCTIONS, name_arguments, tensors_in
 from layerswap.layers.extras import Exchange, Extra, add_extras, extras_for, remove_extras
 
 
@@ -25,21 +24,14 @@ FUNCTIONS = {spelling(function): function for function in STOCK_FUNCTIONS}
 
 
 # Saved graphs name this function: keep its name and arguments.
-def run_call(owner: nn.Module, kind: Kind, arguments: Mapping[str, Any]) -> Any:
+def run_call(owner: nn.Module, kind: str, arguments: Mapping[str, Any]) -> Any:
     """What a stock function would return for `arguments` if it did the maths of `owner`'s formula."""
     for value in tensors_in([owner, *arguments.values()]):
         if isinstance(value, fx.Proxy):
             if getattr(value.tracer, "root", None) is owner:
                 raise LayerSwapError("torch.fx cannot trace a swapped layer alone; wrap it in nn.Sequential")
             return value.tracer.create_proxy("call_function", run_call, (owner, kind, dict(arguments)), {})
-    settings = owner._layerswap
-    assert isinstance(settings, Settings)
-    if kind == "depthwise_conv":
-        names = ("input", "weight", "bias", "stride", "padding", "dilation")
-        return functional.depthwise_conv(settings, owner, *[arguments[name] for name in names])
-    statistics = arguments.get("running_mean"), arguments.get("running_var")
-    rest = [arguments[name] for name in ("weight", "bias", "training", "momentum", "eps")]
-    return functional.batch_norm(settings, owner, arguments["input"], *statistics, *rest)
+    return CALLABLE[kind].run(owner, arguments)
 
 
 class CallSite(Swapped):
@@ -49,7 +41,7 @@ class CallSite(Swapped):
     by `anchors`, the parent's attributes that the weights come from.
     """
 
-    kind: Kind
+    kind: str
     attributes: dict[str, Any]  # what a rule can test, named as on the stock layer
     anchors: tuple[str, ...]
     function: str | None  # the spelling of the function whose node it took

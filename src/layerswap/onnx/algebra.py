@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 
-from layerswap.ir import POINTWISE, Graph, Node, Ref, Trace, walk
+from layerswap.ir import POINTWISE, Graph, Node, Ref, Role, Trace, walk
 
 
 def forward_of(trace: Trace, names: Iterable[str]) -> tuple[Graph, dict[str, Node]]:
@@ -39,7 +39,7 @@ def reached(roots: Iterable[Node], source: Callable[[Node], bool], *, pointwise:
 
 
 def is_input(*names: str) -> Callable[[Node], bool]:
-    return lambda node: node.op == "input" and node.attr.name in names
+    return lambda node: node.op == "input" and node.attr.role is Role.OPERAND and node.attr.name in names
 
 
 def linear(graph: Graph, root: Node, varies: Callable[[Node], bool]) -> tuple[dict[Node, Node], Node]:

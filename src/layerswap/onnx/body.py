@@ -21,7 +21,7 @@ TYPES = {
     torch.float32: TensorProto.FLOAT,
     torch.float64: TensorProto.DOUBLE,
 }
-REDUCTIONS = {"sum": "ReduceSum", "amax": "ReduceMax", "amin": "ReduceMin"}
+REDUCE_OPS = {"sum": "ReduceSum", "amax": "ReduceMax", "amin": "ReduceMin"}
 
 # A value's name, or a constant: a float in the dtype of the maths, or ints as int64.
 Operand = str | float | Sequence[int] | Sequence[float]

@@ -9,7 +9,7 @@ import io
 import logging
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, redirect_stderr
 from dataclasses import replace
 from typing import Any
@@ -20,19 +20,15 @@ import torch
 from onnx_ir.passes.common import InlinePass
 from torch import Tensor, nn
 
-from layerswap import layers, ops, torch_private
+from layerswap import layers, runtime, torch_private
 from layerswap.backends import eager
-from layerswap.backends.call import Call, Tensors, empty_outputs
 from layerswap.builtin import stock_lstm
 from layerswap.errors import ExportError, LayerSwapError, LayerSwapWarning
 from layerswap.onnx.body import OPSET
-from layerswap.onnx.cell import Cell
-from layerswap.onnx.conv import Conv
-from layerswap.onnx.custom_op import DOMAIN, LENGTHS, VERSION
-from layerswap.onnx.norm import Norm
+from layerswap.onnx.custom_op import DOMAIN, VERSION
 from layerswap.onnx.packing import Packing
+from layerswap.runtime.call import Call, Tensors
 
-_KINDS: dict[str, type[Norm | Conv | Cell]] = {"batch_norm": Norm, "depthwise_conv": Conv, "lstm": Cell}
 _DEBUGGING = r"\n(?:\n|Exception raised from)"  # where torch's messages turn to torch's own workings
 _UNSWAPPED = replace(stock_lstm, name="_unswapped_lstm")
 
@@ -47,31 +43,15 @@ class _Recorder:
         self.untraced: dict[str, None] = {}  # why formulas have no custom op
         self._names: dict[bytes, str] = {}
 
-    def __call__(self, binding: ops.Binding, call: Call) -> Tensors:
+    def __call__(self, binding: runtime.Binding, call: Call) -> Tensors:
         if call.program.trace is None:
             self.untraced[str(call.program.reason)] = None
             return eager.run(call)
-        if call.program.formula.kind == "lstm":
-            return self._sequence(call)
-        return self._node(call, {"y": empty_outputs(call)["y"].shape})
+        op = binding.kind.part("onnx").Op
+        return op.export(binding.kind.pure(call), self._node, self.packing)  # type: ignore[no-any-return]
 
-    def _sequence(self, call: Call) -> Tensors:
-        formula, tensors = call.program.formula, dict(call.tensors)
-        batch, hidden = tensors["c"].shape
-        layout = self.packing.layout(tensors.pop("batch_sizes")) if "batch_sizes" in tensors else None
-        per_step = [name for name, noise in formula.noise.items() if noise.per == "step"]
-        for name in ("x", *per_step, *formula.inputs):
-            if (rows := tensors.get(name)) is not None:
-                tensors[name] = layout.unpack(rows) if layout else rows.unflatten(0, (-1, batch))
-        if layout:
-            tensors[LENGTHS] = layout.lengths
-        shapes: dict[str, Any] = {"y": (tensors["x"].shape[0], batch, hidden)}
-        shapes |= {name: tensors[name].shape for name in call.program.outputs[1:]}
-        outputs = self._node(Call(call.program, tensors, call.scalars, call.geometry), shapes)
-        return outputs | {"y": layout.pack(outputs["y"]) if layout else outputs["y"].flatten(0, 1)}
-
-    def _node(self, call: Call, shapes: dict[str, Any]) -> Tensors:
-        x, op = call.tensors["x"], _KINDS[call.program.formula.kind](call)
+    def _node(self, call: Call, shapes: Mapping[str, Any]) -> Tensors:
+        x, op = call.x, call.program.kind.part("onnx").Op(call)
         name = self._named(op.function(op.outputs()), call.program.formula.name)
         self.attributes.append(op.attributes)
         results = torch.onnx.ops.symbolic_multi_out(
@@ -146,7 +126,7 @@ def _stock_lstms_taken_over(model: nn.Module) -> Iterator[None]:
     with ExitStack() as undo:
         for module in model.modules():
             if type(module) is nn.LSTM:
-                settings = layers.Settings(ops.Binding(_UNSWAPPED, backend="eager"))
+                settings = layers.Settings(runtime.Binding(_UNSWAPPED, backend="eager"))
                 layers.check(module, settings)  # traces the formula, before the exporter starts tracing
                 layers.convert(module, settings)
                 undo.callback(layers.revert, module)
@@ -168,7 +148,7 @@ def _recording(model: nn.Module, recorder: _Recorder) -> Iterator[None]:
 
     with (
         torch_private.closing_transforms(),
-        ops.intercepted(recorder),
+        runtime.intercepted(recorder),
         model.register_forward_pre_hook(enter, prepend=True),
         model.register_forward_hook(leave, always_call=True),
         inside,

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from layerswap.errors import ExportError
 from layerswap.onnx import runtime
-from layerswap.onnx.cases import Case
 from layerswap.onnx.noise import with_held_noise
+from layerswap.onnx.probes import Case
 from layerswap.onnx.result import Run
 
 # The allowed error, as a share of an output's largest magnitude, by the coarsest float in the model.
@@ -23,15 +23,20 @@ _SMALLEST = 1e-2  # an output below this may be all rounding error, as the mean 
 
 def check(
     path: Path, cases: Sequence[Case], providers: Sequence[str], tolerance: float, hold_noise: bool
-) -> tuple[str, tuple[Run, ...]]:
-    """The first of `providers` that runs the file, and what it found. A wrong result on it is an error."""
+) -> tuple[str, tuple[Run, ...], dict[str, str]]:
+    """The first of `providers` that runs the file, what it found, and why each before it failed.
+
+    A wrong result on it is an error.
+    """
     try:
         onnx.checker.check_model(path, full_check=True)
     except Exception as error:
         raise ExportError(f"the exported model fails ONNX's checker: {error}") from error
     compared = with_held_noise(path) if hold_noise else path
+    passed_over = {}
     for provider in providers:
         try:
+            runtime.require(provider)
             if hold_noise:
                 _run(runtime.session(path, provider), cases[0])
             session = runtime.session(compared, provider)
@@ -44,6 +49,7 @@ def check(
                 raise ExportError(
                     f"ONNX Runtime cannot run the exported model on {provider}: {error}{hint}"
                 ) from error
+            passed_over[provider] = " ".join(str(error).split())
     runs = []
     for case, outputs in zip(cases, results, strict=True):
         shapes = {arg.name: tuple(t.shape) for arg, t in zip(session.get_inputs(), case.inputs, strict=True)}
@@ -53,7 +59,7 @@ def check(
         triples = zip(session.get_outputs(), outputs, case.outputs, strict=True)
         errors = [_error(f"the output {arg.name!r} {at}", a, b, tolerance) for arg, a, b in triples]
         runs.append(Run(shapes, max(errors, default=0.0)))
-    return provider, tuple(runs)
+    return provider, tuple(runs), passed_over
 
 
 def _run(session: Any, case: Case) -> list[Tensor]:

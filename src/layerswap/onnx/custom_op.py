@@ -2,46 +2,51 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from onnx import AttributeProto, FunctionProto, helper, numpy_helper
 
-from layerswap.backends.call import Call
+from layerswap.ir import Ref, Role
 from layerswap.onnx.body import OPSET, TYPES, Body, Passed
+from layerswap.onnx.packing import Packing
+from layerswap.runtime.call import Call, Tensors
 
 DOMAIN = "layerswap"
 VERSION = 1
 LENGTHS = "sequence.lengths"  # no formula can declare a name with a dot
-
-_STOCK = {
-    "batch_norm": ("weight", "bias", "running_mean", "running_var"),
-    "depthwise_conv": ("weight", "bias"),
-    "lstm": ("weight_ih", "weight_hh", "bias", "weight_hr"),
-}
+AddNode = Callable[[Call, Mapping[str, Any]], Tensors]  # takes the shapes of the node's outputs
 
 
 class CustomOp:
-    """Emitters read the inputs through it. `attributes` are those that do not come from `call.scalars`."""
+    """Emitters read the inputs through it. `attributes` are those that do not come from `call.numbers`."""
+
+    stock: ClassVar[tuple[str, ...]]  # the stock layer's tensors, in the order of the op's inputs
+
+    @staticmethod
+    def export(call: Call, add_node: AddNode, packing: Packing) -> Tensors:
+        """The outputs of `call` in the exporter's trace."""
+        return add_node(call, {"y": call.program.kind.outputs(call)["y"].shape})
 
     def __init__(self, call: Call, attributes: Mapping[str, Any]) -> None:
         formula = call.program.formula
-        states = ("h", "c", *formula.states) if formula.kind == "lstm" else ()
         declared = (*formula.params, *formula.buffers, *formula.noise, *formula.inputs)
-        order = ("x", *states, *_STOCK[formula.kind], *declared, LENGTHS)
+        order = ("x", *call.program.differentiable[1:], *self.stock, *declared, LENGTHS)
         self.call = call
         self.inputs = [name for name in order if name in call.tensors]
         self.body = Body(call.program.signature.dtype)
         self.attributes = dict(attributes)
-        self._keys: dict[str, str] = {}
-        self._read: dict[str, str] = {}
-        for name, value in call.scalars.items():
-            key = name.removeprefix("option.")
+        self._keys: dict[Ref, str] = {}
+        self._read: dict[Ref, str] = {}
+        for ref, value in call.numbers.items():
+            if ref.role is Role.OPTION and ref.name not in call.program.runtime:
+                continue
+            key = ref.name
             while key in self.attributes:
                 key = f"option_{key}"
-            self._keys[name] = key
+            self._keys[ref] = key
             # A float attribute has only 32 bits.
             self.attributes[key] = numpy_helper.from_array(np.array(value)) if self.double else float(value)
 
@@ -49,25 +54,30 @@ class CustomOp:
     def double(self) -> bool:
         return self.body.dtype == torch.float64
 
-    def read(self, name: str) -> str:
+    def read(self, ref: Ref | str) -> str:
         """An input, `eps` or a float option, in the dtype of the maths."""
-        if name not in self._read:
-            if name in self._keys and self.double:
-                value = self.body("Constant", value=Passed(self._keys[name], AttributeProto.TENSOR))
-            elif name in self._keys:
-                value = self.body("Constant", value_float=Passed(self._keys[name], AttributeProto.FLOAT))
+        ref = Ref(ref) if isinstance(ref, str) else ref._replace(at=0)
+        if ref not in self._read:
+            if ref in self._keys and self.double:
+                value = self.body("Constant", value=Passed(self._keys[ref], AttributeProto.TENSOR))
+            elif ref in self._keys:
+                value = self.body("Constant", value_float=Passed(self._keys[ref], AttributeProto.FLOAT))
             else:
-                value = name if self.call.tensors[name].dtype == self.body.dtype else self.body.number(name)
-            self._read[name] = value
-        return self._read[name]
+                value = (
+                    ref.name
+                    if self.call.tensors[ref.name].dtype == self.body.dtype
+                    else self.body.number(ref.name)
+                )
+            self._read[ref] = value
+        return self._read[ref]
 
-    def per_channel(self, name: str, at: int) -> str:
-        """A number, or entry `at` of a `[C, *lead]` tensor, shaped to broadcast against `x`."""
-        body, value = self.body, self.read(name)
-        if name in self._keys:
+    def per_channel(self, ref: Ref) -> str:
+        """A number, or an entry of a `[C, *lead]` tensor, shaped to broadcast against `x`."""
+        body, value = self.body, self.read(ref)
+        if ref in self._keys:
             return value
-        if self.call.tensors[name].ndim > 1:
-            value = body("Gather", body("Flatten", value), at, axis=1)
+        if self.call.tensors[ref.name].ndim > 1:
+            value = body("Gather", body("Flatten", value), ref.at, axis=1)
         return body("Reshape", value, [1, -1, *[1] * (self.call.tensors["x"].ndim - 2)])
 
     def function(self, outputs: Mapping[str, str]) -> FunctionProto:

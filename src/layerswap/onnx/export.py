@@ -27,7 +27,7 @@ from layerswap.text import printable
 if TYPE_CHECKING:
     import onnx_ir
 
-    from layerswap.onnx.cases import Arguments
+    from layerswap.onnx.probes import Arguments
 
 _EMBEDDED_BYTES = 2**31 - 2**27  # protobuf holds 2 GiB, and the graph needs some of it
 
@@ -52,7 +52,7 @@ def export_onnx(
     On an `ExportError`, nothing has been written. The model is left as it was.
     """
     require_extra()
-    from layerswap.onnx import capture, cases, check, noise, runtime
+    from layerswap.onnx import capture, check, noise, probes, runtime
 
     model = _unwrapped(model)
     arguments = _arguments(model, example_inputs)
@@ -73,15 +73,15 @@ def export_onnx(
     with preserved(model), _without_autocast():
         model.eval()
         try:
-            count = len(cases.reference(model, arguments))
+            count = len(probes.reference(model, arguments))
         except Exception as error:
             raise ExportError(f"the model fails on the example inputs: {describe(error)}") from error
         if output_names is None:
             output_names = ["output"] if count == 1 else [f"output_{at}" for at in range(count)]
         names = {"input_names": input_names, "output_names": output_names}
-        program = capture.capture(model, *cases.copied(arguments), dynamic_shapes=dynamic_shapes, **names)
+        program = capture.capture(model, *probes.copied(arguments), dynamic_shapes=dynamic_shapes, **names)
         noisy = any(node.op_type in noise.RANDOM_OPS for node in program.model.graph)
-        trials = cases.cases(model, arguments, program, dynamic_shapes, noisy)
+        trials = probes.cases(model, arguments, program, dynamic_shapes, noisy)
     if inline:
         program.optimize()
     ops = Counter(node.op_type for node in capture.custom_nodes(program.model))
@@ -89,11 +89,11 @@ def export_onnx(
         with tempfile.TemporaryDirectory(prefix=".layerswap-", dir=target.parent) as folder:
             draft = Path(folder) / "model.onnx"
             data = _save(program.model, draft, f"{target.name}.data")
-            ran, runs = check.check(draft, trials, providers, tolerance, noisy)
+            ran, runs, passed_over = check.check(draft, trials, providers, tolerance, noisy)
             _publish(draft, data, target)
     except OSError as error:
         raise ExportError(f"cannot write {printable(path)}: {error.strerror or error}") from error
-    return Export(Path(path), ran, runs, dict(ops), data and target.with_name(data.name))
+    return Export(Path(path), ran, runs, dict(ops), data and target.with_name(data.name), passed_over)
 
 
 def require_extra() -> None:

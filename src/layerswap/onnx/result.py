@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from layerswap.text import printable, table
@@ -23,13 +23,17 @@ class Run:
 
 @dataclass(frozen=True)
 class Export:
-    """`provider` is the one that ran the check, and `ops` counts the nodes of each custom op."""
+    """`provider` is the one that ran the check, and `ops` counts the nodes of each custom op.
+
+    `passed_over` says why each provider that was tried first could not run it.
+    """
 
     path: Path
     provider: str
     runs: tuple[Run, ...]
     ops: Mapping[str, int]
     external_data: Path | None = None
+    passed_over: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def max_error(self) -> float:
@@ -43,6 +47,7 @@ class Export:
             printable(f"Wrote {self.path}{weights}"),
             ops if self.ops else "It holds standard ops only.",
             table(("checked at", "largest error"), [(r.inputs, f"{r.max_error:.1e}") for r in self.runs]),
+            *(printable(f"Not checked on {provider}: {why}") for provider, why in self.passed_over.items()),
             f"Largest error against PyTorch: {self.max_error:.1e}, on {self.provider}",
         )
         return "\n\n".join(parts)

@@ -23,10 +23,14 @@ def providers(wanted: str) -> list[str]:
     """The providers to try, in order."""
     if not isinstance(wanted, str) or wanted not in _NAMES:
         raise ExportError(f"provider is 'auto', 'cpu' or 'cuda', not {wanted!r}")
-    usable = [name for name in _NAMES[wanted] if name == CPU or _cuda_problem() is None]
-    if not usable:
+    if _NAMES[wanted] == [CUDA]:
+        require(CUDA)
+    return _NAMES[wanted]
+
+
+def require(provider: str) -> None:
+    if provider == CUDA and _cuda_problem():
         raise ExportError(f"ONNX Runtime cannot use CUDA here: {_cuda_problem()}")
-    return usable
 
 
 def session(model: Path | bytes, provider: str) -> Any:

@@ -13,8 +13,6 @@ from typing import Any, Protocol
 
 import torch
 
-from layerswap.formula import Kind
-
 MATCH_KEYS = ("kind", "name", "type", "after", "before")
 
 
@@ -57,7 +55,7 @@ class Candidate(Protocol):
 class Match:
     """Tests that must all hold. Each tuple lists alternatives, and an empty one tests nothing."""
 
-    kind: Kind | None = None
+    kind: str | None = None
     name: tuple[str, ...] = ()
     type: tuple[str | builtins.type, ...] = ()
     after: tuple[str, ...] = ()

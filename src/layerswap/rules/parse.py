@@ -6,13 +6,14 @@ import re
 from collections.abc import Callable, Mapping
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 from torch import nn
 
 from layerswap.builtin import FORMULAS
 from layerswap.errors import LayerSwapError
-from layerswap.formula import Formula, Kind
+from layerswap.formula import Formula
+from layerswap.kinds import FAMILIES, all_kinds
 from layerswap.loading import load_attribute
 from layerswap.rules.match import MATCH_KEYS, Match
 from layerswap.rules.rule import KEEP, Keep, Rule
@@ -21,22 +22,16 @@ from layerswap.text import suggest
 
 Use = Formula | Keep | Callable[..., Any]
 
-KINDS: tuple[Kind, ...] = get_args(Kind)
+KINDS = tuple(FAMILIES)
 # Each switch, and the kinds of formula on which it does something.
-SWITCHES: dict[str, tuple[Kind, ...]] = {
-    "optional": KINDS,
-    "restart_states": ("lstm",),
-    "sync": ("batch_norm",),
-    "fold": ("batch_norm", "depthwise_conv"),
+SWITCHES = {"optional": KINDS} | {
+    switch: tuple(kind.name for kind in all_kinds() if switch in kind.switches)
+    for switch in ("restart_states", "sync", "fold")
 }
 RULE_KEYS = ("match", "use", "with", *SWITCHES)
 
-_KIND_SPELLINGS: dict[str, Kind] = {
-    **dict.fromkeys(("batchnorm", "batchnormalization", "batchnormalisation", "bn"), "batch_norm"),
-    **dict.fromkeys(("depthwiseconv", "depthwiseconvolution", "depthwise", "dwconv"), "depthwise_conv"),
-    "lstm": "lstm",
-}
-_STOCK_ATTRIBUTES = {name for cls in (nn.BatchNorm2d, nn.LSTM, nn.Conv2d) for name in cls.__constants__}
+_KIND_SPELLINGS = {spelling: kind.name for kind in all_kinds() for spelling in kind.spellings}
+_STOCK_ATTRIBUTES = {name for kind in all_kinds() for cls in kind.layers for name in cls.__constants__}  # type: ignore[attr-defined]
 
 
 def unknown_key(key: object, known: tuple[str, ...]) -> str:
@@ -126,7 +121,7 @@ class RuleParser:
         attributes = {key: self._attribute(tests, key) for key in tests if key not in MATCH_KEYS}
         return Match(kind, attributes=attributes, **patterns)
 
-    def _kind(self, tests: Mapping[Any, Any]) -> Kind | None:
+    def _kind(self, tests: Mapping[Any, Any]) -> str | None:
         typed = tests["kind"]
         bare = re.sub(r"[\s_-]|^(torch\.)?nn\.", "", str(typed).lower())
         if bare in _KIND_SPELLINGS:

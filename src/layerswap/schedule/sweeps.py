@@ -1,17 +1,16 @@
-"""Group a trace's folds into as few sweeps along the inner axis as their dependencies allow.
+"""Group a trace's reductions into as few sweeps along the inner axis as their dependencies allow.
 
 Values that vary along the inner axis (`S`, `H` or `K`) are *elements*, and each sweep recomputes those it
 needs. All others are *outer*: they come from a table of *slots*, which holds the outer inputs and then the
-result of each fold.
+result of each reduction.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
 
-from layerswap.ir import FOLDS, Graph, Node, Ref, Trace, walk
+from layerswap.ir import REDUCTIONS, Graph, Node, Ref, Trace, walk
 from layerswap.ir.rewrite import exact_nodes, invert_divisors, push_sums
 
 _CHEAP = {
@@ -39,8 +38,8 @@ class Sweep:
     """One loop along the inner axis."""
 
     uniforms: tuple[Node, ...]  # outer values that the loop reads, computed from the slots before it
-    folds: tuple[Node, ...]  # the folds it finishes
-    terms: tuple[Node, ...]  # what each fold takes in at one element
+    reductions: tuple[Node, ...]  # the reductions it finishes
+    terms: tuple[Node, ...]  # what each reduction takes in at one element
     stores: tuple[Node, ...]  # what it writes at one element; empty in all sweeps but one
 
 
@@ -48,7 +47,7 @@ class Sweep:
 class Pass:
     """Forward or backward."""
 
-    slots: tuple[Node, ...]  # those given, then the folds of each sweep in order
+    slots: tuple[Node, ...]  # those given, then the reductions of each sweep in order
     given: int
     sweeps: tuple[Sweep, ...]
     stores: Mapping[Ref, Node]
@@ -56,7 +55,7 @@ class Pass:
     exact: frozenset[Node]  # see `exact_nodes`
 
     @property
-    def folds(self) -> tuple[Node, ...]:
+    def reductions(self) -> tuple[Node, ...]:
         return self.slots[self.given :]
 
 
@@ -82,26 +81,26 @@ def plan_pass(
     """The sweeps that compute `stores` and `results` from the slots `given`."""
     known = set(given)
     ready: dict[Node, int] = {}  # the number of sweeps that must end before the value exists
-    folds: list[Node] = []
+    reductions: list[Node] = []
     for node in walk([*stores.values(), *results.values()], stop=lambda n: n in known or is_leaf(n)):
         if node in known or is_leaf(node):
             ready[node] = 0
             continue
-        ready[node] = max((ready[arg] for arg in node.args), default=0) + (node.op in FOLDS)
-        if node.op in FOLDS:
-            folds.append(node)
-    count = max((ready[fold] for fold in folds), default=0)
+        ready[node] = max((ready[arg] for arg in node.args), default=0) + (node.op in REDUCTIONS)
+        if node.op in REDUCTIONS:
+            reductions.append(node)
+    count = max((ready[reduction] for reduction in reductions), default=0)
     storing = count if stores_apart else max([count - 1, *(ready[node] for node in stores.values())])
 
     sweeps = []
     for index in range(max(count, storing + 1 if stores else 0)):
-        here = tuple(fold for fold in folds if ready[fold] == index + 1)
-        terms = tuple(_term(graph, fold, inner) for fold in here)
+        here = tuple(reduction for reduction in reductions if ready[reduction] == index + 1)
+        terms = tuple(_term(graph, reduction, inner) for reduction in here)
         stored = tuple(stores.values()) if index == storing else ()
         read = walk([*terms, *stored], stop=lambda n: inner not in n.axes or is_leaf(n))
         uniforms = tuple(node for node in read if inner not in node.axes and node.op != "const")
         sweeps.append(Sweep(uniforms, here, terms, stored))
-    slots = (*given, *(fold for sweep in sweeps for fold in sweep.folds))
+    slots = (*given, *(reduction for sweep in sweeps for reduction in sweep.reductions))
     return Pass(slots, len(given), tuple(sweeps), stores, results, frozenset(exact))
 
 
@@ -123,14 +122,15 @@ def costly_repeats(plan: Pass, elements: Sequence[Node]) -> list[tuple[Node, ...
     return repeats
 
 
-def _term(graph: Graph, fold: Node, inner: str) -> Node:
+def _term(graph: Graph, reduction: Node, inner: str) -> Node:
     # A sum over the samples alone joins an ordinary sweep, in which each position adds its share.
-    if fold.op == "sum" and inner not in fold.attr:
-        return graph("div", fold.args[0], graph.size(inner))
-    return fold.args[0]
+    if reduction.op == "sum" and inner not in reduction.attr:
+        return graph("div", reduction.args[0], graph.size(inner))
+    return reduction.args[0]
 
 
-def _schedule(trace: Trace, inner: str, axes: str, is_stored: Callable[[Ref], bool]) -> Schedule:
+def schedule(trace: Trace, inner: str, axes: str, is_stored: Callable[[Ref], bool]) -> Schedule:
+    """The slots start with the sizes of `axes`. What is not stored at each element is a result."""
     trace = invert_divisors(push_sums(trace), inner)
     graph, inputs = trace.graph, trace.inputs.values()
     exact = exact_nodes([*trace.outputs.values(), *trace.grads.values()])
@@ -142,19 +142,3 @@ def _schedule(trace: Trace, inner: str, axes: str, is_stored: Callable[[Ref], bo
 
     forward = plan([*map(graph.size, axes), *(node for node in inputs if not node.axes)], trace.outputs)
     return Schedule(tuple(node for node in inputs if node.axes), forward, plan(forward.slots, trace.grads))
-
-
-@cache
-def schedule_norm(trace: Trace) -> Schedule:
-    """The slots start with the sizes of `N` and `S`. A slot whose axes hold `N` has a value for each sample.
-
-    Forward stores `y`, and its results are the tracked buffers. Backward stores the gradient of `x`, if it
-    has one, and its results are the gradients of the parameters.
-    """
-    return _schedule(trace, "S", "NS", lambda ref: ref.name in ("x", "y"))
-
-
-@cache
-def schedule_lstm(trace: Trace) -> Schedule:
-    """The slots start with the size of `H`. All outputs and gradients are stores."""
-    return _schedule(trace, "H", "H", lambda ref: True)

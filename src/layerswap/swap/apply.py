@@ -98,7 +98,7 @@ def _swap(
     if found.site:
         layer = _open_site(found.site, graphs)
     elif found.lifted:
-        nodes.call_lstm(*found.lifted, layer)
+        settings.binding.kind.part("graphs").call_layer(*found.lifted, layer)
         graphs.add(found.lifted[0])
     if decision.folding:
         layer = fold.apply(decision.folding, layer)

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from layerswap import layers, ops
+from layerswap import layers, runtime
 from layerswap.errors import LayerSwapError, RuleError
 from layerswap.find import Candidate, Trial
 from layerswap.find.trial import Visit
@@ -130,7 +130,7 @@ def _make(factory: Callable[..., Any], name: str, arguments: dict[str, Any]) -> 
 def _bind(layer: nn.Module, backend: str, strict: bool) -> None:
     """Hand the call's back end on to a swapped layer that the factory made."""
     if (backend != "auto" or strict) and (old := layers.settings_of(layer)) and layers.kind_of(layer):
-        binding = ops.Binding(old.binding.formula, old.binding.options, backend=backend, strict=strict)
+        binding = runtime.Binding(old.binding.formula, old.binding.options, backend=backend, strict=strict)
         settings = layers.Settings(binding, old.restart_states, old.sync)
         layers.check(layer, settings)
         layers.convert(layer, settings)

@@ -15,7 +15,6 @@ from layerswap.errors import RuleError
 from layerswap.find import Candidate
 from layerswap.find.flow import function_name
 from layerswap.formula import Formula
-from layerswap.layers.calls import aten
 from layerswap.layers.site import CallSite
 from layerswap.swap import nodes
 
@@ -119,7 +118,7 @@ def _functions() -> dict[str, Any]:
     """Every function that is one of the activations, by a name that can be pickled."""
     names = [name + suffix for name in _ACTIVATIONS for suffix in ("", "_")]
     found = [getattr(home, name) for home in (torch, F) for name in names if hasattr(home, name)]
-    found += [getattr(aten, name).default for name in names if hasattr(aten, name)]
+    found += [getattr(torch.ops.aten, name).default for name in names if hasattr(torch.ops.aten, name)]
     return {_spelling(function): function for function in found}
 
 

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch import fx, nn
 
 from layerswap.find.graphs import is_training
-from layerswap.layers.calls import aten
 from layerswap.layers.site import CallSite, spelling
 
 
@@ -48,27 +45,3 @@ def retarget(node: fx.Node, op: str, target: Any) -> None:
     new.meta = node.meta
     node.replace_all_uses_with(new)
     graph.erase_node(node)
-
-
-def call_lstm(graph: fx.GraphModule, path: str, nodes: list[fx.Node], layer: nn.Module) -> None:
-    """Put `layer` where the graph keeps its parameters, and have `nodes` call it."""
-    graph.set_submodule(path, layer)
-    for node in nodes:
-        x, state = node.args[:2]
-        assert isinstance(state, list | tuple)
-        fresh = all(_is_untouched_zeros(part, nodes) for part in state)
-        with graph.graph.inserting_before(node):
-            result = graph.graph.call_module(path, (x,) if fresh else (x, tuple(state)))
-            parts = [graph.graph.call_function(operator.getitem, (result, index)) for index in (0, 1)]
-            if isinstance(layer, nn.LSTM):
-                parts[1:] = [
-                    graph.graph.call_function(operator.getitem, (parts[1], index)) for index in (0, 1)
-                ]
-        for user in list(node.users):
-            user.replace_all_uses_with(parts[user.args[1]])  # type: ignore[index]
-            graph.graph.erase_node(user)
-        graph.graph.erase_node(node)
-
-
-def _is_untouched_zeros(node: Any, readers: list[fx.Node]) -> bool:
-    return node.target in (aten.zeros.default, torch.zeros) and all(user in readers for user in node.users)

@@ -10,10 +10,11 @@ from typing import Literal
 import torch
 from torch import nn
 
-from layerswap import layers, ops
+from layerswap import layers, runtime
 from layerswap.errors import RuleError
 from layerswap.find import Candidate, Trial, find, run_trial
 from layerswap.formula import Formula
+from layerswap.layers.calls import CALLABLE
 from layerswap.layers.extras import check_extras
 from layerswap.layers.reach import reach_of
 from layerswap.layers.site import CallSite, site_extras
@@ -92,7 +93,7 @@ def plan(model: nn.Module, rules: object, *, example_inputs: object = None) -> P
         return Plan(decision.row for decision in decide(model, rules, example_inputs))
 
 
-@ops.read_once()
+@runtime.read_once()
 def decide(
     model: nn.Module, rules: object, example_inputs: object, backend: str = "auto", strict: bool = False
 ) -> list[Decision]:
@@ -119,12 +120,11 @@ def decide(
     unmatched = [rule for i, rule in enumerate(loaded) if i not in matched and not rule.optional]
     if unmatched:
         raise RuleError("\n\n".join(nearest_misses(rule, candidates) for rule in unmatched))
-    cells = {
-        d.found.module: d for d in decisions if d.settings and d.found.kind == "lstm" and not d.found.lifted
-    }
-    gates = {layer: d.settings.binding.formula.gates for layer, d in cells.items() if d.settings}
-    for layer, reason in ties.broken(model, gates):
-        cells[layer].action, cells[layer].reason, cells[layer].settings = "refuse", reason, None
+    swaps = {d.found.module: d for d in decisions if d.settings and not (d.found.site or d.found.lifted)}
+    for layer, reason in ties.broken(
+        model, {layer: d.settings.binding for layer, d in swaps.items() if d.settings}
+    ):
+        swaps[layer].action, swaps[layer].reason, swaps[layer].settings = "refuse", reason, None
     # A rule that keeps `*` matches every container too, and they need no row.
     return [d for d in decisions if d.found.kind or (d.rule and d.rule.use is not KEEP)]
 
@@ -154,7 +154,7 @@ def _decide(
         if rule.fold:
             decision.folding, decision.reason = fold.prepare(model, found, formula)
             formula = decision.folding.formula if decision.folding else formula
-        binding = ops.Binding(formula, rule.options, backend=backend, strict=strict)
+        binding = runtime.Binding(formula, rule.options, backend=backend, strict=strict)
         decision.settings = layers.Settings(binding, rule.restart_states, rule.sync)
         _check(found, decision.settings)
     except factories.NeverCalledError as error:
@@ -207,14 +207,4 @@ def _check(found: Candidate, settings: layers.Settings) -> None:
         check_extras(holder, formula, extras, ())
     else:
         check_extras(found.module, formula, extras, found.module._own_extras())
-    present = {"bias": attributes["bias"]}
-    if formula.kind == "batch_norm":
-        present |= dict.fromkeys(("running_mean", "running_var"), attributes["track_running_stats"])
-        present["weight"] = attributes["affine"]
-    elif "kernel_size" not in attributes:
-        return  # the first call traces it
-    settings.binding.prepare(
-        dtype=attributes.get("dtype", torch.float32),
-        absent=frozenset(name for name, there in present.items() if not there),
-        kernel_size=attributes.get("kernel_size", ()),
-    )
+    CALLABLE[formula.kind].prepare(settings.binding, attributes)

@@ -33,7 +33,7 @@ def note(model: nn.Module, name: str, layer: nn.Module, warning: str | None) -> 
     vars(model).setdefault(_BELOW, {})[name] = record
     vars(parent).setdefault(_BELOW, {})[child] = record
     following = dict(pairwise(parent._modules)).get(child, "")
-    if formula.kind == "depthwise_conv" and isinstance(parent._modules.get(following), _BatchNorm):
+    if settings.binding.kind.absorbs_norm and isinstance(parent._modules.get(following), _BatchNorm):
         record["norm"] = following
 
 

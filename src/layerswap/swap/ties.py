@@ -6,19 +6,17 @@ from collections.abc import Iterator, Mapping
 
 from torch import nn
 
-from layerswap.layers.conversion import gates_of
 from layerswap.layers.extras import Exchange
-from layerswap.layers.gates import gated_names
+from layerswap.runtime import Binding
 
 
-def broken(model: nn.Module, gates: Mapping[nn.Module, tuple[str, ...]]) -> Iterator[tuple[nn.Module, str]]:
-    """Each layer that cannot get its `gates`, since another holder of a weight would not get the same."""
-    for layer, wanted in gates.items():
-        if wanted == gates_of(layer):
-            continue
-        resized = {layer._parameters[name] for name in gated_names(layer)}
-        for name, other in model.named_modules():
-            if gates.get(other) != wanted and resized.intersection(other._parameters.values()):
+def broken(model: nn.Module, bindings: Mapping[nn.Module, Binding]) -> Iterator[tuple[nn.Module, str]]:
+    """Each layer that cannot get its formula's gates, since another holder of a weight would not."""
+    for layer, binding in bindings.items():
+        resized = {layer._parameters[name] for name in binding.kind.resized(layer, binding.formula)}
+        for name, other in model.named_modules() if resized else ():
+            alike = other in bindings and bindings[other].formula.gates == binding.formula.gates
+            if not alike and resized.intersection(other._parameters.values()):
                 yield (
                     layer,
                     f"its weights must be resized, but {name or 'the model'} shares one; swap both alike",

@@ -13,10 +13,11 @@ from typing import Any
 
 from layerswap.errors import FormulaError, LayerSwapError, LayerSwapWarning
 from layerswap.formula import Formula, Option
-from layerswap.ir import Ref, Trace
+from layerswap.ir import Ref, Role, Trace
 from layerswap.ir.rewrite import is_zero
+from layerswap.kinds import Kind, kind_named
 from layerswap.trace.freeze import freeze
-from layerswap.trace.view import APART, Signature, buffer_names, state_names
+from layerswap.trace.view import Signature
 
 _WARN_AFTER = 4  # distinct values of an option that tracing needs as a number
 _PROGRAMS: dict[str, Program] = {}
@@ -35,6 +36,7 @@ class Program:
     reason: str | None = None
     as_tensors: tuple[str, ...] = ()  # the options that the formula expects as tensors when it runs eagerly
     kernels: dict[Any, Any] = field(default_factory=dict)  # for the back ends to cache in
+    replays: dict[Any, Any] = field(default_factory=dict)  # and for the registered ops
 
     @cached_property
     def key(self) -> str:
@@ -52,34 +54,28 @@ class Program:
         return self.trace
 
     @cached_property
+    def kind(self) -> Kind:
+        return kind_named(self.formula.kind)
+
+    @cached_property
+    def differentiable(self) -> tuple[str, ...]:
+        """The outputs that a gradient arrives at."""
+        return ("y", *self.kind.states(self.formula))
+
+    @cached_property
     def outputs(self) -> tuple[str, ...]:
-        """`y`, then a norm's tracked buffers or a cell's final states."""
-        if self.formula.kind == "lstm":
-            return ("y", *state_names(self.formula))
-        return tuple(dict.fromkeys(["y", *(ref.name for ref in self.ir.outputs)]))
+        """The differentiable ones, then the buffers that the formula tracks."""
+        return tuple(dict.fromkeys([*self.differentiable, *(ref.name for ref in self.ir.outputs)]))
 
     @cached_property
     def reads(self) -> frozenset[str]:
-        return frozenset(ref.name for ref in self.ir.inputs)
-
-    @cached_property
-    def buffers(self) -> frozenset[str]:
-        is_norm = self.formula.kind == "batch_norm"
-        return frozenset(buffer_names(self.formula) if is_norm else ())
-
-    @cached_property
-    def apart(self) -> bool:
-        """Whether a cell takes `from_input`, `from_hidden` and `bias` rather than their sum, `gates`."""
-        return self.formula.kind == "lstm" and not self.reads.isdisjoint(APART)
+        """The operands that the maths reads."""
+        return frozenset(ref.name for ref in self.ir.inputs if ref.role is Role.OPERAND)
 
     @cached_property
     def learns(self) -> frozenset[str]:
         """The operands that get a gradient."""
-        names = {ref.name for ref in self.ir.grads}
-        if self.formula.kind == "lstm":
-            names |= {"x", "weight_ih", "weight_hh", "weight_hr", *state_names(self.formula)}
-            names |= set() if self.apart else {"bias"}
-        return frozenset(names)
+        return self.kind.learns(self)
 
 
 def program_for(key: str) -> Program:
@@ -189,10 +185,7 @@ def _without_gradient(program: Program) -> list[str]:
     # A parameter that is detached, or that this choice of options does not read, is meant not to learn.
     reached = [name for name in ("weight", "bias", *formula.params) if Ref(name) in grads]
     dead = [f"the parameter {name!r}" for name in reached if name not in learning]
-    for at, gate in enumerate(formula.gates):
-        if not any(Ref(name, at) in alive for name in ("gates", *APART)):
-            dead.append(f"the gate {gate!r}")
-    return dead
+    return dead + program.kind.without_gradient(formula, alive)
 
 
 @contextmanager

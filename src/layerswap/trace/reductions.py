@@ -25,14 +25,14 @@ def _count(a: Arrays, x: Value, dims: Any = None) -> Node:
     return reduce(partial(a.g, "mul"), sizes, a.g.const(1))
 
 
-def _fold(op: str, a: Arrays, x: Value, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Items:
+def _reduce(op: str, a: Arrays, x: Value, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Items:
     dims, items = _dims(x, dim), x.items
     axes = frozenset().union(*(x.axes[dim] for dim in dims))
     if "N" in axes and "S" not in axes and any("S" in node.axes for node in items.flat):
         raise Unsupported("it reduces over the samples alone; reduce over all of x, or over dim=1")
     for dim in dims:
         items = along(items, dim, partial(reduce, partial(a.g, _PAIRWISE[op])))
-    items = each(lambda node: a.g.fold(op, node, axes), items)
+    items = each(lambda node: a.g.reduce(op, node, axes), items)
     return items if keepdim else items.squeeze(tuple(dims))
 
 
@@ -46,12 +46,12 @@ def _winner(op: str, a: Arrays, x: Value, dim: int | None = None, keepdim: bool 
     def candidate(entry: Node, best: Node, at: Node) -> Node:
         return g("where", g("or", g("eq", entry, best), g("ne", entry, entry)), at, math.inf)
 
-    found = Value(each(candidate, x.items, _fold(op, a, x, dim, True), position), x.axes)
-    return _fold("amin", a, found, dim, keepdim)
+    found = Value(each(candidate, x.items, _reduce(op, a, x, dim, True), position), x.axes)
+    return _reduce("amin", a, found, dim, keepdim)
 
 
 def _extreme(op: str, a: Arrays, x: Value, dim: int | None = None, keepdim: bool = False) -> Any:
-    best = _fold(op, a, x, dim, keepdim)
+    best = _reduce(op, a, x, dim, keepdim)
     return best if dim is None else (best, _winner(op, a, x, dim, keepdim))
 
 
@@ -70,8 +70,8 @@ def _prod(a: Arrays, x: Value, dim: Any = None, keepdim: bool = False, dtype: An
 
 
 REDUCTIONS: dict[str, Callable[..., Any]] = {
-    **{op: partial(_fold, op) for op in _PAIRWISE},
-    "any": partial(_fold, "amax"),
+    **{op: partial(_reduce, op) for op in _PAIRWISE},
+    "any": partial(_reduce, "amax"),
     "max": partial(_extreme, "amax"),
     "min": partial(_extreme, "amin"),
     "argmax": partial(_winner, "amax"),

@@ -6,8 +6,7 @@ import itertools
 import math
 import re
 import traceback
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,12 +19,13 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from layerswap import torch_private
 from layerswap.errors import FormulaError
 from layerswap.formula import Formula, Option
-from layerswap.ir import Graph, Node, Ref, Trace, walk
+from layerswap.ir import Graph, Node, Ref, Role, Trace, gradient, option, walk
 from layerswap.ir.rewrite import is_linear, is_zero
+from layerswap.kinds import Operand, kind_named
 from layerswap.trace.arrays import Arrays, Unsupported, Value
 from layerswap.trace.decompose import decompositions
 from layerswap.trace.lower import lower
-from layerswap.trace.view import APART, Signature, buffer_names, call, state_names
+from layerswap.trace.view import Signature, View
 from layerswap.trace.watch import (
     CAPTURED,
     LIBRARIES,
@@ -39,35 +39,6 @@ from layerswap.trace.watch import (
 _HINTS = {"N": 1009, "S": 1013, "H": 1019}
 
 
-@dataclass(frozen=True)
-class _Operand:
-    lead: tuple[int, ...] = ()
-    axes: str = ""  # those that the formula sees as dimensions
-    learns: bool = True
-
-
-def _operands(formula: Formula, signature: Signature) -> dict[str, _Operand]:
-    """What the formula is given, then the gradients of what it may return."""
-    own = "H" if formula.kind == "lstm" else ""
-    found = {name: _Operand(param.lead, own) for name, param in formula.params.items()}
-    found |= {name: _Operand(param.lead, learns=False) for name, param in formula.buffers.items()}
-    if formula.kind == "batch_norm":
-        found |= {"x": _Operand(axes="NS"), "weight": _Operand(), "bias": _Operand()}
-        found |= dict.fromkeys(("running_mean", "running_var", "eps"), _Operand(learns=False))
-        found |= dict.fromkeys((*formula.inputs, "grad.y"), _Operand(axes="NS", learns=False))
-    elif formula.kind == "lstm":
-        states = state_names(formula)
-        found |= dict.fromkeys(("gates", *APART), _Operand((len(formula.gates),), "H"))
-        found |= dict.fromkeys(states, _Operand(axes="H"))
-        found |= dict.fromkeys(formula.inputs, _Operand(learns=False))
-        fixed = (*formula.noise, *(f"grad.{name}" for name in ("y", *states)))
-        found |= dict.fromkeys(fixed, _Operand(axes="H", learns=False))
-    else:
-        found |= {"x": _Operand(axes="K"), "weight": _Operand(axes="K"), "bias": _Operand()}
-        found["grad.y"] = _Operand(learns=False)
-    return {name: operand for name, operand in found.items() if name not in signature.absent}
-
-
 def trace(
     formula: Formula, signature: Signature, options: Mapping[str, Option], runtime: Collection[str]
 ) -> Trace:
@@ -75,17 +46,14 @@ def trace(
 
     def trace_in_isolation() -> Trace:
         _start_autograd()
-        operands = _operands(formula, signature) | {f"option.{n}": _Operand(learns=False) for n in runtime}
-        read: set[str] = set()
-        result = _trace(formula, signature, options, operands, read)
-        if formula.kind == "lstm" and read & set(APART):
-            del operands["gates"]
-            result = _trace(formula, signature, options, operands, read)
-        if signature.projected and Ref("h") in result.inputs:
-            raise FormulaError(
-                f"{formula.where}: {formula.name} reads the old h, which proj_size has made another size"
-            )
-        return result
+        kind = kind_named(formula.kind)
+        numbers = [Operand(name, role=Role.OPTION, learns=False) for name in runtime]
+
+        def attempt(operands: Sequence[Operand], read: set[str]) -> Trace:
+            present = [one for one in operands if one.name not in signature.absent]
+            return _trace(formula, signature, options, [*present, *numbers], read)
+
+        return kind.trace(formula, signature, attempt)
 
     return torch_private.isolated(trace_in_isolation)
 
@@ -104,10 +72,10 @@ def _trace(
     formula: Formula,
     signature: Signature,
     options: Mapping[str, Option],
-    operands: Mapping[str, _Operand],
+    operands: Sequence[Operand],
     read: set[str],
 ) -> Trace:
-    taps = math.prod(signature.kernel_size)
+    kind, taps = kind_named(formula.kind), math.prod(signature.kernel_size)
     mode, symbols = torch_private.symbolic_sizes(_HINTS)
     sizes: dict[str, Any] = symbols | {"K": taps}
     watch = Watch(formula, mode.shape_env.guards)
@@ -117,22 +85,24 @@ def _trace(
     shared: list[bool] = []  # whether a Function takes parameters alone
 
     def joint(*tensors: Tensor) -> list[Tensor]:
-        given = dict(zip(operands, tensors, strict=True))
-        learning = [name for name in operands if operands[name].learns]
-        leaves = {name: given[name].detach().requires_grad_() for name in learning}
+        given = {one.ref: tensor for one, tensor in zip(operands, tensors, strict=True)}
+        learning = [one.name for one in operands if one.learns]
+        leaves = {name: given[Ref(name)].detach().requires_grad_() for name in learning}
         # Copies, since a formula may change its arguments in place.
-        plain = {name: leaves.get(name, given[name]).clone() for name in operands if "." not in name}
-        numbers = {name: given.get(f"option.{name}", value) for name, value in options.items()}
+        plain = {
+            ref.name: leaves.get(ref.name, given[ref]).clone() for ref in given if ref.role is Role.OPERAND
+        }
+        numbers = {name: given.get(option(name), value) for name, value in options.items()}
         runtime = {name: number for name, number in numbers.items() if isinstance(number, Tensor)}
-        with watch.over(runtime | ({"layer.eps": plain["eps"]} if formula.kind == "batch_norm" else {})):
-            results = call(formula, signature, plain, numbers, read)
+        with watch.over(runtime | {f"layer.{name}": plain[name] for name in kind.numbers if name in plain}):
+            results = kind.apply(View(formula, signature, plain, numbers, read))
         for name, tensor in plain.items():
             if torch_private.version(tensor):
-                is_buffer = name in buffer_names(formula)
+                is_buffer = name in kind.buffers(formula)
                 cure = "use layer.track" if is_buffer else "compute a new tensor"
                 raise FormulaError(f"{formula.where}: {formula.name} changes {name} in place; {cure}")
         live = [name for name in results if results[name].requires_grad]
-        roots, arriving = [results[name] for name in live], [given[f"grad.{name}"] for name in live]
+        roots, arriving = [results[name] for name in live], [given[gradient(name)] for name in live]
         with no_outside_randomness():
             grads = (
                 torch.autograd.grad(roots, [*leaves.values()], arriving, allow_unused=True) if live else ()
@@ -140,11 +110,11 @@ def _trace(
         found = {name: grad for name, grad in zip(learning, grads, strict=False) if grad is not None}
         outputs[:], reached[:] = results, found
         data = [leaf for name, leaf in leaves.items() if name not in ("weight", "bias", *formula.params)]
-        shared.append(formula.kind != "batch_norm" and _has_function_apart_from(data, roots))
+        shared.append(kind.sums_parameter_terms and _has_function_apart_from(data, roots))
         return [*results.values(), *found.values()]
 
     with mode:
-        shapes = [(*operand.lead, *(sizes[axis] for axis in operand.axes)) for operand in operands.values()]
+        shapes = [(*operand.lead, *(sizes[axis] for axis in operand.axes)) for operand in operands]
         fakes = [torch.empty(shape, dtype=signature.dtype, device="cpu") for shape in shapes]
         try:
             module = _record(joint, fakes)
@@ -156,7 +126,7 @@ def _trace(
         raise FormulaError(f"{formula.where}: the backward of {formula.name} {CAPTURED}")
     graph = Graph({"K": taps} if signature.kernel_size else {})
     arrays = Arrays(graph, {symbol.node.expr: axis for axis, symbol in symbols.items()})
-    inputs = [_input(arrays, *entry, shape) for entry, shape in zip(operands.items(), shapes, strict=True)]
+    inputs = [_input(arrays, operand, shape) for operand, shape in zip(operands, shapes, strict=True)]
     values = lower(arrays, module, inputs, signature.dtype)
 
     def flat(names: list[str], values: list[Value]) -> dict[Ref, Node]:
@@ -175,7 +145,7 @@ def _trace(
         raise Unsupported("a backward on parameters alone is not linear in its gradient; use a hook instead")
     for ref, node in grads.items():
         if signature.kernel_size and ref.name != "x" and ("P" in node.axes or not is_zero(node)):
-            grads[ref] = graph.fold("sum", node, "P")
+            grads[ref] = graph.reduce("sum", node, "P")
     if any(node.op == "size" and node.attr == "P" for node in walk(grads.values())):
         raise Unsupported("its backward gives a gradient that does not depend on the one it receives")
     return Trace(graph, results, grads)
@@ -215,9 +185,9 @@ def _record(joint: Callable[..., Any], fakes: list[Tensor]) -> torch.fx.GraphMod
     return module
 
 
-def _input(arrays: Arrays, name: str, operand: _Operand, shape: tuple[Any, ...]) -> Value:
-    axes = operand.axes + ("P" if arrays.taps and name in ("x", "grad.y") else "")
-    nodes = [arrays.g.input(Ref(name, at), axes) for at in range(math.prod(operand.lead))]
+def _input(arrays: Arrays, operand: Operand, shape: tuple[Any, ...]) -> Value:
+    axes = operand.axes + operand.unseen
+    nodes = [arrays.g.input(operand.ref._replace(at=at), axes) for at in range(math.prod(operand.lead))]
     if arrays.taps == 1:
         nodes = [arrays.g.tap(node, 0) for node in nodes]
     return arrays.value(np.array(nodes, dtype=object).reshape(operand.lead + (1,) * len(operand.axes)), shape)

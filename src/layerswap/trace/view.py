@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,8 +12,6 @@ from torch import Tensor
 from layerswap.errors import FormulaError
 from layerswap.formula import Formula, Option
 from layerswap.text import suggest
-
-APART = ("from_input", "from_hidden", "bias")  # the three terms of a cell's gates
 
 
 @dataclass(frozen=True)
@@ -25,22 +23,6 @@ class Signature:
     absent: frozenset[str]  # the tensors that the layer lacks, and the side inputs that were not fed
     kernel_size: tuple[int, ...] = ()
     projected: bool = False
-
-
-def center(formula: Formula, kernel_size: tuple[int, ...]) -> int:
-    index = 0
-    for size in kernel_size:
-        index = index * size + (size - 1 if formula.padding == "causal" else (size - 1) // 2)
-    return index
-
-
-def buffer_names(formula: Formula) -> tuple[str, ...]:
-    """All that a norm can track."""
-    return ("running_mean", "running_var", *formula.buffers)
-
-
-def state_names(formula: Formula) -> tuple[str, ...]:
-    return ("h", "c", *formula.states)
 
 
 class Layer:
@@ -62,72 +44,46 @@ class Layer:
         raise AttributeError(f"layer.{name} cannot be assigned to; a buffer changes through layer.track")
 
 
-def call(
-    formula: Formula,
-    signature: Signature,
-    operands: Mapping[str, Any],
-    options: Mapping[str, Option | Tensor],
-    read: set[str] | None = None,
-) -> dict[str, Tensor]:
-    """The formula's outputs by name, for one channel, one sample or one output element.
+class View:
+    """One call of a formula, for one channel, one sample or one output element. Its kind fills it in."""
 
-    A cell is given `gates`, or `from_input`, `from_hidden` and `bias`, or all four. `read` gains the names
-    that the formula reads from `layer`.
-    """
-    values = dict(operands)
-    state = tuple(values.pop(name) for name in state_names(formula)) if formula.kind == "lstm" else ()
-    like = state[1] if state else values["x"]
-    for name in signature.absent & {"weight", "bias", *formula.inputs}:
-        default = formula.inputs.get(name, float(name == "weight"))
-        spread = name in formula.inputs and not state
-        values[name] = torch.full_like(like, default) if spread else like.new_full((), default)
-    outputs: dict[str, Any] = {}
-    shapes = {"y": () if formula.kind == "depthwise_conv" else like.shape}
+    def __init__(
+        self,
+        formula: Formula,
+        signature: Signature,
+        operands: Mapping[str, Any],
+        options: Mapping[str, Option | Tensor],
+        read: set[str] | None = None,
+    ) -> None:
+        """`read` gains the names that the formula reads from `layer`."""
+        self.formula, self.signature, self.options = formula, signature, options
+        self.values = dict(operands)  # what `layer` offers
+        self.outputs: dict[str, Any] = {}
+        self._read = set() if read is None else read
 
-    def track(**moved: Any) -> None:
-        for name, value in moved.items():
-            if name not in buffer_names(formula):
-                raise ValueError(f"layer.track got {name!r}, which is not a buffer; declare it in buffers=")
-            if name not in signature.absent:
-                value = value.detach() if isinstance(value, Tensor) else like.new_full((), value)
-                shapes[name] = values[name].shape
-                outputs[name] = value.reshape(()) if not shapes[name] and _is_single(value) else value
+    def fill_absent(self, like: Tensor, side_shape: Sequence[int] = ()) -> None:
+        """A missing weight is 1, a missing bias 0, and a side input that was not fed has its default."""
+        for name in self.signature.absent & {"weight", "bias"}:
+            self.values[name] = like.new_full((), float(name == "weight"))
+        for name in self.signature.absent & self.formula.inputs.keys():
+            default = self.formula.inputs[name]
+            self.values[name] = torch.full_like(like, default) if side_shape else like.new_full((), default)
 
-    if formula.kind == "lstm":
-        if "from_input" in values:
-            values["bias"] = values["bias"].expand_as(values["from_input"])
-        if "gates" not in values:
-            values["gates"] = values["from_input"] + values["from_hidden"] + values["bias"]
-        args: tuple[Any, ...] = (values.pop("gates"), state)
-        values["output"] = lambda y: outputs.update(y=y)
-    else:
-        args = (values.pop("x"),)
-        is_norm = formula.kind == "batch_norm"
-        values |= {"track": track} if is_norm else {"center": center(formula, signature.kernel_size)}
-    values["training"] = signature.training
-    keywords = {name: options[name] for name in options if not (name == "chunk_size" and formula.chunk_size)}
-    result = formula.fn(*args, Layer(values, set() if read is None else read), **keywords)
+    def call(self, *args: Any) -> Any:
+        formula = self.formula
+        layer = Layer(self.values | {"training": self.signature.training}, self._read)
+        own = "chunk_size" if formula.chunk_size else None  # which the decorator added
+        return formula.fn(
+            *args, layer, **{name: value for name, value in self.options.items() if name != own}
+        )
 
-    if formula.kind == "lstm":
-        names = state_names(formula)
-        if not isinstance(result, tuple | list) or len(result) != len(names):
-            raise FormulaError(
-                f"{formula.where}: {formula.name} must return the new state ({', '.join(names)})"
-            )
-        outputs |= zip(names, result, strict=True)
-        shapes |= dict.fromkeys(names, like.shape)
-    else:
-        outputs["y"] = result
-    for name, value in outputs.items():
-        _check(formula, name, value, shapes[name])
-    return {name: value.to(like.dtype) for name, value in outputs.items()}
+    def checked(self, shapes: Mapping[str, Sequence[int]], dtype: torch.dtype) -> dict[str, Tensor]:
+        for name, value in self.outputs.items():
+            _check(self.formula, name, value, shapes[name])
+        return {name: value.to(dtype) for name, value in self.outputs.items()}
 
 
-def _is_single(value: Tensor) -> bool:
-    return all(isinstance(size, int) and size == 1 for size in value.shape)
-
-
-def _check(formula: Formula, name: str, value: object, shape: tuple[int, ...]) -> None:
+def _check(formula: Formula, name: str, value: object, shape: Sequence[int]) -> None:
     if isinstance(value, Tensor) and value.shape == shape:
         return
     what = "its result" if name == "y" else repr(name)

@@ -25,7 +25,10 @@ from layerswap.trace.arrays import Unsupported
 from layerswap.trace.decompose import WITH_TENSOR_EPS
 
 _HERE = Path(__file__).parent
-LIBRARIES = (os.path.join(torch.__path__[0], ""), os.path.join(_HERE, ""), torch_private.__file__)
+LIBRARIES = (
+    *(os.path.join(folder, "") for folder in (torch.__path__[0], _HERE, _HERE.with_name("kinds"))),
+    torch_private.__file__,
+)
 CAPTURED = "uses a tensor from outside, which would not be saved, moved or trained; declare it in params="
 SIZE_AS_NUMBER = (
     "it needs a size as a Python number; keep sizes in tensor arithmetic, "

@@ -31,9 +31,9 @@ void convert(const From* from, To* to, i64 count) {
   }
 }
 ENTRY void from_float16(const Half* from, float* to, i64 count) { convert(from, to, count); }
-ENTRY void from_bfloat16(const Brain* from, float* to, i64 count) { convert(from, to, count); }
+ENTRY void from_bfloat16(const BFloat16* from, float* to, i64 count) { convert(from, to, count); }
 ENTRY void to_float16(const float* from, Half* to, i64 count) { convert(from, to, count); }
-ENTRY void to_bfloat16(const float* from, Brain* to, i64 count) { convert(from, to, count); }
+ENTRY void to_bfloat16(const float* from, BFloat16* to, i64 count) { convert(from, to, count); }
 #endif
 """
 
@@ -50,7 +50,7 @@ UNITS |= dict.fromkeys(("rsqrt", "sin", "cos", "atan", "pow"), 2) | {"sqrt": 1} 
 @cache
 def library(dtype):
     plan = plan_pass(GRAPH, "S", [], {Ref(op): node for op, node in NODES.items()}, {}, set())
-    headers = emit.assemble("sweep.h", dtype, [], [emit.emit_pass("Forward", plan, (A, B))])
+    headers = emit.assemble(emit._TEMPLATES / "sweep.h", dtype, [], emit.emit_pass("Forward", plan, (A, B)))
     return build.load("functions", headers + KERNEL)
 
 

@@ -1,7 +1,10 @@
 """A kernel that applies IR nodes to two vectors and an option."""
 
+import torch
+from triton import next_power_of_2
+
 from layerswap.backends.triton import emit, load
-from layerswap.backends.triton.launch import packed, power_of_two
+from layerswap.backends.triton.launch import halves
 from layerswap.ir import POINTWISE, Graph, Ref
 
 KERNEL = """
@@ -31,6 +34,6 @@ def run(inputs, nodes, a, b, option=0.0):
     source = load.fill(KERNEL, a.dtype, emit.function("maths", {"v": inputs}, nodes))
     out = a.new_empty(len(nodes), len(a))
     load.load("pointwise", source).apply[(1,)](
-        a, b, packed(option, a.dtype), out, len(a), power_of_two(len(a))
+        a, b, halves(option) if a.dtype == torch.float64 else option, out, len(a), next_power_of_2(len(a))
     )
     return out

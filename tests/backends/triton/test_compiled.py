@@ -1,59 +1,91 @@
-"""Norms and convolutions through the real compiler. Triton itself checks that shared memory fits."""
+"""Norms and convolutions at real sizes, compiled for each architecture."""
 
-import json
+import re
+from dataclasses import replace
 
 import pytest
+import torch
 
+from layerswap.builtin import (
+    FORMULAS,
+    causal_conv_silu,
+    funnel,
+    l1_norm,
+    stock_batch_norm,
+    stock_depthwise_conv,
+)
+from layerswap.checks.samples import Sample
 from tests.backends.agreement import CONVS, NORMS
-from tests.backends.triton.driver import ARCHITECTURES, in_compiler
+from tests.backends.triton.variants import kernels, launches_of
+from tests.mock_gpu import DEVICES
 
-NORM = {"name": "l1_norm", "shape": (256, 64, 56, 56)}
-SMALL, LARGE = ({"name": "funnel", "shape": (128, 96, 56, 56), "kernel": size} for size in (3, 7))
-BENCHMARK = [row | {"last": last} for row in (NORM, SMALL, LARGE) for last in (False, True)]
-HALF = {"dtype": "bfloat16"}
+pytestmark = [pytest.mark.gpu, pytest.mark.mock]
+full = pytest.mark.full
+
+NORM = Sample(l1_norm, (256, 64, 56, 56))
+SMALL, LARGE = (Sample(funnel, (128, 96, 56, 56), kernel_size=size) for size in (3, 7))
+BENCHMARK = [replace(sample, channels_last=last) for sample in (NORM, SMALL, LARGE) for last in (False, True)]
+NVIDIA = [name for name in DEVICES if name != "MI300X"]
 
 
-def compiled(rows):
-    return zip(rows, in_compiler("tests.backends.triton.compiled", json.dumps(rows)), strict=True)
+def benchmark_rows():
+    in_ci = {
+        (0, "H100", torch.float32),
+        (3, "H100", torch.float32),
+        (1, "T4", torch.float16),
+        (2, "T4", torch.float16),
+    }
+    for at, sample in enumerate(BENCHMARK):
+        for device in NVIDIA:
+            for dtype in (torch.float32, torch.float16 if device == "T4" else torch.bfloat16):
+                row = replace(sample, dtype=dtype)
+                yield pytest.param(
+                    row, device, id=f"{row} {device}", marks=() if (at, device, dtype) in in_ci else full
+                )
 
 
-def test_the_benchmarks_launches_have_wide_loads_and_no_spills(request):
-    rows = [row | {"arch": 90} for row in BENCHMARK]
-    rows += [
-        NORM | HALF | {"arch": 80},
-        SMALL | HALF | {"arch": 86, "last": True},
-        SMALL | HALF | {"arch": 120},
-    ]
-    if request.config.getoption("full", False):
-        rows = [
-            row | kind | {"arch": arch} for row in BENCHMARK for kind in ({}, HALF) for arch in ARCHITECTURES
-        ]
-    for row, variants in compiled(rows):
-        (launches,) = variants.values()
-        assert len(launches) <= (5 if row["name"] == "l1_norm" else 4), row
-        assert launches[-1]["wide_stores"], row
-        for launch in launches:
-            assert launch["wide_loads"] and not launch["spilled"], (row, launch)
+@pytest.mark.parametrize(("sample", "device"), list(benchmark_rows()))
+def test_the_benchmarks_launches_have_wide_loads_and_no_spills(sample, device):
+    launches = kernels(launches_of(sample, device))
+    assert len(launches) <= (5 if sample.formula is l1_norm else 3)
+    assert re.search(r"STG\.E[.\w]*\.(64|128)", launches[-1].machine_code)
+    for launch in launches:
+        assert re.search(r"LDG\.E[.\w]*\.(64|128)", launch.machine_code) and not launch.spilled, launch.name
+
+
+@pytest.mark.parametrize("formula", [l1_norm, funnel], ids=lambda formula: formula.name)
+@pytest.mark.parametrize("last", [pytest.param(False, marks=full), True])
+def test_rocm_compiles(formula, last):
+    launches = kernels(launches_of(Sample(formula, (8, 32, 14, 14), channels_last=last), "MI300X"))
+    assert launches and all(launch.compiled("hsaco").exists() for launch in launches)
+
+
+def test_no_variant_leaves_most_of_the_chip_idle_on_a_large_input():
+    sample = Sample(stock_batch_norm, (64, 256, 14, 14), torch.float16, channels_last=True)
+    for place in (0, -1):
+        grids = [launch.grid[0] for launch in kernels(launches_of(sample, place=place))]
+        assert (
+            sum(programs >= DEVICES["H100"].sms for programs in grids) == 5
+        )  # the rest combine partial sums
 
 
 def harder_rows():
+    shape = (16, 96, 28, 28)
     for at, name in enumerate([*NORMS, *CONVS]):
-        yield {"name": name, "last": bool(at % 2)}
+        yield Sample(FORMULAS[name], shape, channels_last=bool(at % 2))
     for last in (False, True):
-        for name in ("range_norm", "dilation"):
-            yield {"name": name, "last": last, "dtype": "float64"}
-            yield {"name": name, "last": last, "dtype": "float16", "shape": (3, 7, 5, 9, 11)}
-            yield {"name": name, "last": last, "shape": (4096, 256, 56, 56)}  # past 2³¹ elements
-        for kernel, stride in ((3, 2), (5, 2), (51, 1)):
-            yield {"name": "stock_depthwise_conv", "last": last, "kernel": kernel, "stride": stride}
-        yield from (row | {"last": last, "every": True} for row in (NORM, SMALL))
-    yield {"name": "stock_batch_norm", "training": False}
-    yield {"name": "stock_batch_norm", "shape": (2, 1)}
-    yield {"name": "causal_conv_silu", "shape": (8, 768, 1024), "kernel": 4} | HALF
+        for formula in (FORMULAS["range_norm"], FORMULAS["dilation"]):
+            yield Sample(formula, shape, torch.float64, last)
+            yield Sample(formula, (3, 7, 5, 9, 11), torch.float16, last)
+            yield Sample(formula, (2800, 256, 56, 56), torch.float16, last)  # past 2³¹ elements
+        for size, stride in ((3, 2), (5, 2), (51, 1)):
+            yield Sample(stock_depthwise_conv, shape, channels_last=last, kernel_size=size, stride=stride)
+    yield Sample(stock_batch_norm, (2, 1))
+    yield Sample(causal_conv_silu, (8, 768, 1024), torch.bfloat16, kernel_size=4)
 
 
-@pytest.mark.full
-def test_every_builtin_and_harder_cases_compile_without_spills():
-    for row, variants in compiled([{"arch": 90, "shape": (16, 96, 28, 28)} | row for row in harder_rows()]):
-        for launches in variants.values():
-            assert launches and not any(launch["spilled"] for launch in launches), (row, launches)
+@full
+@pytest.mark.parametrize("sample", list(harder_rows()), ids=lambda sample: f"{sample.formula.name} {sample}")
+def test_every_builtin_and_harder_cases_compile_without_spills(sample):
+    launches = kernels(launches_of(sample))
+    assert launches and not any(launch.spilled for launch in launches)

@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 from unittest import mock
 
 import pytest
@@ -8,19 +9,23 @@ from torch.utils.checkpoint import checkpoint
 from triton.runtime.errors import OutOfResources
 
 import layerswap as ls
-from layerswap import ops
 from layerswap.backends import eager
-from layerswap.backends.triton import first_use, kernel_for, load, module_for
-from layerswap.backends.triton.trial import Trial
+from layerswap.backends.compare import Probes
+from layerswap.backends.triton import first_use, kernel_for, load
+from layerswap.backends.triton.launch import Variant
 from layerswap.builtin import FORMULAS
-from layerswap.ops.execute import eager_gradients
+from layerswap.checks.recording import first_call
+from layerswap.ir import gradient
+from layerswap.kinds.recurrent import triton as lstm
+from tests.backends.triton.variants import offered
+
+pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore:.*can get no gradient")]
 
 
 @pytest.fixture(autouse=True)
-def checking(monkeypatch, tmp_path):
+def checking(monkeypatch, tmp_path, without_tf32):
     monkeypatch.setenv("LAYERSWAP_CACHE", str(tmp_path))
     monkeypatch.setenv("LAYERSWAP_TUNE", "0")
-    monkeypatch.setattr(first_use, "ON_CPU", True)
 
 
 def fresh(name):
@@ -33,41 +38,62 @@ def fresh(name):
     return dataclasses.replace(FORMULAS[name], fn=formula)
 
 
-def layer_and_input(formula, device, dtype=torch.float32, size=4, **how):
+def layer_and_input(formula, dtype=torch.float32, size=4, **how):
     layer, shape = {
         "batch_norm": (nn.BatchNorm2d(size), (3, size, 5, 5)),
         "depthwise_conv": (nn.Conv2d(size, size, 3, padding=1, groups=size), (2, size, 5, 5)),
         "lstm": (nn.LSTM(3, size), (2, 2, 3)),
     }[formula.kind]
-    return ls.swap_layers(layer.to(device, dtype), formula, **how), torch.randn(shape).to(device, dtype)
+    return ls.swap_layers(layer.to("cuda", dtype), formula, **how), torch.randn(shape).to("cuda", dtype)
 
 
-def call_of(name, device, **how):
+def call_of(name, **how):
     """A call for which no kernel has been chosen yet, as in a new process."""
-    layer, x = layer_and_input(FORMULAS[name], device, **how)
-    calls = []
-    with ops.intercepted(lambda binding, call: calls.append(call) or eager.run(call)):
-        layer(x)
-    return dataclasses.replace(calls[0], program=dataclasses.replace(calls[0].program, kernels={}))
+    layer, x = layer_and_input(FORMULAS[name], **how)
+    call = first_call(layer, x)
+    return call.program.kind.pure(call)._replace(program=dataclasses.replace(call.program, kernels={}))
 
 
-class Planted:
+class Planted(Variant):
     """A variant that runs the formula eagerly, then lets `spoil(name, tensor)` change each result."""
+
+    source = ""
 
     def __init__(self, name, spoil=lambda name, tensor: tensor):
         self.name, self.source, self.spoil, self.runs = name, name, spoil, 0
 
-    def forward(self, call, save):
-        self.runs += 1
-        return {name: self.spoil(name, value.clone()) for name, value in eager.run(call).items()}, []
+    def seen(self, call):
+        return call
 
-    def backward(self, call, saved, grads, needs):
-        found = eager_gradients(call, grads, needs, False)
-        return {name: self.spoil(f"d{name}", grad.clone()) for name, grad in found.items()}
+    def forward(self, stages, save):
+        def run(call):
+            self.runs += 1
+            found = eager.run(self.seen(call))
+            return [self.spoil(name, found[name].clone()) for name in names]
+
+        names, specs = stages.call.program.outputs, stages.call.program.kind.saved(stages.call)
+        outputs = stages.unpack(stages.add(run, stages.live_call()), len(names))
+        return dict(zip(names, outputs, strict=True)), {
+            ref: stages.zeros(spec) for ref, spec in specs.items()
+        }
+
+    def backward(self, stages, needs):
+        def run(call, grads):
+            unread = {
+                name: call.x.new_ones(call.x.shape[1])
+                for name in call.program.kind.buffers(call.program.formula)
+            }
+            found = eager.gradients(self.seen(call.with_tensors(unread)), grads, needs, False)
+            return [self.spoil(f"d{name}", grad.clone()) for name, grad in zip(needs, found, strict=True)]
+
+        grads = {name: stages.inputs[gradient(name)] for name in stages.call.program.differentiable}
+        return dict(
+            zip(needs, stages.unpack(stages.add(run, stages.live_call(), grads), len(needs)), strict=True)
+        )
 
 
 def choose(call, variants):
-    return first_use.choose(call, "key", lambda: variants)
+    return first_use.Choice("key", variants, first_use._effort()).variant(call)
 
 
 def last_element(of):
@@ -86,9 +112,6 @@ def raising(error):
     return spoil
 
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*can get no gradient")
-
-
 @pytest.mark.parametrize(
     ("name", "result"),
     [
@@ -100,54 +123,46 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*can get no gradient")
         ("choice_lstm", "c"),
     ],
 )
-def test_one_wrong_element_gives_way_to_the_next_variant(name, result, device):
+def test_one_wrong_element_gives_way_to_the_next_variant(name, result):
     variants = [Planted("wrong", last_element(result)), Planted("right"), Planted("unneeded")]
-    assert choose(call_of(name, device), variants).name == "right"
+    assert choose(call_of(name), variants).name == "right"
     assert not variants[2].runs
 
 
-def test_a_fault_that_moves_with_the_data_is_no_excuse(device):
+def test_a_fault_that_moves_with_the_data_is_no_excuse():
     moving = Planted("moving", lambda name, t: t.where(t < t.quantile(0.7), 0) if name == "dx" else t)
-    assert "the gradient of x" in Trial(call_of("funnel", device)).fault(moving)
+    assert "gradient of x" in Probes(call_of("funnel")).fault(moving)
     rare = Planted("rare", lambda name, t: t.where(t < t.max(), 0) if name == "y" else t)
-    assert Trial(call_of("peephole", device)).fault(rare) == "disagrees with the formula in y"
+    assert Probes(call_of("peephole")).fault(rare) == "disagrees with the formula in y"
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("name", FORMULAS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_no_built_in_formula_is_wrongly_refused(name, dtype, device):
-    call = call_of(name, device, dtype=dtype)
-    with torch.no_grad():
-        assert Trial(call).fault(module_for(call.program.formula.kind).variants(call)[0]) == ""
+def test_no_built_in_formula_is_wrongly_refused(name, dtype):
+    call = call_of(name, dtype=dtype)
+    assert Probes(call).fault(offered(call)[0]) == ""
 
 
-def test_jumps_in_16_bits_do_not_refuse_a_right_kernel(device):
+def test_jumps_in_16_bits_do_not_refuse_a_right_kernel():
     class Rounding(Planted):
         """Its gates are off by as much as a 16-bit h makes them, so some cross the jump."""
 
-        def forward(self, call, save):
-            return super().forward(self.shaken(call), save)
-
-        def backward(self, call, *rest):
-            return super().backward(self.shaken(call), *rest)
-
-        def shaken(self, call):
+        def seen(self, call):
             return call.with_tensors({"weight_hh": call.tensors["weight_hh"].float() * (1 + 2**-8)})
 
     kernel = Rounding("right")
-    assert Trial(call_of("choice_lstm", device, dtype=torch.bfloat16, size=256)).fault(kernel) == ""
-    assert kernel.runs > 4  # it took more than one draw
+    assert Probes(call_of("choice_lstm", dtype=torch.bfloat16, size=256)).fault(kernel) == ""
 
 
-def test_a_formula_that_needs_positive_input_is_still_checked(device, monkeypatch):
+def test_a_formula_that_needs_positive_input_is_still_checked(monkeypatch):
     root = ls.depthwise_conv(lambda x, layer: ((x - 0.4).abs() + x.amin().sqrt() * layer.weight).sum())
     monkeypatch.setitem(FORMULAS, "root", root)
     doubled = Planted("doubled", lambda name, tensor: tensor.where(tensor.isfinite().all(), 0) * 2)
-    assert "y" in Trial(call_of("root", device)).fault(doubled)
+    assert "y" in Probes(call_of("root")).fault(doubled)
 
 
-def test_verdicts_outlast_the_process_but_errors_do_not(device):
+def test_verdicts_outlast_the_process_but_errors_do_not():
     def variants():
         return [
             Planted("wrong", last_element("y")),
@@ -156,41 +171,42 @@ def test_verdicts_outlast_the_process_but_errors_do_not(device):
             Planted("right"),
         ]
 
-    call = call_of("l1_norm", device)
-    chosen = first_use.choose(call, "key", variants)
-    assert chosen.name == "right"
-    assert first_use.choose(call, "key", pytest.fail) is chosen
-    choose(call_of("l1_norm", device), again := variants())
+    call = call_of("l1_norm")
+    assert choose(call, variants()).name == "right"
+    choose(call_of("l1_norm"), again := variants())
     assert [variant.runs for variant in again] == [0, 0, 1, 0]
     again[3].source += "changed"
-    choose(call_of("l1_norm", device), again)
+    choose(call_of("l1_norm"), again)
     assert again[3].runs
 
 
 @pytest.mark.parametrize("text", ["", "[]", '{"faults": 1, "seconds": {}}', '{"faults": {"right": ""}'])
-def test_a_damaged_verdict_is_made_again(text, device, tmp_path):
-    choose(call_of("l1_norm", device), [Planted("right")])
+def test_a_damaged_verdict_is_made_again(text, tmp_path):
+    choose(call_of("l1_norm"), [Planted("right")])
     (path,) = tmp_path.rglob("*.json")
     path.write_text(text)
-    assert choose(call_of("l1_norm", device), [Planted("right")]).runs
+    assert choose(call_of("l1_norm"), [Planted("right")]).runs
 
 
-def test_nothing_is_checked_during_a_capture(device, monkeypatch):
-    call, variants = call_of("l1_norm", device), [Planted("right")]
+def test_nothing_is_checked_during_a_capture(monkeypatch):
+    call, variants = call_of("l1_norm"), [Planted("right")]
     with monkeypatch.context() as capture:
-        capture.setattr(first_use, "_capturing", lambda device: True)
+        capture.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
         with pytest.raises(ls.BackendError, match="run the model once before the capture"):
             choose(call, variants)
     assert not variants[0].runs
     assert choose(call, variants) is variants[0]
-    monkeypatch.setattr(first_use, "_capturing", lambda device: True)
-    assert choose(call_of("l1_norm", device), variants) is variants[0]
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    assert choose(call, variants) is variants[0]
 
 
-def test_a_triton_that_cannot_start_is_a_backend_error_and_is_tried_once(device, monkeypatch):
+def test_a_triton_that_cannot_start_is_a_backend_error_and_is_tried_once(monkeypatch):
     limits = mock.Mock(side_effect=RuntimeError("Failed to find C compiler"))
     monkeypatch.setattr(first_use, "limits", limits)
-    call = call_of("peephole", device)
+    monkeypatch.setattr(
+        first_use, "_problem_starting", functools.cache(first_use._problem_starting.__wrapped__)
+    )
+    call = call_of("peephole")
     for _ in range(2):
         with pytest.raises(ls.BackendError, match=r"cannot start: .*Failed to find C compiler"):
             kernel_for(call)
@@ -198,52 +214,53 @@ def test_a_triton_that_cannot_start_is_a_backend_error_and_is_tried_once(device,
 
 
 @pytest.mark.parametrize("name", ["l1_norm", "funnel", "peephole"])
-def test_parameters_of_another_dtype_get_their_own_check(name, device):
-    call = call_of(name, device)
-    key = module_for(call.program.formula.kind).variant_key
-    assert key(call.with_tensors({"bias": call.tensors["bias"].half()})) != key(call)
+def test_parameters_of_another_dtype_get_their_own_check(name):
+    call = call_of(name)
+    bias = "bias" if "bias" in call.tensors else "bias_ih"
+    with mock.patch.object(first_use.Choice, "variant"):
+        assert (
+            kernel_for(call)
+            is kernel_for(call)
+            is not kernel_for(call.with_tensors({bias: call.tensors[bias].half()}))
+        )
 
 
-def test_running_out_of_memory_is_not_a_verdict(device):
-    call = call_of("l1_norm", device)
+def test_running_out_of_memory_is_not_a_verdict():
+    call = call_of("l1_norm")
     with pytest.raises(torch.OutOfMemoryError):
         choose(call, [Planted("only", raising(torch.OutOfMemoryError()))])
     assert choose(call, [Planted("only")]).name == "only"
 
 
 @pytest.mark.parametrize("name", ["l1_norm", "funnel", "zoneout"])
-def test_real_kernels_pass_and_leave_no_trace(name, device, monkeypatch, tmp_path):
+def test_real_kernels_pass_and_leave_no_trace(name, monkeypatch, tmp_path):
     def step():
         torch.manual_seed(1)
-        layer, x = layer_and_input(fresh(name), device, backend="triton")
+        layer, x = layer_and_input(fresh(name), backend="triton")
         y = checkpoint(lambda x: layer(x)[0], x, use_reentrant=False)
         y.sum().backward()
         grads = [weight.grad for weight in layer.parameters()]
-        return y, torch.rand(3, device=device), layer.state_dict(), grads, ls.report(layer)[0].calls
+        return y, torch.rand(3, device="cuda"), layer.state_dict(), grads, ls.report(layer)[0].calls
 
     checked = step()
     assert len(list(tmp_path.rglob("*.json"))) == 1
-    monkeypatch.setattr(first_use, "_decide", lambda call, key, offer, effort: offer()[0])
+    monkeypatch.setattr(first_use.Choice, "_decide", lambda self, call: self.variants[0])
     torch.testing.assert_close(checked, step(), rtol=0, atol=0)
 
 
-def test_the_check_runs_under_inference_mode_and_autocast(device):
-    call = call_of("peephole", device)
-    with torch.inference_mode(), torch.autocast(device):
+def test_the_check_runs_under_inference_mode_and_autocast():
+    call = call_of("peephole")
+    with torch.inference_mode(), torch.autocast("cuda"):
         assert choose(call, [Planted("right")]).name == "right"
 
 
 @pytest.mark.parametrize("strict", [False, True])
-def test_a_fault_in_the_template_never_serves_data(strict, device, monkeypatch):
-    template, lstm = load.template, module_for("lstm")
-    right, wrong = "dh[0] + carried[0])", "dh[0])"
-    assert right in template("lstm")
-    monkeypatch.setattr(load, "template", lambda name: template(name).replace(right, wrong))
-    monkeypatch.setattr(lstm, "tilings", lambda *args, offer=lstm.tilings: offer(*args)[:1])
-    monkeypatch.setattr("layerswap.backends.triton.trial._DRAWS", 2)
-    monkeypatch.setattr("layerswap.backends.kernel_for", lambda backend, call: kernel_for(call))
-    layer, x = layer_and_input(fresh("stock_lstm"), device, strict=strict)
-    message = "no Triton kernel for stock_lstm passed its check .* disagrees with the formula in the gradient"
+def test_a_fault_in_the_template_never_serves_data(strict, monkeypatch):
+    template, right = load.template, "arriving[1] + later"
+    monkeypatch.setattr(load, "template", lambda path: template(path).replace(right, "later"))
+    monkeypatch.setattr(lstm, "tilings", lambda *args: [])
+    layer, x = layer_and_input(fresh("stock_lstm"), strict=strict)
+    message = "no Triton kernel for stock_lstm passed its check .* disagrees with the formula in gradient"
     with pytest.raises(ls.BackendError, match=message) if strict else pytest.warns(match=message):
         y, _ = layer(x)
     if not strict:

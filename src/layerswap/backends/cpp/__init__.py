@@ -1,30 +1,21 @@
-"""Vectorised, threaded C++ for CPU tensors. Each kind has a module here and a template in templates/.
-
-A module offers `variant(call)`, all that the code depends on besides the program; `source` and `layout` of a
-program and a variant; and a `Kernel`, which works out its launch once, for all calls like the first.
-"""
+"""Vectorised, threaded C++ for CPU tensors. Each family has a module `cpp`, and its templates beside it."""
 
 from __future__ import annotations
 
-from typing import Any
-
-from layerswap.backends.call import Call, Kernel
-from layerswap.backends.cpp import depthwise, lstm, norm
-from layerswap.backends.cpp.launch import Library
-
-_KINDS: dict[str, Any] = {"batch_norm": norm, "lstm": lstm, "depthwise_conv": depthwise}
+from layerswap.backends.cpp import build
+from layerswap.runtime.call import Call
+from layerswap.runtime.stages import Kernel
 
 
 def source(call: Call) -> str:
     """The complete source of the kernel for `call`."""
-    kind = _KINDS[call.program.formula.kind]
-    return kind.source(call.program, *kind.variant(call))  # type: ignore[no-any-return]
+    family = call.program.kind.part("cpp")
+    return family.source(call.program, *family.specialisation(call))  # type: ignore[no-any-return]
 
 
 def kernel_for(call: Call) -> Kernel:
-    program = call.program
-    kind = _KINDS[program.formula.kind]
-    key = ("cpp", kind.variant(call))
+    program, family = call.program, call.program.kind.part("cpp")
+    key = ("cpp", family.specialisation(call))
     if key not in program.kernels:
-        program.kernels[key] = Library(program.formula.name, source(call), kind.layout(program))
-    return kind.Kernel(call, program.kernels[key])  # type: ignore[no-any-return]
+        program.kernels[key] = family.Kernel(build.load(program.formula.name, source(call)), program)
+    return program.kernels[key]  # type: ignore[no-any-return]

@@ -10,11 +10,12 @@ from pathlib import Path
 
 import torch
 
+from layerswap.backends.cpp.structs import Struct
 from layerswap.ir import POINTWISE, Node, walk
 from layerswap.schedule import Pass
 
 _TEMPLATES = Path(__file__).with_name("templates")
-_TYPES = {torch.float32: "float", torch.float64: "double", torch.float16: "Half", torch.bfloat16: "Brain"}
+_TYPES = {torch.float32: "float", torch.float64: "double", torch.float16: "Half", torch.bfloat16: "BFloat16"}
 _OPS = {op: f"v_{op}({{all}})" for op in POINTWISE} | {
     "neg": "-{0}",
     "add": "{0} + {1}",
@@ -103,14 +104,18 @@ def emit_pass(
     parts, first = [_struct(f"struct {name}", members)], plan.given
     for index, sweep in enumerate(plan.sweeps):
         read = set(walk([*sweep.terms, *sweep.stores], stop={*sweep.uniforms, *elements}))
-        counts = {"uniforms": len(sweep.uniforms), "folds": len(sweep.folds), "stores": len(sweep.stores)}
+        counts = {
+            "uniforms": len(sweep.uniforms),
+            "reductions": len(sweep.reductions),
+            "stores": len(sweep.stores),
+        }
         carries = carried[index] if carried else ()
         counts |= {"carries": len(carries), "first_carried": len(elements)} if carried else {}
         given = {"u": sweep.uniforms, "in": elements}
         found = {"term": sweep.terms, "out": (*sweep.stores, *carries)}
         members = [
             integers(first=first, **counts),
-            array("Fold", "fold", (fold.op for fold in sweep.folds)),
+            array("Reduction", "reduction", (reduction.op for reduction in sweep.reductions)),
             array(
                 "bool",
                 "reads",
@@ -120,35 +125,39 @@ def emit_pass(
             *_function("element", given, found, plan.exact),
         ]
         parts.append(_struct(f"template <> struct {name}::Sweep<{index}>", members))
-        first, elements = first + len(sweep.folds), (*elements, *carries)
-    return "\n\n".join(parts)
+        first, elements = first + len(sweep.reductions), (*elements, *carries)
+    return "".join(f"\n{part}\n" for part in parts)
 
 
 @cache
-def _template(name: str) -> str:
-    return (_TEMPLATES / name).read_text(encoding="utf-8").replace("#pragma once\n", "")
+def _template(path: Path) -> str:
+    return path.read_text(encoding="utf-8").replace("#pragma once\n", "")
 
 
-def _included(name: str, seen: set[str]) -> str:
-    if name in seen:
+def _included(path: Path, seen: set[str]) -> str:
+    if path.name in seen:
         return ""
-    seen.add(name)
-    parts = re.split(r'#include "(.+)"\n', _template(name))
-    before = [_included(other, seen) for other in parts[1::2]]
-    return "".join([*before, f"\n// ---- {name} ----\n", *parts[::2]])
+    seen.add(path.name)
+    parts = re.split(r'#include "(.+)"\n', _template(path))
+    places = (
+        beside if (beside := path.with_name(name)).exists() else _TEMPLATES / name for name in parts[1::2]
+    )
+    return "".join(
+        [*(_included(other, seen) for other in places), f"\n// ---- {path.name} ----\n", *parts[::2]]
+    )
 
 
-def assemble(template: str, dtype: torch.dtype, declarations: Iterable[str], passes: Iterable[str]) -> str:
-    """One self-contained file: the shared headers, the generated maths, and the template."""
+def assemble(template: Path, dtype: torch.dtype, structs: Iterable[Struct], *generated: str) -> str:
+    """One self-contained file: the shared headers, the arguments, the generated maths, and the template."""
     real = "double" if dtype == torch.float64 else "float"
     seen: set[str] = set()
     return "\n".join(
         [
             f"using real = {real};\n#define SINGLE {int(real == 'float')}",
-            _included("sweep.h", seen),
+            _included(_TEMPLATES / "sweep.h", seen),
             f"// ---- generated from the formula ----\nusing element = {_TYPES[dtype]};",
-            *declarations,
-            *(f"\n{text}" for text in passes),
+            *dict.fromkeys(text for struct in structs for text in struct.declarations()),
+            *generated,
             _included(template, seen),
         ]
     )

@@ -1,47 +1,107 @@
-"""Call a compiled kernel. Its arguments cross as one packed struct of 64-bit fields."""
+"""What the C++ launch code of every family shares."""
 
 from __future__ import annotations
 
 import ctypes
+import math
 import mmap
 import os
-import struct
-from collections.abc import Callable, Iterable
-from functools import cache, partial
+from collections.abc import Callable
+from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from layerswap import torch_private
-from layerswap.backends.call import Call
-from layerswap.backends.cpp import build
+from layerswap.backends.cpp.structs import Struct
 from layerswap.ir import Ref
+from layerswap.runtime.call import Spec
+from layerswap.runtime.stages import Stages, Value
+
+# See threads.h and entries.h.
+POOL = Struct("Pool", run="void*", rank="void*", size="void*", threads="i64")
+ENTRIES = Struct("Entries", data="void*", type="i64", first="i64", stride="i64", value="double")
+_NARROW_TYPES = {torch.float16: 1, torch.bfloat16: 2}
 
 _GRAIN = 1 << 15  # operations that make another thread worth waking
-_FEWEST_ROWS = 16  # with fewer, packing a matrix costs more than it saves
 _HUGE_PAGE = 1 << 21
-_NO_MEMORY = "a layerswap kernel could not allocate its working memory"
 _forked: list[bool] = []
 if os.name == "posix":
     os.register_at_fork(after_in_child=lambda: _forked.append(True))
 
 
 @cache
-def _openmp() -> tuple[int, ...]:
-    """The addresses in `Pool`, from the runtime that PyTorch uses, or zeros if it has none."""
+def _openmp() -> dict[str, int]:
+    """The functions in `Pool`, from the runtime that PyTorch uses, if it has one."""
     library = ctypes.CDLL(torch_private.extension_path())
-    try:
-        functions = (library.GOMP_parallel, library.omp_get_thread_num, library.omp_get_num_threads)
-    except AttributeError:
-        return (0, 0, 0)
-    return tuple(ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions)
+    names = {"run": "GOMP_parallel", "rank": "omp_get_thread_num", "size": "omp_get_num_threads"}
+    if not all(hasattr(library, name) for name in names.values()):
+        return {}
+    return {
+        field: ctypes.cast(getattr(library, name), ctypes.c_void_p).value or 0
+        for field, name in names.items()
+    }
 
 
-def threads_for(work: int) -> int:
+def _thread_limit() -> int:
     # A forked child inherits OpenMP's state without its threads, and would wait for them for ever.
-    if work < 2 * _GRAIN or _forked or not _openmp()[0]:
-        return 1
-    return min(torch.get_num_threads(), work // _GRAIN)
+    return 1 if _forked else torch.get_num_threads()
+
+
+def threads_for(stages: Stages, work: int) -> int:
+    return min(stages.switch(_thread_limit), work // _GRAIN) if work >= 2 * _GRAIN and _openmp() else 1
+
+
+def launch(
+    stages: Stages, entry: Callable[[bytes], int], struct: Struct, threads: int, **fields: Any
+) -> None:
+    """Call `entry` with `struct`. A pointer field takes a tensor, as a value or as a constant of the plan."""
+
+    @cache
+    def address(value: Value | Tensor | int) -> Value | int:
+        return value if isinstance(value, int) else stages.add(Tensor.data_ptr, value)
+
+    flat = struct.flatten({"pool": {**_openmp(), "threads": threads}, **fields}, address)
+    stages.add(_raise_if_failed, stages.add(entry, stages.add(struct.packing.pack, *flat)))
+
+
+def _raise_if_failed(status: int) -> None:
+    if status:
+        raise MemoryError("a layerswap kernel could not allocate its working memory")
+
+
+def native_dtype(stages: Stages, dtype: torch.dtype) -> torch.dtype:
+    """`dtype` if a kernel's `Entries` can have it, or else that of the maths."""
+    real = stages.call.program.signature.dtype
+    return dtype if dtype in _NARROW_TYPES and real == torch.float32 else real
+
+
+def entries(tensor: Value, dtype: torch.dtype, first: int = 0, stride: int = 1) -> dict[str, Any]:
+    return {"data": tensor, "type": _NARROW_TYPES.get(dtype, 0), "first": first, "stride": stride}
+
+
+def given(stages: Stages, ref: Ref, whole: bool = False) -> dict[str, Any]:
+    """`Entries` for a number, for entry `ref` of each row of an operand, or for the `whole` operand."""
+    if ref in stages.call.numbers:
+        return {"value": stages.inputs[ref]}
+    tensor = stages.call.tensors[ref.name]
+    dtype = native_dtype(stages, tensor.dtype)
+    return entries(stages.read(ref.name, dtype), dtype, ref.at, 1 if whole else tensor.shape[1:].numel())
+
+
+def large(stages: Stages, spec: Spec) -> Value:
+    """A new tensor, on huge pages if it is large, as NumPy's are: page faults can outlast the kernel."""
+    tensor = stages.empty(spec)
+    if math.prod(spec.shape) * spec.dtype.itemsize >= 2 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+        stages.add(_advise_huge_pages, tensor)
+    return tensor
+
+
+def _advise_huge_pages(tensor: Tensor) -> None:
+    start = tensor.data_ptr()
+    skipped = -start % _HUGE_PAGE
+    _madvise()(start + skipped, (tensor.nbytes - skipped) // _HUGE_PAGE * _HUGE_PAGE, mmap.MADV_HUGEPAGE)
 
 
 @cache
@@ -49,64 +109,3 @@ def _madvise() -> Callable[..., int]:
     function = ctypes.CDLL(None).madvise
     function.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
     return function
-
-
-def fresh(tensor: Tensor) -> Tensor:
-    """Ask for huge pages for a large new tensor, as NumPy does: page faults can outlast the kernel."""
-    if tensor.nbytes >= 2 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
-        start = tensor.data_ptr()
-        skipped = -start % _HUGE_PAGE
-        _madvise()(start + skipped, (tensor.nbytes - skipped) // _HUGE_PAGE * _HUGE_PAGE, mmap.MADV_HUGEPAGE)
-    return tensor
-
-
-def address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
-
-
-def plain(
-    tensor: Tensor, dtype: torch.dtype, format: torch.memory_format = torch.contiguous_format
-) -> Tensor:
-    return (tensor if tensor.dtype is dtype else tensor.to(dtype)).contiguous(memory_format=format)
-
-
-def given_fields(call: Call, refs: Iterable[Ref], kept: list[Tensor]) -> list[float]:
-    """The fields of an array of `Given`. Copies go into `kept`, which must outlive the kernel's run."""
-    fields: list[float] = []
-    tensors, scalars, real = call.tensors, call.scalars, call.program.signature.dtype
-    for ref in refs:
-        if ref.name in scalars:
-            fields += (0, scalars[ref.name])
-            continue
-        value = tensors[ref.name]
-        if value.ndim > 1 and ref.name != "weight":  # a convolution's weight goes whole, as a table
-            kept.append(value := value.flatten(1)[:, ref.at])
-        if value.dtype is not real or not value.is_contiguous():
-            kept.append(value := plain(value, real))
-        fields += (value.data_ptr(), 0.0)
-    return fields or [0, 0.0]
-
-
-class Library:
-    """`layout` is the struct format of `Arguments`, after its `Pool`."""
-
-    def __init__(self, name: str, source: str, layout: str) -> None:
-        self.loaded = build.load(name, source)
-        self.pack = partial(struct.Struct(f"=4q{layout}").pack, *_openmp())
-        self.entries = (self.loaded.forward, self.loaded.backward)
-
-    def __call__(self, backward: bool, threads: int, *fields: float) -> None:
-        if self.entries[backward](self.pack(threads, *fields)):
-            raise MemoryError(_NO_MEMORY)
-
-    def product(self, a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
-        """`a @ b`, by gemm.h. Each is a contiguous matrix or the transpose of one."""
-        (rows, depth), width = a.shape, b.shape[1]
-        out = fresh(a.new_empty(rows, width)) if out is None else out
-        if min(rows, depth) < _FEWEST_ROWS:
-            return torch.mm(a, b, out=out)
-        fields = (rows, width, depth, address(a), address(b), not a.is_contiguous(), not b.is_contiguous())
-        threads = threads_for(rows * width * depth // 16)
-        if self.loaded.product(struct.pack("=12q", *_openmp(), threads, *fields, address(out))):
-            raise MemoryError(_NO_MEMORY)
-        return out

@@ -46,7 +46,7 @@ _MAY_END_IN_PRODUCT = {
     "atan",
     "tanh",
 }
-FOLD_CODES = {"sum": 0, "amax": 1, "amin": 2}  # as SUM, AMAX and AMIN in templates/maths.py
+REDUCTION_CODES = {"sum": 0, "amax": 1, "amin": 2}  # as SUM, AMAX and AMIN in templates/maths.py
 
 Case = tuple[Mapping[str, Sequence[Node]], Sequence[Sequence[Node]]]  # arguments and results
 

@@ -1,93 +1,119 @@
-"""What the launch code of every kind shares."""
+"""What the Triton launch code of every family shares."""
 
 from __future__ import annotations
 
 import struct
-from contextlib import AbstractContextManager, nullcontext
+from abc import ABC, abstractmethod
+from collections.abc import Collection
 from functools import cache
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from layerswap.backends.call import Call, Kernel
+from layerswap import torch_private
+from layerswap.ir import Ref
+from layerswap.runtime.stages import LaunchRefused, Stages, Value
 
 NARROW_LIMIT = 2**30
 
 
-class Variant(Kernel, Protocol):
-    """One way to run a program. All variants with one key can finish each other's forward."""
+class Variant(ABC):
+    """One way to run a program, as a `Kernel`."""
+
+    name: str
+    last_resort = False  # it is not timed, and serves only if all before it fail
+    refused = False  # the device would not launch it
 
     @property
-    def name(self) -> str: ...
-
-    @property
+    @abstractmethod
     def source(self) -> str: ...
+
+    @abstractmethod
+    def forward(self, stages: Stages, save: bool) -> tuple[dict[str, Value], dict[Ref, Value]]: ...
+
+    @abstractmethod
+    def backward(self, stages: Stages, needs: Collection[str]) -> dict[str, Value]: ...
 
 
 class Limits(NamedTuple):
-    processors: int
+    sms: int
     shared: int  # bytes of shared memory for one program
-    arch: int  # 90 for sm_90, and 0 in the interpreter
-
-
-def interpreting() -> bool:
-    return bool(triton.knobs.runtime.interpret)
+    arch: int  # 90 for sm_90; 0 on ROCm
 
 
 def limits(x: Tensor) -> Limits:
     """Those of the device that runs kernels on `x`."""
-    if interpreting() or x.is_cpu:
-        return Limits(2, 101_376, 0)  # the interpreter runs programs one after another, so few are best
-    return _limits(x.device.index if x.is_cuda else triton.runtime.driver.active.get_current_device())
+    # Triton's interpreter runs one program at a time, so none may wait for another.
+    return (
+        _limits(x.device.index)
+        if x.is_cuda and not triton.knobs.runtime.interpret
+        else Limits(1, 101_376, 80)
+    )
 
 
 @cache
 def _limits(index: int) -> Limits:
     driver = triton.runtime.driver.active
-    with torch.cuda.device(index) if torch.cuda.is_initialized() else nullcontext():
-        found, arch = driver.utils.get_device_properties(index), driver.get_current_target().arch
+    with torch.cuda.device(index):
+        found, target = driver.utils.get_device_properties(index), driver.get_current_target()
     return Limits(
-        found["multiprocessor_count"], found["max_shared_mem"], arch if isinstance(arch, int) else 0
+        found["multiprocessor_count"], found["max_shared_mem"], target.arch if target.backend == "cuda" else 0
     )
 
 
-def on_device(x: Tensor) -> AbstractContextManager[Any]:
-    """Triton launches on the current device, wherever its arguments are."""
-    if x.is_cuda and x.device.index != torch.cuda.current_device():
-        return torch.cuda.device(x.device)
-    return nullcontext()
+class Launch:
+    """Launches one kernel, on arguments that all specialise alike.
+
+    Triton's own front end takes ten times as long as a launch, so it serves only the first, and finds or
+    compiles the kernel for the rest.
+    """
+
+    def __init__(self, variant: Variant, kernel: Any, x: Tensor, **options: Any) -> None:
+        if not limits(x).arch:
+            options.pop("maxnreg", None)
+        self.variant, self.kernel, self.options = variant, kernel, options
+        self.device, self.compiled = x.get_device(), None
+
+    def __call__(self, grid: tuple[int, int, int], *arguments: Any) -> None:
+        try:
+            if self.compiled is None or self.current_device() != self.device:
+                self._through_triton(grid, arguments)
+            else:
+                stream = self.current_stream(self.device)
+                self.run(*grid, stream, self.function, self.metadata, None, None, None, *arguments)
+        except RuntimeError as error:
+            if "cooperative" not in str(error):
+                raise
+            self.variant.refused = True
+            raise LaunchRefused(str(error)) from error
+
+    def _through_triton(self, grid: tuple[int, int, int], arguments: tuple[Any, ...]) -> None:
+        with torch.cuda.device(self.device):  # Triton launches on the current one, wherever its arguments are
+            compiled = self.kernel[grid](*arguments, **self.options)
+        if compiled is not None:  # as it is in the interpreter
+            self.run, self.function, self.metadata = compiled.run, compiled.function, compiled.packed_metadata
+            self.current_device, self.current_stream = torch_private.cuda_accessors()
+            self.compiled = compiled
+
+    def stage(self, stages: Stages, grid: tuple[int, ...], **arguments: Any) -> None:
+        stages.add(self.__call__, (*grid, 1, 1)[:3], *[arguments[name] for name in self.kernel.arg_names])
 
 
-def packed(value: float, dtype: torch.dtype) -> float | tuple[int, ...]:
-    """`value` as the argument of `number` in templates/maths.py."""
-    if dtype != torch.float64:
-        return float(value)
-    # Odd and wider than 32 bits, so that Triton sees nothing to specialise on.
+def number(stages: Stages, ref: Ref) -> Value:
+    """A run-time number as the argument of `number` in templates/maths.py."""
+    return stages.add(
+        float if stages.call.program.signature.dtype == torch.float32 else halves, stages.inputs[ref]
+    )
+
+
+def halves(value: float) -> tuple[int, ...]:
+    """A float64's bits. Each half is odd and wider than 32 bits, so Triton cannot specialise on it."""
     return tuple(1 << 40 | half << 1 | 1 for half in struct.unpack(">II", struct.pack(">d", value)))
 
 
-def cdiv(count: int, step: int) -> int:
-    return -(-count // step)
-
-
-def power_of_two(count: int) -> int:
-    """The smallest that is at least `count`."""
-    return 1 << max(count - 1, 0).bit_length()
-
-
-def uses_tf32(dtype: torch.dtype) -> bool:
-    """Whether PyTorch's switch lets matrix products of `dtype` round their operands to TF32."""
-    return dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
-
-
-def dtypes(call: Call) -> tuple[torch.dtype, ...]:
-    """Part of every variant key: Triton compiles anew for each, and what it compiles must be checked."""
-    return tuple([tensor.dtype for name, tensor in call.tensors.items() if name != "batch_sizes"])
-
-
-def index_type(*tensors: Tensor) -> Any:
-    """The type of a kernel's offsets. The margin is for masked lanes past the end."""
-    return tl.int32 if max(tensor.numel() for tensor in tensors) < NARROW_LIMIT else tl.int64
+def index_type(*sizes: int) -> Any:
+    """The type of offsets into tensors with these numbers of elements. The margin is for masked lanes."""
+    return tl.int32 if max(sizes) < NARROW_LIMIT else tl.int64

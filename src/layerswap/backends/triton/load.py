@@ -15,19 +15,20 @@ import torch
 from layerswap.backends.cache import store
 from layerswap.backends.triton.emit import constants
 
+_MATHS = Path(__file__).with_name("templates") / "maths.py"
 HOLE = "# <maths>\n"
 _LINTERS = re.compile(r"^# (ruff|mypy): .*\n", re.MULTILINE)
 _IMPORTS = "import triton\nimport triton.language as tl\n"
 
 
 @cache
-def template(name: str) -> str:
-    return _LINTERS.sub("", (Path(__file__).parent / "templates" / f"{name}.py").read_text(encoding="utf-8"))
+def template(path: Path) -> str:
+    return _LINTERS.sub("", path.read_text(encoding="utf-8"))
 
 
-def render(name: str, dtype: torch.dtype, *maths: str, using: Sequence[str] = ()) -> str:
-    """One complete module: templates/`name`.py with `maths` in its hole, then the templates that it uses."""
-    return fill(template(name) + "".join(map(_appendix, using)), dtype, *maths)
+def render(templates: Sequence[Path], dtype: torch.dtype, *maths: str) -> str:
+    """One complete module: the first template with `maths` in its hole, then those that it uses."""
+    return fill(template(templates[0]) + "".join(map(_appendix, templates[1:])), dtype, *maths)
 
 
 def fill(text: str, dtype: torch.dtype, *maths: str) -> str:
@@ -35,11 +36,11 @@ def fill(text: str, dtype: torch.dtype, *maths: str) -> str:
     types = f"DTYPE = tl.constexpr(tl.float{64 if double else 32})\n{constants(DOUBLE=double)}"
     before, after = text.split(HOLE)
     generated = "\n\n".join([f"# Generated from the formula.\n{types}", *maths])
-    return f"{before}{generated}{after}{_appendix('maths')}"
+    return f"{before}{generated}{after}{_appendix(_MATHS)}"
 
 
-def _appendix(name: str) -> str:
-    return "\n\n" + template(name).replace(f"\n{_IMPORTS}", "")
+def _appendix(path: Path) -> str:
+    return "\n\n" + template(path).replace(f"\n{_IMPORTS}", "")
 
 
 @cache

@@ -1,15 +1,9 @@
 // Threads from the OpenMP runtime that PyTorch has loaded. Calling it through pointers needs no OpenMP
-// support in the compiler, and never starts a second pool that would compete with PyTorch's.
+// support in the compiler, and never starts a second pool that would compete with PyTorch's. A `Pool`
+// holds GOMP_parallel, omp_get_thread_num and omp_get_num_threads.
 #pragma once
 #include <sched.h>
 #include "vector.h"
-
-struct Pool {
-  void (*run)(void (*)(void*), void*, unsigned, unsigned);  // GOMP_parallel
-  int (*rank)();
-  int (*size)();
-  i64 threads;
-};
 
 struct Barrier {
   alignas(64) int arrived = 0;
@@ -41,8 +35,9 @@ template <class Body>
 void in_parallel(const Pool& pool, Body body) {
   Barrier barrier;
   if (pool.threads == 1) return body(Team{0, 1, &barrier});
-  auto member = [&] { body(Team{pool.rank(), pool.size(), &barrier}); };
-  pool.run([](void* call) { (*(decltype(member)*)call)(); }, &member, pool.threads, 0);
+  auto member = [&] { body(Team{((int (*)())pool.rank)(), ((int (*)())pool.size)(), &barrier}); };
+  auto run = (void (*)(void (*)(void*), void*, unsigned, unsigned))pool.run;
+  run([](void* call) { (*(decltype(member)*)call)(); }, &member, pool.threads, 0);
 }
 
 // Working memory for one call. Entry points return 1 if there is none.

@@ -3,7 +3,7 @@
 //   real     what the maths is done in: float or double (defined by the generated header)
 //   vec      `lanes` reals
 //   mask     the result of comparing two vecs
-//   Half, Brain   float16 and bfloat16 in memory; `load` and `store` convert them
+//   Half, BFloat16   float16 and bfloat16 in memory; `load` and `store` convert them
 #pragma once
 #include <stdint.h>
 #include <stdlib.h>
@@ -36,7 +36,7 @@ typedef uint16_t shorts __attribute__((vector_size(lanes * 2)));
 using mask = decltype(vec{} < vec{});
 
 struct Half { uint16_t bits; };
-struct Brain { uint16_t bits; };
+struct BFloat16 { uint16_t bits; };
 
 constexpr real infinity = __builtin_inf(), not_a_number = __builtin_nan("");
 
@@ -109,7 +109,7 @@ INLINE V load(const T* from, int count = lanes) {
     return read_lanes<V>(from, count);
   } else {
     words bits = __builtin_convertvector(read_lanes<shorts>(from, count), words);
-    if constexpr (std::is_same_v<T, Brain>) return (V)(bits << 16);
+    if constexpr (std::is_same_v<T, BFloat16>) return (V)(bits << 16);
     // Shifted into place, a half is a float that is 2^112 too small, subnormal or not.
     words size = (bits & 0x7fff) << 13, sign = (bits & 0x8000) << 16;
     return (V)(sign | (size >= 0x0f800000 ? size | 0x7f800000 : (words)((V)size * 0x1p112f)));
@@ -122,7 +122,7 @@ INLINE void store(T* to, V value, int count = lanes) {
     write_lanes(to, value, count);
   } else {
     words bits = (words)value, size = bits & 0x7fffffff, rounded;  // to nearest, ties to even
-    if constexpr (std::is_same_v<T, Brain>) {
+    if constexpr (std::is_same_v<T, BFloat16>) {
       rounded = size > 0x7f800000 ? words{} + 0x7fc0 : (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
     } else {
       words normal = (size - 0x38000000 + 0xfff + ((size >> 13) & 1)) >> 13;

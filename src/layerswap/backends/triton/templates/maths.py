@@ -97,29 +97,35 @@ def atan(x):
 @triton.jit
 def power(a, b):
     size = tl.where(tl.abs(a) == 1, 1, tl.exp2(b * tl.log2(tl.abs(a))))
+    b += tl.zeros_like(size)  # Triton's interpreter cannot combine truth values of a scalar and a tile
     whole = tl.floor(b) == b
     odd = whole & (tl.floor(b * 0.5) != b * 0.5)
-    signed = tl.where(whole | (a == float("-inf")), tl.where(odd, -size, size), float("nan"))
-    return tl.where(b == 0, 1, tl.where(a < 0, signed, size))
+    signed = tl.where(whole | (a == float("-inf")) | (a == 0), tl.where(odd, -size, size), float("nan"))
+    negative = a.to(tl.int64 if DOUBLE else tl.int32, bitcast=True) < 0  # true of -0.0 too
+    return tl.where(b == 0, 1, tl.where(negative, signed, size))
 
 
 @triton.jit
-def neutral(FOLD: tl.constexpr):
-    return tl.full((), 0.0 if FOLD == SUM else float("-inf") if FOLD == AMAX else float("inf"), DTYPE)
+def neutral(REDUCTION: tl.constexpr):
+    return tl.full(
+        (), 0.0 if REDUCTION == SUM else float("-inf") if REDUCTION == AMAX else float("inf"), DTYPE
+    )
 
 
 @triton.jit
-def combine(a, b, FOLD: tl.constexpr):
-    return a + b if FOLD == SUM else maximum(a, b) if FOLD == AMAX else minimum(a, b)
+def combine(a, b, REDUCTION: tl.constexpr):
+    return a + b if REDUCTION == SUM else maximum(a, b) if REDUCTION == AMAX else minimum(a, b)
 
 
 @triton.jit
-def fold(x, AXIS: tl.constexpr, FOLD: tl.constexpr):
+def reduce(x, AXIS: tl.constexpr, REDUCTION: tl.constexpr):
     # Keeps the axis, at length 1. tl.max and tl.min drop NaN, which the sum puts back.
-    if FOLD == SUM:
+    if REDUCTION == SUM:
         result = tl.sum(x, AXIS, keep_dims=True)
     else:
-        clean = tl.where(x == x, x, neutral(FOLD))
-        result = tl.max(clean, AXIS, keep_dims=True) if FOLD == AMAX else tl.min(clean, AXIS, keep_dims=True)
+        clean = tl.where(x == x, x, neutral(REDUCTION))
+        result = (
+            tl.max(clean, AXIS, keep_dims=True) if REDUCTION == AMAX else tl.min(clean, AXIS, keep_dims=True)
+        )
         result += tl.sum(tl.where(x == x, 0, x), AXIS, keep_dims=True)
     return result

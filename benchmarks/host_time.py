@@ -1,0 +1,110 @@
+"""The host's time for swapped layers, as a multiple of that for the stock ones, with the quartiles.
+
+python benchmarks/host_time.py                              on the CPU: twenty tiny layers in a row
+python -m tests.mock_gpu --idle benchmarks/host_time.py     on the mock GPU, where launches do nothing
+"""
+
+import copy
+import itertools
+import os
+from functools import partial
+
+import steady  # noqa: F401
+import torch
+import torchvision
+from torch import nn
+
+import layerswap as ls
+from layerswap.backends.timing import ratio, turns
+from layerswap.checks.steps import step_of
+
+COUNT = 20
+LAYOUTS = {"contiguous": torch.contiguous_format, "channels-last": torch.channels_last}
+
+
+def row(title, stock, make_step, target, layers=COUNT):
+    models = {"stock": stock, "swapped": ls.swap_layers(copy.deepcopy(stock), "stock", strict=True)}
+    times = turns({name: make_step(model) for name, model in models.items()}, seconds=3)
+    each = 1e6 * sorted(times["stock"])[len(times["stock"]) // 2] / layers
+    print(f"| {title} | {each:.0f} | {ratio(times['swapped'], times['stock'])} | {target} |", flush=True)
+
+
+def chained(x, training, model):
+    return step_of(partial(model.train(training), x), [x, *model.parameters()], training)
+
+
+def stepped(xs, training, cell):
+    def forward():
+        state = None
+        for x in xs:
+            state = cell(x, state)
+        return state
+
+    return step_of(forward, [*xs, *cell.parameters()], training)
+
+
+def side_by_side(inputs, layers):
+    return step_of(
+        lambda: [layer(x) for layer, x in zip(layers, inputs, strict=True)],
+        [*inputs, *layers.parameters()],
+        True,
+    )
+
+
+def ever_new(layer):
+    """More batch sizes in turn than a layer keeps plans for."""
+    inputs = itertools.cycle([torch.randn(batch, 16, 4, 4, requires_grad=True) for batch in range(2, 42)])
+    return lambda: layer(next(inputs)).sum().backward()
+
+
+def on_cpu():
+    x = torch.randn(2, 16, 4, 4, requires_grad=True)
+    for training, mode in ((True, "training"), (False, "inference")):
+        norms = nn.Sequential(*(nn.BatchNorm2d(16) for _ in range(COUNT)))
+        row(f"`BatchNorm2d`, {mode}", norms, partial(chained, x, training), 1.3 if training else 1.2)
+        convs = nn.Sequential(*(nn.Conv2d(16, 16, 3, padding=1, groups=16) for _ in range(COUNT)))
+        row(f"Depthwise `Conv2d`, {mode}", convs, partial(chained, x, training), "")
+        for hidden in (16, 512):
+            xs = [torch.randn(4, hidden, requires_grad=True) for _ in range(COUNT)]
+            title = f"`LSTMCell`, H{hidden}, {mode}"
+            row(title, nn.LSTMCell(hidden, hidden), partial(stepped, xs, training), 1.0 if training else 1.2)
+    row("`BatchNorm2d`, training, a new batch size each call", nn.BatchNorm2d(16), ever_new, "", 1)
+
+
+def layers_of(model, wanted, layout):
+    """The layers that `wanted` picks, each with an input like the one that it gets at batch 32."""
+    layers, inputs = nn.ModuleList(filter(wanted, model.modules())), []
+    hooks = [
+        layer.register_forward_pre_hook(lambda _, args: inputs.append(args[0].shape[1:])) for layer in layers
+    ]
+    model.eval()(torch.zeros(1, 3, 224, 224))
+    for hook in hooks:
+        hook.remove()
+    inputs = [
+        torch.empty(32, *shape, device="cuda", memory_format=layout, requires_grad=True) for shape in inputs
+    ]
+    return layers.to("cuda", memory_format=layout).train(), inputs
+
+
+def on_idle_gpu():
+    from layerswap.backends.triton.first_use import Choice
+
+    Choice._decide = lambda choice, call: choice.variants[0]  # no kernel can pass its check without running
+    for name, layout in LAYOUTS.items():
+        norms, inputs = layers_of(
+            torchvision.models.resnet50(), lambda m: isinstance(m, nn.BatchNorm2d), layout
+        )
+        row(f"ResNet-50's norms, {name}", norms, partial(side_by_side, inputs), 1.5, len(norms))
+    torch.backends.cudnn.enabled = False  # the mock has none of its convolutions
+    for name, layout in LAYOUTS.items():
+        convs, inputs = layers_of(
+            torchvision.models.mobilenet_v2(), lambda m: getattr(m, "groups", 1) > 1, layout
+        )
+        row(f"MobileNetV2's depthwise layers, {name}", convs, partial(side_by_side, inputs), 2, len(convs))
+    xs = [torch.empty(32, 512, device="cuda", requires_grad=True) for _ in range(COUNT)]
+    row("`LSTMCell`, H512", nn.LSTMCell(512, 512).cuda(), partial(stepped, xs, True), "")
+
+
+if __name__ == "__main__":
+    print("| Work | Stock, µs a layer | Swapped / stock | Target |\n|---|---:|---:|---:|")
+    on_idle_gpu() if "MOCK_GPU_DEVICES" in os.environ else on_cpu()

@@ -1,0 +1,227 @@
+"""Compare a kernel with the user's own function in float64, on the same operands.
+
+A right kernel can still be far from that reference: where a formula jumps (`round`, the gradient of `max`),
+rounding decides the side, and a long recurrence magnifies each error. So a value that misses the tolerance is
+rechecked with perturbed inputs. The formula runs again with its operands moved by a few roundings, both ways,
+and the value passes only if the formula's own result moves about as far at that very place.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from layerswap.backends import eager
+from layerswap.ir.rewrite import exact_nodes
+from layerswap.kinds.samples import Draws, samples_of
+from layerswap.runtime.call import Call, Tensors, dense
+from layerswap.runtime.plan import CallPlan
+from layerswap.runtime.stages import Kernel
+
+Part = Literal["outputs", "gradients", "buffers"]
+Results = dict[tuple[Part, str], Tensor]
+Run = Callable[[Call], Tensors]
+
+# As a share of the largest value in the tensor.
+TOLERANCE = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1.5e-3, torch.bfloat16: 1e-2}
+_NUDGE = 16  # in units of the last place; 16-bit precision has only `_COARSE_NUDGE` to spare
+_COARSE_NUDGE = 2
+_PAIRS = 6
+_MARGIN = 4
+_DRAWS = 3
+
+
+@dataclass(frozen=True)
+class Difference:
+    """How one result compares. `error` leaves out the `unstable` values, which rounding alone explains."""
+
+    part: Part
+    name: str
+    error: float
+    wrong: int
+    unstable: float  # a share of the values
+    finite: bool  # whether the formula's own result is
+
+    @property
+    def label(self) -> str:
+        return "gradient of " * (self.part == "gradients") + self.name
+
+
+def on_kernel(kernel: Kernel, call: Call) -> Tensors:
+    plan = CallPlan(call, "", kernel)
+    results = plan.run(tuple(call.tensors.values()), tuple(call.numbers.values()))
+    return dict(zip(plan.outputs, results, strict=True))
+
+
+def _eagerly(call: Call) -> Tensors:
+    # The backward must find the buffers as they were.
+    buffers = {name: call.tensors[name].clone() for name in _buffers(call)}
+    outputs = eager.run(call.with_tensors(buffers))
+    call.program.kind.commit(call, outputs)
+    return outputs
+
+
+def training_step(call: Call, kernel: Kernel) -> Callable[[], None]:
+    """Forward plus backward of a pure call, once it has run."""
+    call = _with_leaves(call)
+    plan, leaves = CallPlan(call, "", kernel), [call.tensors[name] for name in call.learning]
+
+    def step() -> None:
+        outputs = plan.run(tuple(call.tensors.values()), tuple(call.numbers.values()))
+        if leaves:
+            live = outputs[: len(call.program.differentiable)]
+            torch.autograd.grad(live, leaves, [output.detach() for output in live])
+
+    step()
+    return step
+
+
+class Reference:
+    """What the formula gives for `call`, which is left as it is. It judges any number of kernels."""
+
+    def __init__(self, call: Call, backend: str) -> None:
+        program, x = call.program, call.x
+        self.call = call if program.kind.commits_in_kernel(program) else program.kind.pure(call)
+        self.samples = samples_of(program.formula.kind)
+        self.precision, self.draws = self.samples.precision(call, backend), Draws(x.device, _DRAWS)
+        specs = program.kind.outputs(call)
+        self.arriving = {
+            name: dense(self.draws.normal(specs[name].shape).to(x.dtype), x)
+            for name in program.differentiable
+        }
+        self.expected = self._results(_eagerly, _widened(self.call, torch.float64))
+        self.spread = {key: torch.zeros((), device=x.device) for key in self.expected}
+        self._perturbed = self._perturbations()
+
+    def differences(self, kernel: Kernel) -> list[Difference]:
+        """Outputs with and without autograd, buffers, and the gradients for random arriving ones."""
+        run = partial(on_kernel, kernel)
+        attempts = [*self._results(run, self.call).items(), *self._results(run, self.call, False).items()]
+        while True:
+            found = [self._judge(key, value) for key, value in attempts]
+            if not any(one.wrong for one in found) or (other := next(self._perturbed, None)) is None:
+                return found
+            for key, value in self._results(_eagerly, other).items():
+                moved = (value - self.expected[key]).abs().nan_to_num(math.inf, math.inf)
+                self.spread[key] = torch.maximum(self.spread[key], moved)
+
+    def _results(self, run: Run, call: Call, learning: bool = True) -> Results:
+        changed = [*_buffers(call), *call.tensors.keys() - call.program.kind.pure(call).tensors.keys()]
+        call = _with_leaves(call).with_tensors({name: call.tensors[name].clone() for name in changed})
+        with torch.set_grad_enabled(learning):
+            outputs = run(call)
+        found: Results = {("outputs", name): outputs[name].detach() for name in self.arriving}
+        if call.geometry == call.program.kind.pure(call).geometry:
+            found |= {
+                ("buffers", name): outputs[name].detach() for name in outputs if name not in self.arriving
+            }
+        else:
+            found |= {
+                ("buffers", name): call.tensors[name].to(torch.result_type(call.tensors[name], 1.0))
+                for name in changed
+            }
+        leaves = [call.tensors[name] for name in call.learning] if learning else []
+        grads = [torch.zeros_like(leaf) for leaf in leaves]
+        if leaves and (live := [name for name in self.arriving if outputs[name].requires_grad]):
+            given = [self.arriving[name].to(outputs[name].dtype) for name in live]
+            grads = list(
+                torch.autograd.grad([outputs[name] for name in live], leaves, given, materialize_grads=True)
+            )
+        return found | {("gradients", name): grad for name, grad in zip(call.learning, grads, strict=False)}
+
+    def _perturbations(self) -> Iterator[Call]:
+        """Pairs of calls on opposite sides of this one, so that one is likely to cross a nearby jump."""
+        call, coarse = _widened(self.call, self.call.program.signature.dtype), self.precision.itemsize == 2
+        size = torch.finfo(self.precision).eps * (_COARSE_NUDGE if coarse else _NUDGE)
+        exact = {*call.program.formula.inputs, *(call.program.formula.noise if coarse else ())}
+        for _ in range(_PAIRS):
+            steps = {}
+            for name, tensor in call.tensors.items():
+                if name not in exact and tensor.is_floating_point():
+                    magnitude = tensor.abs().nan_to_num(0, 0)
+                    # A small value is compared with sums of typical ones. Zeros and their ties are exact.
+                    reach = (magnitude + magnitude.mean()) * (magnitude != 0)
+                    steps[name] = reach * size * (2 * self.draws.uniform(tensor.shape) - 1)
+            for sign in (1, -1):
+                yield call.with_tensors(
+                    {name: call.tensors[name] + sign * step for name, step in steps.items()}
+                )
+
+    @cached_property
+    def _tolerance(self) -> float:
+        dtypes = {self.precision, *(self.call.tensors[name].dtype for name in ("x", *self.call.learning))}
+        return max(
+            TOLERANCE[dtype] * (self.samples.roundings if dtype.itemsize == 2 else 1) for dtype in dtypes
+        )
+
+    def _judge(self, key: tuple[Part, str], actual: Tensor) -> Difference:
+        expected, spread = self.expected[key], self.spread[key]
+        limit = (
+            max(TOLERANCE[self.precision], TOLERANCE[actual.dtype])
+            if key[0] == "buffers"
+            else self._tolerance
+        )
+        finite = expected.to(actual.dtype).isfinite()
+        scale = expected.where(finite, 0).abs().max().clamp(min=torch.finfo(actual.dtype).tiny)
+        error = (actual - expected).abs().nan_to_num(math.inf, math.inf)
+        # Autograd turns 0 · inf into NaN where a kernel has dropped the term.
+        error = error.masked_fill(~finite & (~actual.isfinite() | (key[0] == "gradients")), 0)
+        beyond = error > limit * scale
+        # The median is the noise of a result that cancels to nothing, which single places may happen to lack.
+        unstable = beyond & (error <= limit * scale + _MARGIN * torch.maximum(spread, spread.median()))
+        worst = float(error.masked_fill(unstable, 0).max() / scale)
+        share = int(unstable.sum()) / unstable.numel()
+        return Difference(*key, worst, int((beyond & ~unstable).sum()), share, bool(finite.all()))
+
+
+class Probes:
+    """The first-use check: references for small made-up calls of the layer that made `call`."""
+
+    def __init__(self, call: Call) -> None:
+        self.call = call
+        self._references: dict[int, list[Reference]] = {}
+
+    def fault(self, kernel: Kernel) -> str:
+        """What `kernel` gets wrong; empty if nothing. A formula that jumps gets several draws."""
+        trace = self.call.program.ir
+        for seed in range(_DRAWS if exact_nodes([*trace.outputs.values(), *trace.grads.values()]) else 1):
+            if seed not in self._references:
+                samples = samples_of(self.call.program.formula.kind)
+                self._references[seed] = [
+                    *map(_finite_reference, samples.probes(self.call, Draws(self.call.x.device, seed)))
+                ]
+            found = (one for reference in self._references[seed] for one in reference.differences(kernel))
+            if not (wrong := dict.fromkeys(one.label for one in found if one.wrong)):
+                return ""
+        return f"disagrees with the formula in {', '.join(wrong)}"
+
+
+def _finite_reference(call: Call) -> Reference:
+    reference = Reference(call, "triton")
+    if reference.expected["outputs", "y"].isfinite().all():
+        return reference
+    return Reference(
+        call.with_tensors({"x": call.x.abs() + 0.5}), "triton"
+    )  # perhaps it takes a root or a logarithm
+
+
+def _buffers(call: Call) -> list[str]:
+    return [name for name in call.program.kind.buffers(call.program.formula) if name in call.tensors]
+
+
+def _with_leaves(call: Call) -> Call:
+    return call.with_tensors(
+        {name: t.detach().requires_grad_(name in call.learning) for name, t in call.tensors.items()}
+    )
+
+
+def _widened(call: Call, dtype: torch.dtype) -> Call:
+    program = replace(call.program, signature=replace(call.program.signature, dtype=dtype))
+    tensors = {name: t.to(dtype) if t.is_floating_point() else t for name, t in call.tensors.items()}
+    return Call(program, tensors, call.numbers, call.geometry)

@@ -1,0 +1,72 @@
+"""Run the user's own function, mapped over channels, samples or output elements. Autograd does the rest."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from layerswap import torch_private
+from layerswap.ir import Ref
+from layerswap.trace.view import View
+
+if TYPE_CHECKING:
+    from layerswap.runtime.call import Call
+
+Tensors = dict[str, Tensor]
+Maths = Callable[[Mapping[str, Any]], Tensors]  # the formula, on one channel, sample or output element
+_CHUNK = 1 << 23  # elements that the formula sees at once
+
+
+def without_autocast(device: str) -> AbstractContextManager[Any]:
+    active = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    return torch.autocast(device, enabled=False) if active else nullcontext()
+
+
+def run(call: Call) -> Tensors:
+    """The outputs of the pure form of `call`, differentiable to any order."""
+    program, kind, x = call.program, call.program.kind, call.x
+    call, dtype = kind.pure(call), program.signature.dtype
+    tensors = {name: t if name in kind.on_host else t.to(dtype) for name, t in call.tensors.items()}
+    # Run-time numbers are tensors here as they are while tracing, so that torch functions take them.
+    numbers = {
+        n: x.new_full((), call.numbers[Ref(n)], dtype=dtype) for n in kind.numbers if Ref(n) in call.numbers
+    }
+    options = {
+        name: x.new_full((), float(value), dtype=dtype) if name in program.as_tensors else value
+        for name, value in call.options.items()
+    }
+
+    def maths(operands: Mapping[str, Any]) -> Tensors:
+        return kind.apply(View(program.formula, program.signature, {**operands, **numbers}, options))
+
+    with without_autocast(x.device.type):
+        return kind.part("eager").run(call, tensors, maths)  # type: ignore[no-any-return]
+
+
+def gradients(call: Call, grads: Tensors, needs: Sequence[str], create_graph: bool) -> Sequence[Tensor]:
+    """The backward through the user's own function, which, unlike a kernel, can be differentiated again."""
+    with torch.enable_grad():
+        # Views keep two operands that are one tensor, such as h and c, apart.
+        given = [call.tensors[name] for name in needs]
+        leaves = [t.view_as(t) if create_graph else t.detach().requires_grad_() for t in given]
+        outputs = run(call.with_tensors(dict(zip(needs, leaves, strict=True))))
+        live = [name for name in grads if outputs[name].requires_grad]
+        roots, arriving = [outputs[name] for name in live], [grads[name] for name in live]
+        return torch.autograd.grad(roots, leaves, arriving, create_graph=create_graph, materialize_grads=True)
+
+
+def in_parts(fn: Callable[[Tensors], Tensors], operands: Tensors, each: int) -> Tensors:
+    """`fn` on a few channels at a time. Its temporaries are then recomputed in backward, not kept."""
+    channels, step = len(operands["x"]), max(1, _CHUNK // max(1, each))
+    if step >= channels:
+        return fn(operands)
+    recompute = torch.is_grad_enabled() and not torch_private.func_transforms_active()
+    splits = zip(*(tensor.split(step) for tensor in operands.values()), strict=True)
+    parts = [dict(zip(operands, split, strict=True)) for split in splits]
+    results = [checkpoint(fn, part, use_reentrant=False) if recompute else fn(part) for part in parts]
+    return {name: torch.cat([result[name] for result in results]) for name in results[0]}

@@ -1,0 +1,26 @@
+"""The kinds of layer. Each family has a package here, which holds all that is particular to it."""
+
+from __future__ import annotations
+
+from functools import cache
+from importlib import import_module
+
+from layerswap.errors import FormulaError
+from layerswap.kinds.base import Kind, Operand
+
+__all__ = ["FAMILIES", "Kind", "Operand", "all_kinds", "kind_named"]
+
+# Each kind's family, whose module `kind` lists it in `KINDS`. It is imported late, as it uses all the rest.
+FAMILIES = {"batch_norm": "norm", "lstm": "recurrent", "depthwise_conv": "depthwise"}
+
+
+@cache
+def kind_named(name: str) -> Kind:
+    if name not in FAMILIES:
+        raise FormulaError(f"unknown kind {name!r}; the kinds are {', '.join(FAMILIES)}")
+    kinds: tuple[Kind, ...] = import_module(f"{__name__}.{FAMILIES[name]}.kind").KINDS
+    return next(kind for kind in kinds if kind.name == name)
+
+
+def all_kinds() -> list[Kind]:
+    return [kind_named(name) for name in FAMILIES]

@@ -1,0 +1,95 @@
+"""The kind `depthwise_conv`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from layerswap.formula import Formula
+from layerswap.ir import Role
+from layerswap.kinds import Kind, Operand
+from layerswap.kinds.depthwise.functional import ConvFunctions
+from layerswap.kinds.depthwise.geometry import Geometry, Window, geometry_of
+from layerswap.kinds.depthwise.layers import Conv1d, Conv2d, Conv3d
+from layerswap.layers.extras import template_of, tensors_present
+from layerswap.runtime import Binding
+from layerswap.runtime.call import Call, Spec, Tensors, expect_shapes, format_of
+from layerswap.trace.view import View
+
+
+class DepthwiseKind(Kind):
+    """`x` is `[N, C, *]`, `weight` is `[C·m, 1, *kernel]`, and all other operands `[C·m, *lead]`."""
+
+    name = "depthwise_conv"
+    arguments = ("x", "layer")
+    reserved = ("weight", "bias", "center")
+    optional = {"bias": "bias"}
+    layers = {nn.Conv1d: Conv1d, nn.Conv2d: Conv2d, nn.Conv3d: Conv3d}
+    spellings = ("depthwiseconv", "depthwiseconvolution", "depthwise", "dwconv")
+    switches = ("fold",)
+    function_names = ("conv1d", "conv2d", "conv3d", "convolution")
+    functions = ConvFunctions()
+    hooks_forward = False
+    absorbs_norm = True
+
+    def operands(self, formula: Formula) -> list[Operand]:
+        return [
+            *(Operand(name, param.lead) for name, param in formula.params.items()),
+            *(Operand("x", axes="K", unseen="P"), Operand("weight", axes="K"), Operand("bias")),
+            Operand("y", unseen="P", learns=False, role=Role.GRADIENT),
+        ]
+
+    def apply(self, view: View) -> Tensors:
+        x, center = view.values.pop("x"), 0
+        for size in view.signature.kernel_size:
+            center = center * size + (size - 1 if view.formula.padding == "causal" else (size - 1) // 2)
+        view.fill_absent(x)
+        view.values["center"] = center
+        view.outputs["y"] = view.call(x)
+        return view.checked({"y": ()}, x.dtype)
+
+    def geometry(self, binding: Binding, tensors: Tensors, *settings: Any) -> Geometry:
+        formula, filters = binding.formula, tensors["weight"].shape[0]
+        geometry = geometry_of(formula, tensors["x"], tensors["weight"], *settings)
+        shapes = {name: (filters, *param.lead) for name, param in formula.params.items()}
+        expect_shapes(formula.name, tensors, {"bias": (filters,), **shapes})
+        return geometry
+
+    def flatten(self, geometry: Geometry) -> list[int]:
+        return [field for window in geometry.windows for field in window]
+
+    def unflatten(self, fields: Sequence[int]) -> Geometry:
+        count = len(Window._fields)
+        return Geometry(tuple(Window(*fields[at : at + count]) for at in range(0, len(fields), count)))
+
+    def kernel_size(self, geometry: Geometry) -> tuple[int, ...]:
+        return tuple([window.size for window in geometry.windows])
+
+    def outputs(self, call: Call) -> dict[str, Spec]:
+        return {
+            "y": Spec(
+                call.geometry.output_shape(call.x, call.tensors["weight"]), call.x.dtype, format_of(call.x)
+            )
+        }
+
+    def accepts(self, module: Any) -> bool:
+        return super().accepts(module) and module.groups == module.in_channels > 1
+
+    def is_named(self, class_names: str, module: nn.Module) -> bool:
+        if "Conv" not in class_names or "Transpose" in class_names:
+            return False
+        groups, channels = getattr(module, "groups", None), getattr(module, "in_channels", None)
+        if groups is not None and channels is not None:
+            return bool(groups > 1 and channels in (0, groups))  # a lazy one has 0, and may turn out to be
+        weight = getattr(module, "weight", None)  # torch.jit.trace keeps only the tensors
+        return isinstance(weight, Tensor) and weight.dim() > 2 and weight.shape[1] == 1 < weight.shape[0]
+
+    def prepare(self, binding: Binding, module: Any) -> None:
+        binding.prepare(
+            template_of(module).dtype, tensors_present(module, ["bias"]), tuple(module.kernel_size)
+        )
+
+
+KINDS = (DepthwiseKind(),)

@@ -1,0 +1,160 @@
+"""A depthwise convolution in standard ops. Weighted sums of taps become `Conv`, and the rest slices."""
+
+from __future__ import annotations
+
+import math
+from functools import cached_property, partial
+
+import numpy as np
+from onnx import AttributeProto
+
+from layerswap.ir import POINTWISE, REDUCTIONS, Node, Ref, walk
+from layerswap.onnx.algebra import forward_of, is_input, linear
+from layerswap.onnx.body import END, REDUCE_OPS, Emitter, Passed
+from layerswap.onnx.custom_op import CustomOp
+from layerswap.runtime.call import Call
+
+_JOINS = {"sum": "Add", "amax": "Max", "amin": "Min"}
+
+
+def _moves(node: Node) -> bool:
+    return "P" in node.axes
+
+
+def _is_image(node: Node) -> bool:
+    """Whether `node` is the same function of `x` at every tap, and so can be applied to the whole input."""
+    parts = walk([node], stop=lambda part: not part.axes)
+    return all(not part.axes or part.op in POINTWISE or is_input("x")(part) for part in parts)
+
+
+class Op(CustomOp):
+    """Values that vary by position are `[N, C, *]`; tables over the taps are `[K, C, 1, ...]`.
+
+    Those that vary along both are never stored whole, but emitted for one tap at a time.
+    """
+
+    stock = ("weight", "bias")
+
+    def __init__(self, call: Call) -> None:
+        self.windows = windows = call.geometry.windows
+        self.channels, self.filters = int(call.tensors["x"].shape[1]), int(call.tensors["weight"].shape[0])
+        self.kernel = [window.size for window in windows]
+        self.taps = math.prod(self.kernel)
+        self.pads = [window.before for window in windows] + [window.after for window in windows]
+        self.steps = {"strides": [w.stride for w in windows], "dilations": [w.dilation for w in windows]}
+        geometry = {"kernel_shape": self.kernel, "pads": self.pads, **self.steps, "group": self.channels}
+        super().__init__(call, geometry)
+        self.graph, outputs = forward_of(call.program.ir, ["y"])
+        self.y = outputs["y"]
+        self.emit = Emitter(self.body, self._leaf, self._adds_bias)
+        self.at = [
+            Emitter(self.body, partial(self._tap, at=at), lambda node: node.axes != {"P", "K"})
+            for at in range(self.taps)
+        ]
+
+    def outputs(self) -> dict[str, str]:
+        y = self.emit(self.y)
+        return {"y": y if _moves(self.y) else self.body("Expand", y, self.body("Shape", self._under(0)))}
+
+    def _adds_bias(self, node: Node) -> bool:
+        if node.op != "add":
+            return False
+        bias, total = sorted(node.args, key=_moves)
+        return total.op == "sum" and _moves(total) and not bias.axes
+
+    def _leaf(self, node: Node) -> str:
+        body, ones = self.body, [1] * len(self.kernel)
+        if node.op == "add":
+            bias, total = sorted(node.args, key=_moves)
+            return self._sum(total, bias)
+        if node.op == "tap":
+            return self._tap(node.args[0], node.attr)
+        if node.op == "index":
+            return body("Reshape", [float(at) for at in range(self.taps)], [-1, 1, *ones])
+        if node.op in REDUCTIONS and not _moves(node):
+            return body(REDUCE_OPS[node.op], self.emit(node.args[0]), [0])
+        if node.op in REDUCTIONS:
+            return self._sum(node, self.graph.const(0)) if node.op == "sum" else self._unrolled(node)
+        if node.attr == Ref("weight"):
+            by_tap = body("Transpose", body("Flatten", self.read("weight")), perm=[1, 0])
+            return body("Reshape", by_tap, [self.taps, -1, *ones])
+        return self.per_channel(node.attr)
+
+    def _tap(self, node: Node, at: int) -> str:
+        if "K" not in node.axes:
+            return self.emit(node)
+        return self._under(at) if _moves(node) else self.body("Slice", self.emit(node), [at], [at + 1], [0])
+
+    def _unrolled(self, reduction: Node) -> str:
+        total = self.at[0](reduction.args[0])
+        for emit in self.at[1:]:
+            total = self.body(_JOINS[reduction.op], total, emit(reduction.args[0]))
+        return total
+
+    def _sum(self, reduction: Node, bias: Node) -> str:
+        graph, body = self.graph, self.body
+        terms, offset = linear(graph, reduction.args[0], _moves)
+        images = [term for term in terms if _is_image(term)]
+        rest = [term for term in terms if term not in images]
+        # ONNX Runtime has no Conv in float64. Splitting terms could take one infinite padding from another.
+        finite = len(terms) == 1 or math.isfinite(self.call.program.formula.pad_value)
+        if self.double or not images or not finite or any("K" in term.axes for term in rest):
+            total = self._unrolled(reduction)
+            return total if bias.holds(0) else body("Add", total, self.emit(bias))
+        bias = graph("add", bias, graph.reduce("sum", offset, "K"))
+        total = self._convolve(images[0], terms[images[0]], bias)
+        for term in images[1:]:
+            total = body("Add", total, self._convolve(term, terms[term], graph.const(0)))
+        for term in rest:
+            total = body("Add", total, self.emit(graph("mul", term, graph.reduce("sum", terms[term], "K"))))
+        return total
+
+    def _convolve(self, image: Node, table: Node, bias: Node) -> str:
+        body = self.body
+        if is_input("weight")(table):
+            operands = [self.read("weight")]
+        else:
+            by_tap = body("Reshape", self.emit(table), [self.taps if table.axes else 1, -1])
+            by_filter = body("Transpose", by_tap, perm=[1, 0])
+            shape = body("Concat", body("Shape", "weight", end=1), [self.taps], axis=0)
+            operands = [body("Reshape", body("Expand", by_filter, shape), [-1, 1, *self.kernel])]
+        if not bias.holds(0):
+            operands += [
+                body("Expand", body("Reshape", self.emit(bias), [-1]), body("Shape", "weight", end=1))
+            ]
+        group = Passed("group", AttributeProto.INT)
+        if image.op == "input" and self.call.program.formula.pad_value == 0:
+            return body("Conv", self.read("x"), *operands, group=group, pads=self.pads, **self.steps)
+        whole = Emitter(
+            body, lambda node: self._padded if node.axes else self.emit(node), lambda node: not node.axes
+        )
+        groups = group if self.filters == self.channels else self.filters
+        return body("Conv", whole(image), *operands, group=groups, **self.steps)
+
+    @cached_property
+    def _repeated(self) -> str:
+        """`x` with one channel for each filter."""
+        if self.filters == self.channels:
+            return self.read("x")
+        sources = [at * self.channels // self.filters for at in range(self.filters)]
+        return self.body("Gather", self.read("x"), sources, axis=1)
+
+    @cached_property
+    def _padded(self) -> str:
+        if not any(self.pads):
+            return self._repeated
+        rank, value = len(self.kernel), float(self.call.program.formula.pad_value)
+        return self.body("Pad", self._repeated, [0, 0, *self.pads[:rank], 0, 0, *self.pads[rank:]], value)
+
+    def _under(self, at: int) -> str:
+        """The input under tap `at`, for every output position."""
+        places = zip(np.unravel_index(at, self.kernel), self.windows, strict=True)
+        starts = [int(place) * window.dilation for place, window in places]
+        cuts = starts + [window.span - 1 - start for start, window in zip(starts, self.windows, strict=True)]
+        inside = [cut - pad for cut, pad in zip(cuts, self.pads, strict=True)]
+        source, cuts = (self._repeated, inside) if min(inside) >= 0 else (self._padded, cuts)
+        rank, strides = len(self.kernel), self.steps["strides"]
+        if not any(cuts) and max(strides) == 1:
+            return source
+        ends = [-cut or END for cut in cuts[rank:]]
+        return self.body("Slice", source, cuts[:rank], ends, list(range(2, 2 + rank)), strides)

@@ -1,0 +1,152 @@
+"""Split a convolution into work on the weights alone, done once in PyTorch, and the kernel's work."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from layerswap.ir import Graph, Node, Ref, gradient, walk
+from layerswap.ir.interpret import evaluate
+from layerswap.ir.rewrite import exact_nodes, invert_divisors, push_sums
+from layerswap.runtime.call import Call, stacked
+from layerswap.runtime.stages import Stages, Value
+from layerswap.schedule import Pass, plan_pass
+from layerswap.trace.program import Program
+
+
+@dataclass(frozen=True)
+class DepthwiseSchedule:
+    """What a kernel computes at one output position.
+
+    Its elements are `x` and the `tables`; its slots start with `channel`, then `picks`, then, in the
+    backward, the gradient of `y`. Forward has the one result `y`. Backward repeats the sweeps that it needs:
+
+    - its last sweep stores `x`, to be added to the input's gradient at each tap, and `total[i]` for each
+      of `totals` that has the axis `K`;
+    - its results are `x_at[j]`, to be added at tap `j` alone, and `total[i]` for the other `totals`.
+
+    The kernel sums each `total[i]` over all positions, and `gradients` finishes from there.
+    """
+
+    x: Node
+    grad_y: Node
+    tables: tuple[Node, ...]  # [C, K] each
+    channel: tuple[Node, ...]  # [C] each
+    picks: tuple[Node, ...]  # `x` at the tap `attr`
+    totals: tuple[Node, ...]
+    forward: Pass
+    backward: Pass
+    grads: Mapping[Ref, Node]
+    taps: int
+
+    def hoisted(self, call: Call) -> list[Tensor]:
+        """`tables` and then `channel`, each contiguous, in the dtype of the maths."""
+        nodes, real = (*self.tables, *self.channel), call.program.signature.dtype
+        return [
+            value.to(real)
+            .expand(len(call.tensors["weight"]), self.taps if "K" in node.axes else 1)
+            .contiguous()
+            for node, value in zip(nodes, self._evaluate(call, nodes, {}), strict=True)
+        ]
+
+    def total_shapes(self, call: Call) -> list[Sequence[int]]:
+        """The shapes in which `gradients` takes the totals."""
+        if names := self._whole_gradients(call):
+            return [call.tensors[name].shape for name in names]
+        return [(len(call.tensors["weight"]), self.taps if total.axes else 1) for total in self.totals]
+
+    def gradients(self, stages: Stages, totals: Sequence[Value], needs: Collection[str]) -> dict[str, Value]:
+        """Those of the parameters."""
+        if names := self._whole_gradients(stages.call):
+            return dict(zip(names, totals, strict=True))
+        names = [name for name in needs if name != "x"]
+        found = (
+            stages.unpack(stages.add(self._finish, stages.live_call(), totals, names), len(names))
+            if names
+            else []
+        )
+        return dict(zip(names, found, strict=True))
+
+    def _whole_gradients(self, call: Call) -> list[str] | None:
+        """Most formulas do no work on the weights, and then each total is a parameter's whole gradient."""
+        whole = {
+            node: ref.name
+            for ref, node in self.grads.items()
+            if call.tensors[ref.name].shape[1:].numel() == (self.taps if node.axes else 1)
+        }
+        return (
+            [whole[total] for total in self.totals]
+            if len(whole) == len(self.grads) and whole.keys() == set(self.totals)
+            else None
+        )
+
+    def _finish(self, call: Call, totals: Sequence[Tensor], names: Sequence[str]) -> list[Tensor]:
+        values = self._evaluate(call, tuple(self.grads.values()), dict(zip(self.totals, totals, strict=True)))
+        columns = {
+            ref: value.expand(len(call.tensors["weight"]), self.taps if ref.name == "weight" else 1)
+            for ref, value in zip(self.grads, values, strict=True)
+        }
+        return stacked(call, columns, names)
+
+    def _evaluate(self, call: Call, roots: Sequence[Node], known: dict[Node, Tensor]) -> list[Tensor]:
+        weight = call.tensors["weight"].flatten(1).to(call.program.signature.dtype)
+
+        def leaf(node: Node) -> Tensor | float:
+            if node.op == "index":
+                return torch.arange(self.taps, dtype=weight.dtype, device=weight.device)[None]
+            if node.attr == Ref("weight"):
+                return weight
+            value = call.per_channel(node.attr)
+            return value.to(weight.dtype)[:, None] if isinstance(value, Tensor) else value
+
+        return evaluate(roots, known, leaf, {"K": 1}, weight)
+
+
+def _peel(graph: Graph, node: Node) -> tuple[Node, dict[int, Node]]:
+    """Split off the terms of a gradient that belong to a single tap, as that of `x[layer.center]` does."""
+    if node.op == "add":
+        (left, placed), (right, more) = (_peel(graph, arg) for arg in node.args)
+        for at, value in more.items():
+            placed[at] = graph("add", placed.get(at, 0.0), value)
+        return graph("add", left, right), placed
+    if node.op == "where" and node.args[0].op == "eq" and node.args[2].holds(0):
+        index, tap = node.args[0].args
+        if index.op == "index" and tap.op == "const" and tap.attr in range(graph.sizes["K"]):
+            return graph.const(0), {int(tap.attr): graph.tap(node.args[1], int(tap.attr))}
+    return node, {}
+
+
+@cache
+def schedule_of(program: Program) -> DepthwiseSchedule:
+    trace = invert_divisors(push_sums(program.ir), "K")
+    graph = trace.graph
+    x, grad_y = graph.input(Ref("x"), "PK"), graph.input(gradient("y"), "P")
+    grads = {ref: node for ref, node in trace.grads.items() if ref.name != "x"}
+
+    def is_total(node: Node) -> bool:
+        return node.op == "sum" and "P" in node.attr
+
+    totals = tuple(filter(is_total, walk(grads.values(), stop=is_total)))
+    spread, placed = _peel(graph, trace.grads.get(Ref("x"), graph.const(0)))
+    stores, results = {Ref("x"): spread}, {Ref("x_at", at): node for at, node in placed.items()}
+    for index, total in enumerate(totals):
+        (stores if "K" in total.axes else results)[Ref("total", index)] = total.args[0]
+
+    def is_leaf(node: Node) -> bool:
+        return "P" not in node.axes or node.op == "tap"
+
+    roots = [*trace.outputs.values(), *stores.values(), *results.values()]
+    leaves = [node for node in walk(roots, stop=is_leaf) if is_leaf(node) and node.op != "const"]
+    tables = tuple(node for node in leaves if node.axes == {"K"})
+    channel = tuple(node for node in leaves if not node.axes)
+    picks = tuple(node for node in leaves if "P" in node.axes)
+    exact = exact_nodes(roots)
+    forward = plan_pass(graph, "K", [*channel, *picks], {}, trace.outputs, exact, is_leaf)
+    backward = plan_pass(graph, "K", [*channel, *picks, grad_y], stores, results, exact, is_leaf, True)
+    return DepthwiseSchedule(
+        x, grad_y, tables, channel, picks, totals, forward, backward, grads, graph.sizes["K"]
+    )

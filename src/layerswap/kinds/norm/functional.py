@@ -1,0 +1,168 @@
+"""`F.batch_norm` with a formula. `owner` is the module that holds the formula and its extra tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from layerswap.kinds.base import Arguments, StockFunctions
+from layerswap.kinds.norm.geometry import COUNT, Update
+from layerswap.kinds.norm.sync import synchronised
+from layerswap.layers.base import Settings, empty_result
+from layerswap.layers.side_inputs import Value, fit, keep_alive
+from layerswap.runtime import Binding, run
+
+aten = torch.ops.aten
+STOCK = ("weight", "bias", "running_mean", "running_var")
+_ATEN = ("input", *STOCK, "training", "momentum", "eps")
+_STAY, _EXPONENTIAL, _CUMULATIVE = map(int, Update)  # an enum's members are slow to look up
+
+
+def batch_norm(
+    owner: Any,
+    input: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    training: bool,
+    momentum: float | None,
+    eps: float,
+    track: bool,
+    count: Tensor | None = None,
+    counted: int = 0,
+) -> Tensor:
+    """With `track` the buffers move, and `count` gains one for each chunk, less what has been `counted`."""
+    settings = owner._layerswap
+    binding = settings.binding
+    formula = binding.formula
+    tensors = {"x": input}
+    if weight is not None:
+        tensors["weight"] = weight
+    if bias is not None:
+        tensors["bias"] = bias
+    if running_mean is not None and running_var is not None:
+        tensors["running_mean"] = running_mean
+        tensors["running_var"] = running_var
+    elif not training:
+        raise RuntimeError("running_mean and running_var must be defined in evaluation mode")
+    for name in formula.params:
+        tensors[name] = getattr(owner, name)
+    for name in formula.buffers:
+        tensors[name] = getattr(owner, name)
+
+    group, update, elements = None, _STAY, input.numel()
+    if training:
+        group = _sync_group(settings, owner)
+        if group is None and elements == input.shape[1] and elements:
+            raise ValueError(
+                f"Expected more than 1 value per channel when training, got input size {input.shape}"
+            )
+        if track and running_mean is not None:
+            update = _EXPONENTIAL if momentum is not None else _STAY if count is None else _CUMULATIVE
+    if elements == 0 and group is None:
+        if count is not None:
+            count.add_(1 - counted)
+        return empty_result(input.shape, input, list(tensors.values())[1:])
+    if count is not None:
+        tensors[COUNT] = count
+
+    if formula.inputs:
+        fed = settings.fed.read(formula.inputs, input.device)
+        tensors.update({name: _per_position(name, value, input.shape) for name, value in fed.items()})
+    elsewhere = None if group is None else partial(synchronised, group)
+    numbers = (eps, 0.0 if momentum is None else momentum)
+    output = run(binding, tensors, training, (update, counted), numbers, elsewhere)[0]
+    if formula.inputs:
+        keep_alive(fed, output)
+    return output
+
+
+def _sync_group(settings: Settings, owner: nn.Module) -> Any:
+    wanted = isinstance(owner, nn.SyncBatchNorm) if settings.sync is None else settings.sync
+    if not (wanted and owner.training and dist.is_available() and dist.is_initialized()):
+        return None
+    group: Any = getattr(owner, "process_group", None) or dist.group.WORLD
+    return group if dist.get_world_size(group) > 1 else None
+
+
+def _per_position(name: str, value: Value, shape: torch.Size) -> Tensor:
+    if isinstance(value, Tensor) and value.dim() == len(shape) and value.shape[1] == 1:
+        value = value.squeeze(1)
+    fitted = fit(name, value, (shape[0], *shape[2:]), "the input's shape without the channels")
+    return fitted.unsqueeze(-1).flatten(1)
+
+
+def prepare(binding: Binding, dtype: torch.dtype, names: Collection[str]) -> None:
+    binding.prepare(dtype, names, modes=(True, False) if "running_mean" in names else (True,))
+
+
+class NormFunctions(StockFunctions):
+    label = "batch_norm"
+    positional = {
+        F.batch_norm: (
+            "input",
+            "running_mean",
+            "running_var",
+            "weight",
+            "bias",
+            "training",
+            "momentum",
+            "eps",
+        ),
+        torch.batch_norm: (*_ATEN, "cudnn_enabled"),
+        aten.batch_norm.default: (*_ATEN, "cudnn_enabled"),
+        aten._native_batch_norm_legit.default: _ATEN,
+        aten._native_batch_norm_legit.no_stats: (*_ATEN[:3], *_ATEN[5:]),
+        aten._native_batch_norm_legit_functional.default: _ATEN,
+        aten._native_batch_norm_legit_no_training.default: (*_ATEN[:5], *_ATEN[6:]),
+    }
+    defaults = {"weight": None, "bias": None, "training": False, "momentum": 0.1, "eps": 1e-5}
+    may_lack_tensors = True
+
+    def attributes(self, arguments: Arguments) -> dict[str, Any]:
+        x, own = arguments["input"], self.anchor(arguments)
+        found = {
+            "eps": arguments["eps"],
+            "momentum": arguments["momentum"],
+            "affine": arguments["weight"] is not None,
+            "bias": arguments["bias"] is not None,
+            "track_running_stats": arguments.get("running_mean") is not None,
+        }
+        if isinstance(own, Tensor):
+            found |= {"num_features": own.numel(), "dtype": own.dtype}
+        elif isinstance(x, Tensor):
+            found |= {"num_features": x.shape[1], "dtype": x.dtype}
+        return found
+
+    def stock_class(self, arguments: Arguments) -> type[nn.Module] | None:
+        x = arguments["input"]
+        return (
+            {4: nn.BatchNorm2d, 5: nn.BatchNorm3d}.get(x.dim(), nn.BatchNorm1d)
+            if isinstance(x, Tensor)
+            else None
+        )
+
+    def prepare(self, binding: Binding, attributes: Arguments) -> None:
+        present = (attributes["affine"], attributes["bias"], *[attributes["track_running_stats"]] * 2)
+        names = [name for name, there in zip(STOCK, present, strict=True) if there]
+        prepare(binding, attributes.get("dtype", torch.float32), names)
+
+    def run(self, owner: Any, arguments: Arguments) -> Tensor:
+        input, training, momentum = arguments["input"], arguments["training"], arguments["momentum"]
+        if input.dim() < 2:
+            raise ValueError(f"expected at least 2D input (got {input.dim()}D input)")
+        # A subclass's forward has counted one batch and worked out its momentum, but knows nothing of chunks.
+        count, chunked = None, owner._layerswap.binding.formula.chunk_size is not None
+        if (chunked or momentum is None) and training and isinstance(owner, _BatchNorm):
+            count = owner.num_batches_tracked
+            momentum = None if count is not None and owner.momentum is None else momentum
+        tensors = [arguments.get(name) for name in STOCK]
+        return batch_norm(owner, input, *tensors, training, momentum, arguments["eps"], True, count, 1)  # type: ignore[call-arg, arg-type]

@@ -1,0 +1,51 @@
+"""A cell's formula, mapped over the samples of each step."""
+
+from __future__ import annotations
+
+from itertools import pairwise
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from layerswap.backends.eager import Maths
+from layerswap.backends.vmap import mapped
+from layerswap.kinds.recurrent.geometry import BATCH_SIZES, step_starts
+from layerswap.runtime.call import Call, Tensors
+
+
+def run(call: Call, tensors: Tensors, maths: Maths) -> Tensors:
+    formula, (batch, hidden) = call.program.formula, tensors["c"].shape
+    sizes = [
+        end - start for start, end in pairwise(step_starts(tensors.get(BATCH_SIZES), len(call.x), batch))
+    ]
+    state = {name: tensors[name] for name in call.program.differentiable[1:]}
+    shape = (len(formula.gates), hidden)
+    shared = {name: tensors[name] for name in formula.params}
+    if "bias_ih" in tensors:
+        shared["bias"] = (tensors["bias_ih"] + tensors.get("bias_hh", 0)).view(shape)
+    once = {
+        name: tensors[name] for name, n in formula.noise.items() if n.per == "sequence" and name in tensors
+    }
+    rows = {
+        name: tensors[name] for name in (*formula.noise, *formula.inputs) if name in tensors.keys() - once
+    }
+    rows["from_input"] = F.linear(tensors["x"], tensors["weight_ih"]).unflatten(1, shape)
+    steps = {name: tensor.split(sizes) for name, tensor in rows.items()}
+    # Noise is not drawn in a mode whose results do not depend on it.
+    shared |= {name: state["c"].new_zeros(hidden) for name in formula.noise if name not in tensors}
+    cell = mapped(lambda sample: maths({**shared, **sample}))
+
+    ys: dict[int, Tensor] = {}
+    for step, live in sorted(enumerate(sizes), reverse=call.geometry.reverse):
+        operands = {name: tensor[:live] for name, tensor in (state | once).items()}
+        operands |= {name: parts[step] for name, parts in steps.items()}
+        operands["from_hidden"] = F.linear(operands["h"], tensors["weight_hh"]).unflatten(1, shape)
+        new = cell(operands) if live else {**operands, "h": operands["c"]}
+        ys[step] = new.get("y", new["h"])
+        if "weight_hr" in tensors:
+            new["h"] = F.linear(new["h"], tensors["weight_hr"])
+        for name, old in state.items():
+            state[name] = new[name] if live == len(old) else torch.cat([new[name], old[live:]])
+    outputs = {"y": torch.cat([ys[step] for step in sorted(ys)]), **state}
+    return {name: value.to(call.x.dtype) for name, value in outputs.items()}

@@ -1,0 +1,73 @@
+"""An exported graph holds an LSTM as nodes. Here they become a call of the layer again."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from layerswap.find.graphs import is_container
+
+aten = torch.ops.aten
+
+
+def is_training(node: fx.Node) -> bool:
+    return node.target is aten.lstm.input and bool(node.args[6])
+
+
+def lifted(host: fx.GraphModule, node: fx.Node) -> tuple[str, nn.Module] | None:
+    """The stock layer that an LSTM node was exported from, on the graph's own parameters, and its path."""
+    is_cell = node.target is aten.lstm_cell.default
+    args: Any = node.args
+    if node.target is aten.lstm.data:
+        return None
+    weights = [weight for weight in (args[2:] if is_cell else args[2]) if weight is not None]
+    paths = {weight.target.rpartition(".")[0] if weight.op == "get_attr" else "" for weight in weights}
+    if len(paths) != 1 or not is_container(host, path := paths.pop()):
+        return None
+    own: Any = host.get_submodule(path)._parameters
+    names = [weight.target.rpartition(".")[2] for weight in weights]
+    if sorted(names) != sorted(own):
+        return None
+    (width, inputs), fed_back = own[names[0]].shape, own[names[1]].shape[1]
+    layer: nn.Module
+    if is_cell:
+        layer = nn.LSTMCell(inputs, width // 4, bias=len(names) == 4, device="meta")
+    else:
+        bias, depth, dropout, training, bidirectional, batch_first = args[3:]
+        projection = 0 if fed_back == width // 4 else fed_back
+        layer = nn.LSTM(
+            inputs, width // 4, depth, bias, batch_first, dropout, bidirectional, projection, "meta"
+        )
+        layer.train(training)
+    if names != list(layer._parameters):
+        return None
+    for name in names:
+        setattr(layer, name, own[name])
+    return path, layer
+
+
+def call_layer(graph: fx.GraphModule, path: str, nodes: list[fx.Node], layer: nn.Module) -> None:
+    """Put `layer` where the graph keeps its parameters, and have `nodes` call it."""
+    graph.set_submodule(path, layer)
+    for node in nodes:
+        x, state = node.args[:2]
+        assert isinstance(state, list | tuple)
+        fresh = all(_is_untouched_zeros(part, nodes) for part in state)
+        with graph.graph.inserting_before(node):
+            result = graph.graph.call_module(path, (x,) if fresh else (x, tuple(state)))
+            parts = [graph.graph.call_function(operator.getitem, (result, index)) for index in (0, 1)]
+            if isinstance(layer, nn.LSTM):
+                parts[1:] = [
+                    graph.graph.call_function(operator.getitem, (parts[1], index)) for index in (0, 1)
+                ]
+        for user in list(node.users):
+            user.replace_all_uses_with(parts[user.args[1]])  # type: ignore[index]
+            graph.graph.erase_node(user)
+        graph.graph.erase_node(node)
+
+
+def _is_untouched_zeros(node: Any, readers: list[fx.Node]) -> bool:
+    return node.target in (aten.zeros.default, torch.zeros) and all(user in readers for user in node.users)

@@ -1,0 +1,263 @@
+"""`LSTM` and `LSTMCell` with a formula. Shape errors have the types that the stock layers raise."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, fx, nn
+from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
+
+from layerswap import torch_private
+from layerswap.errors import LayerSwapError
+from layerswap.formula import Formula
+from layerswap.kinds.recurrent.geometry import BATCH_SIZES
+from layerswap.kinds.recurrent.state import State
+from layerswap.layers.base import Swapped, autocast_dtype, empty_result
+from layerswap.layers.extras import Extra
+from layerswap.layers.side_inputs import Value, fit, keep_alive
+from layerswap.runtime import Binding, run
+from layerswap.runtime.binding import members_of
+
+Hidden = tuple[Tensor, Tensor] | State
+
+
+def suffixes(layer: nn.Module) -> list[str]:
+    """The endings of the parameter names, one for each layer and direction."""
+    if not isinstance(layer, nn.LSTM):
+        return [""]
+    directions = ("", "_reverse") if layer.bidirectional else ("",)
+    return [f"_l{depth}{direction}" for depth in range(layer.num_layers) for direction in directions]
+
+
+class _Recurrent(Swapped):
+    input_size: int
+    hidden_size: int
+    bias: bool
+
+    @staticmethod
+    def _extras(layer: Any, formula: Formula) -> list[Extra]:
+        return [
+            Extra(name + suffix, (*param.lead, layer.hidden_size), param, units_last=True)
+            for suffix in suffixes(layer)
+            for name, param in formula.params.items()
+        ]
+
+    def _start(self, hx: Any, x: Tensor, lead: tuple[int, ...], h_size: int) -> list[Tensor]:
+        """The initial `h`, `c` and extra states, each `[*lead, size]`, in the dtype of `x`."""
+        if x.shape[-1] != self.input_size:
+            raise RuntimeError(
+                f"input.size(-1) must be equal to input_size. Expected {self.input_size}, got {x.shape[-1]}"
+            )
+        formula = self._layerswap.binding.formula
+        shape = (*lead, self.hidden_size)
+        if hx is None:
+            given = [x.new_zeros((*lead, h_size)), x.new_zeros(shape)]
+        else:
+            if isinstance(hx, Tensor) or len(hx) != 2:
+                raise RuntimeError("an LSTM expects two hidden states, (h, c)")
+            given = [_checked("hidden[0]", hx[0], (*lead, h_size), x), _checked("hidden[1]", hx[1], shape, x)]
+        if isinstance(hx, State):
+            if set(hx.extra) != set(formula.states):
+                raise LayerSwapError(
+                    f"{formula.name} keeps the extra states {list(formula.states)}, "
+                    f"but the State passed in has {list(hx.extra)}"
+                )
+            return given + [_checked(f"state {name!r}", hx.extra[name], shape, x) for name in formula.states]
+        if hx is not None and formula.states and not self._layerswap.restart_states:
+            raise LayerSwapError(
+                f"{formula.name} keeps the extra states {list(formula.states)}, which a plain (h, c) pair "
+                "would lose. Pass back the ls.State that the layer returned (it has .detach() and .to()), or "
+                "say `restart_states: true` in the rule to start them afresh on each such call."
+            )
+        return given + [x.new_full(shape, value) for value in formula.states.values()]
+
+    def _finish(self, state: Sequence[Tensor]) -> Hidden:
+        names = self._layerswap.binding.formula.states
+        if names:
+            return State(state[0], state[1], dict(zip(names, state[2:], strict=True)))
+        return state[0], state[1]
+
+    def _sweep(
+        self,
+        suffix: str,
+        x: Tensor,
+        state: Sequence[Tensor],
+        more: dict[str, Tensor],
+        single_step: bool,
+        projected: bool = False,
+    ) -> tuple[Tensor, ...]:
+        """One layer in one direction, over the time-major rows `x`: the output, then the final states."""
+        binding = self._layerswap.binding
+        formula, tensors = binding.formula, {"x": x}
+        for name in ("weight_ih", "weight_hh", "weight_hr") if projected else ("weight_ih", "weight_hh"):
+            weight = tensors[name] = getattr(self, name + suffix)
+            if weight.dtype != x.dtype:
+                if autocast_dtype(x) is None:
+                    raise ValueError(
+                        f"RNN input dtype ({x.dtype}) does not match weight dtype ({weight.dtype})"
+                    )
+                tensors[name] = weight.to(x.dtype)
+        for name in ("bias_ih", "bias_hh", *formula.params) if self.bias else formula.params:
+            tensors[name] = getattr(self, name + suffix)
+        if x.shape[0] == 0:
+            ends = [empty_result(part.shape, part, tensors.values()) for part in state]
+            return empty_result((0, state[0].shape[1]), x, tensors.values()), *ends
+        for name, noise in formula.noise.items():
+            if _reads(binding, name, self.training):
+                draw = torch.rand if noise.distribution == "uniform" else torch.randn
+                rows = x.shape[0] if noise.per == "step" else state[0].shape[0]
+                dtype = torch.promote_types(x.dtype, torch.float32)
+                tensors[name] = draw(rows, self.hidden_size, dtype=dtype, device=x.device)
+        for at, name in enumerate(("h", "c", *formula.states)):
+            tensors[name] = state[at]
+        tensors.update(more)
+        results = run(binding, tensors, self.training, (suffix.endswith("_reverse"), single_step))
+        return (F.linear(results[0], tensors["weight_hr"]), *results[1:]) if projected else results
+
+    def _fed(self, x: Tensor) -> dict[str, Value]:
+        inputs = self._layerswap.binding.formula.inputs
+        return self._layerswap.fed.read(inputs, x.device) if inputs else {}
+
+
+class LSTM(_Recurrent, nn.LSTM):
+    def forward(self, input: Any, hx: Any = None) -> Any:
+        if isinstance(input, fx.Proxy):
+            return self._record(input, hx)
+        packed = isinstance(input, PackedSequence)
+        more = {}
+        if packed:
+            x, batch_sizes = input.data, input.batch_sizes
+            more[BATCH_SIZES] = batch_sizes
+            if x.dim() != 2:
+                raise RuntimeError(f"input must have 2 dimensions, got {x.dim()}")
+            steps, batch = batch_sizes.shape[0], (batch_sizes[0].item(),)  # int() would stop an export
+        elif input.dim() in (2, 3):
+            x = input.transpose(0, 1) if self.batch_first and input.dim() == 3 else input
+            steps, batch = x.shape[0], tuple(x.shape[1:-1])
+            x = x.flatten(0, -2)
+        else:
+            raise ValueError(f"LSTM: Expected input to be 2D or 3D, got {input.dim()}D instead")
+        if steps == 0:
+            raise RuntimeError("Expected sequence length to be larger than 0 in RNN")
+        if (dtype := autocast_dtype(x)) is not None:
+            x = x.to(dtype)
+
+        directions = 2 if self.bidirectional else 1
+        start = self._start(hx, x, (self.num_layers * directions, *batch), self.proj_size or self.hidden_size)
+        if not batch:
+            start = [tensor.unsqueeze(1) for tensor in start]
+        elif packed and hx is not None and input.sorted_indices is not None:
+            start = [tensor.index_select(1, input.sorted_indices) for tensor in start]
+        fed = self._fed(x)
+        more.update({name: self._per_row(name, value, input) for name, value in fed.items()})
+
+        finals, outputs = [], []
+        for index, suffix in enumerate(suffixes(self)):
+            if index and index % directions == 0 and self.dropout and self.training:
+                x = F.dropout(x, self.dropout)
+            y, *final = self._sweep(
+                suffix, x, [tensor[index] for tensor in start], more, False, self.proj_size > 0
+            )
+            keep_alive(fed, y)
+            finals.append(final)
+            outputs.append(y)
+            if len(outputs) == directions:
+                x, outputs = y if directions == 1 else torch.cat(outputs, 1), []
+
+        end = [torch.stack(tensors) for tensors in zip(*finals, strict=True)]
+        if packed:
+            if input.unsorted_indices is not None:
+                end = [tensor.index_select(1, input.unsorted_indices) for tensor in end]
+            return PackedSequence(x, *input[1:]), self._finish(end)
+        if not batch:
+            return x, self._finish([tensor.squeeze(1) for tensor in end])
+        x = x.view(steps, *batch, x.shape[1])
+        return x.transpose(0, 1) if self.batch_first else x, self._finish(end)
+
+    _run = forward
+
+    def _per_row(self, name: str, value: Value, input: Tensor | PackedSequence) -> Tensor:
+        """A side input as one value for each time-major row."""
+        axes = "one value per sample and step" if self.batch_first else "one value per step and sample"
+        if isinstance(input, Tensor):
+            rows = fit(name, _without_features(value, input.dim()), tuple(input.shape[:-1]), axes)
+            return (rows.t() if self.batch_first else rows).flatten()
+        batch: Any = input.batch_sizes[0].item()
+        lengths = (input.batch_sizes > torch.arange(batch, device="cpu")[:, None]).sum(1)
+        if isinstance(value, PackedSequence):  # its samples may be sorted in another order than the input's
+            value, own = pad_packed_sequence(value, batch_first=self.batch_first)
+            wanted = lengths if input.unsorted_indices is None else lengths[input.unsorted_indices.cpu()]
+            if not torch.equal(own, wanted):
+                raise LayerSwapError(f"the side input {name!r} is packed with other lengths than the input")
+        value = _without_features(value, 3)
+        assert isinstance(value, Tensor)
+        steps = input.batch_sizes.shape[0]
+        # It may be padded beyond the longest sequence, whose length an export does not know.
+        if value.dim() == 2 and (isinstance(steps, torch.SymInt) or steps <= value.shape[self.batch_first]):
+            steps = value.shape[self.batch_first]
+        padded = fit(name, value, (batch, steps) if self.batch_first else (steps, batch), axes)
+        if input.sorted_indices is not None:
+            padded = padded.index_select(0 if self.batch_first else 1, input.sorted_indices)
+        rows = pack_padded_sequence(padded, lengths, batch_first=self.batch_first).data
+        return rows.view(input.data.shape[0])  # tells an export that the counts agree
+
+    def flatten_parameters(self) -> None:
+        """Nothing to do: only cuDNN wants the weights in one block."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        torch_private.allow_rnn()
+
+
+class LSTMCell(_Recurrent, nn.LSTMCell):
+    def forward(self, input: Tensor, hx: Any = None) -> Any:
+        if isinstance(input, fx.Proxy):
+            return self._record(input, hx)
+        if input.dim() not in (1, 2):
+            raise ValueError(f"LSTMCell: Expected input to be 1D or 2D, got {input.dim()}D instead")
+        x = input if (dtype := autocast_dtype(input)) is None else input.to(dtype)
+        batch = tuple(x.shape[:-1])
+        start = self._start(hx, x, batch, self.hidden_size)
+        if not batch:
+            x, start = x[None], [tensor[None] for tensor in start]
+        fed = self._fed(x)
+        side = {
+            name: fit(name, _without_features(value, input.dim()), batch, "one value per sample").flatten()
+            for name, value in fed.items()
+        }
+        final = self._sweep("", x, start, side, True)[1:]
+        keep_alive(fed, final[0])
+        return self._finish(final if batch else [tensor[0] for tensor in final])
+
+    _run = forward
+
+
+def _reads(binding: Binding, noise: str, training: bool) -> bool:
+    """Whether the results depend on `noise`, so that it must be drawn."""
+    if torch.compiler.is_dynamo_compiling():
+        return _group_reads(binding.program_group, binding.options.stamp, noise, training)
+    program = binding.program(training, torch.float32, ("bias_ih", *binding.formula.inputs))
+    return program.trace is None or noise in program.reads
+
+
+@torch_private.constant_when_compiled
+def _group_reads(program_group: str, stamp: str, noise: str, training: bool) -> bool:
+    return _reads(members_of(program_group, stamp)[0], noise, training)
+
+
+def _checked(name: str, state: Tensor, shape: tuple[int, ...], x: Tensor) -> Tensor:
+    if state.shape != shape:
+        raise RuntimeError(f"Expected {name} size {shape}, got {list(state.shape)}")
+    if state.dtype == x.dtype:
+        return state
+    if autocast_dtype(x) is None:
+        raise RuntimeError(f"Expected {name} to have the input's dtype, {x.dtype}, got {state.dtype}")
+    return state.to(x.dtype)
+
+
+def _without_features(value: Value, rank: int) -> Value:
+    """A side input may end in an axis of size 1, where the input has its features."""
+    return value.squeeze(-1) if isinstance(value, Tensor) and value.dim() == rank else value

@@ -1,0 +1,144 @@
+"""Take a layer's call to its plan, to a registered op, or to the user's own function."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from layerswap import torch_private
+from layerswap.backends import eager
+from layerswap.errors import LayerSwapError, PlacementError
+from layerswap.ir import Ref, Role
+from layerswap.runtime import library
+from layerswap.runtime.binding import Binding
+from layerswap.runtime.call import Call, Tensors
+from layerswap.runtime.overrides import NO_OVERRIDES, count, overrides
+from layerswap.runtime.plan import PLAIN, CallPlan, remembered
+
+_FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+_PLANS = 32  # for each layer
+Elsewhere = Callable[[Call, bool], Tensors]
+
+
+def run(
+    binding: Binding,
+    tensors: Tensors,
+    training: bool,
+    settings: tuple[Hashable, ...] = (),
+    numbers: tuple[float, ...] = (),
+    elsewhere: Elsewhere | None = None,
+) -> tuple[Tensor, ...]:
+    """The differentiable outputs of one call.
+
+    `tensors` are the operands, `x` first. `settings` go to the kind's `geometry`, and `numbers` are its
+    `numbers`. `elsewhere(call, only_eager)` computes a pure call in place of the back ends.
+    """
+    if not is_dynamo_compiling() and overrides() is NO_OVERRIDES and elsewhere is None:
+        operands = tuple(tensors.values())
+        if type(operands[0]) in PLAIN and not torch_private.forward_ad_active():
+            options = binding.options
+            # As `_cache_key`, whose call would take a twentieth of a small layer's time.
+            key = (training, settings, torch.is_grad_enabled(), options.stamp, operands[0].shape, *tensors)
+            for plan in binding.plans.get(key, ()):
+                if plan.guard(*operands):
+                    outputs = plan.run(operands, (*numbers, *options.floats.values()))
+                    binding.calls += 1
+                    binding.last_backend = plan.backend
+                    return outputs
+
+    geometry = _checked(binding, tensors, settings)
+    # The kernels give side inputs no gradient.
+    fed = [tensors[name] for name in binding.formula.inputs if name in tensors]
+    only_eager = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in fed)
+    arguments = (binding, tensors, training, settings, numbers, geometry, elsewhere, only_eager)
+    if not is_dynamo_compiling():
+        return _run_cold(*arguments)
+    facts = library.facts(binding, training, tensors, geometry)
+    if facts is None or only_eager or elsewhere is not None:
+        return torch.compiler.disable(_run_cold)(*arguments)  # type: ignore[no-any-return]
+    call = Call(facts, tensors, _named(binding, numbers), geometry)  # type: ignore[arg-type]
+    return _committed(binding, call, library.through_op(binding, _protected(binding, call)))
+
+
+def _cache_key(binding: Binding, tensors: Tensors, training: bool, settings: Hashable) -> Hashable:
+    return (training, settings, torch.is_grad_enabled(), binding.options.stamp, tensors["x"].shape, *tensors)
+
+
+def _checked(binding: Binding, tensors: Tensors, settings: tuple[Any, ...]) -> Any:
+    x, name = tensors["x"], binding.formula.name
+    geometry = binding.kind.geometry(binding, tensors, *settings)
+    if x.dtype not in _FLOATS:
+        raise LayerSwapError(f"{name} takes float32, float64, float16 or bfloat16, not {x.dtype}")
+    for operand, tensor in tensors.items():
+        if tensor.device != x.device and operand not in binding.kind.on_host:
+            raise PlacementError(
+                f"Expected all tensors to be on the same device: the input of {name} is on {x.device}, "
+                f"but {operand!r} is on {tensor.device}"
+            )
+    return geometry
+
+
+def _named(binding: Binding, numbers: tuple[float, ...]) -> dict[Ref, float]:
+    return {Ref(name): numbers[at] for at, name in enumerate(binding.kind.numbers)}
+
+
+def _protected(binding: Binding, call: Call) -> Call:
+    return binding.kind.protected(binding, binding.kind.pure(call))
+
+
+def _committed(binding: Binding, call: Call, outputs: Tensors) -> tuple[Tensor, ...]:
+    binding.kind.commit(call, outputs)
+    return tuple([outputs[name] for name in ("y", *binding.kind.states(binding.formula))])
+
+
+def _run_cold(
+    binding: Binding,
+    tensors: Tensors,
+    training: bool,
+    settings: Hashable,
+    numbers: tuple[float, ...],
+    geometry: Any,
+    elsewhere: Elsewhere | None,
+    only_eager: bool,
+) -> tuple[Tensor, ...]:
+    x, kind = tensors["x"], binding.kind
+    program = binding.program(training, x.dtype, tuple(tensors), kind.kernel_size(geometry))
+    options = {Ref(name, 0, Role.OPTION): value for name, value in binding.options.floats.items()}
+    call = Call(program, tensors, _named(binding, numbers) | options, geometry)
+    if interceptor := overrides().interceptor:
+        return _committed(binding, call, interceptor(binding, call))
+    plain = all(type(tensor) in PLAIN for tensor in tensors.values()) and not x.is_meta
+    if not plain or torch_private.jit_tracing():
+        library.refuse_plain_onnx(binding.formula.name)
+
+    only_eager = only_eager or program.trace is None
+    transformed = torch_private.func_transforms_active() or torch_private.forward_ad_active()
+    if elsewhere is None and not (only_eager or transformed):
+        if not plain or torch_private.dispatch_modes() or torch_private.jit_tracing():
+            return _committed(binding, call, library.through_op(binding, _protected(binding, call)))
+        backend, kernel = library.choose(binding, call)
+        if kernel is not None:
+            direct = kind.commits_in_kernel(program)
+            planned = call if direct else _protected(binding, call)
+            # The warm path finds only a plan that takes the call as it stands, on the layer's own back end.
+            key = _cache_key(binding, tensors, training, settings)
+            key = key if direct and not overrides().backend else (key, backend)
+            operands = tuple(planned.tensors.values())
+            plan = remembered(
+                binding.plans, key, operands, lambda: CallPlan(planned, backend, kernel), _PLANS
+            )
+            results = plan.run(operands, tuple(planned.numbers.values()))
+            count(binding, backend)
+            return (
+                results
+                if direct
+                else _committed(binding, call, dict(zip(plan.outputs, results, strict=True)))
+            )
+    pure = _protected(binding, call)
+    outputs = elsewhere(pure, only_eager) if elsewhere else eager.run(pure)
+    count(binding, "eager")
+    return _committed(binding, call, outputs)

@@ -1,0 +1,254 @@
+"""The kernels as `torch.library` ops, for compilers, exporters and fake tensors. They change no argument.
+
+A CUDA graph can hold them, since all but the tensors are plain numbers. `options` holds the bits of the float
+options as ints, which a compiled graph takes as inputs; Inductor records a CUDA graph for each set of them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from layerswap import backends, compat, torch_private
+from layerswap.backends import eager
+from layerswap.errors import BackendError, ExportError
+from layerswap.ir import Ref, Role, gradient, option
+from layerswap.kinds import FAMILIES
+from layerswap.runtime.binding import BINDINGS, Binding, members_of
+from layerswap.runtime.call import Call, Tensors, dense, spec_of
+from layerswap.runtime.options import as_bits, from_bits
+from layerswap.runtime.overrides import count, overrides
+from layerswap.runtime.plan import Record, Replay, inputs_of, record_backward, remembered
+from layerswap.runtime.stages import Kernel, Stages, Value
+from layerswap.trace.program import program_for
+
+_REPLAYS = 512  # for each program, whose layers share them
+_SCHEMA = "str program, str names, Tensor[] tensors, int[] geometry, float[] numbers"
+_SCHEMA += ", SymInt layer_id, SymInt[] options"
+
+
+class Operation(NamedTuple):
+    """The arguments of a forward op. `names` names the tensors, with commas."""
+
+    program: str
+    names: str
+    tensors: list[Tensor]
+    geometry: list[int]
+    numbers: list[float]
+    layer_id: int
+    options: list[int]
+
+    def call(self, real: bool = True) -> Call:
+        program = program_for(self.program)
+        numbers = dict(zip(map(Ref, program.kind.numbers), self.numbers, strict=False))
+        if real:
+            numbers |= dict(zip(map(option, program.runtime), map(from_bits, self.options), strict=True))
+        tensors = dict(zip(self.names.split(","), self.tensors, strict=True))
+        return Call(program, tensors, numbers, program.kind.unflatten(self.geometry))
+
+    def binding(self) -> Binding | None:
+        """None if the layer is gone. A graph from another process may give the id of an unrelated one."""
+        binding = BINDINGS.get(int(self.layer_id))
+        return binding if binding and binding.formula.name == program_for(self.program).formula.name else None
+
+
+class Facts(NamedTuple):
+    """As much of a program as Dynamo needs, which cannot hold one."""
+
+    key: str
+    runtime: tuple[str, ...]
+    outputs: tuple[str, ...]
+    learns: tuple[str, ...]
+    reads: tuple[str, ...]
+
+
+def facts(binding: Binding, training: bool, tensors: Tensors, geometry: Any) -> Facts | None:
+    signature = (training, tensors["x"].dtype, tuple(tensors), binding.kind.kernel_size(geometry))
+    found = _facts(binding.program_group, binding.options.stamp, *signature)
+    return None if found is None else Facts(*found)
+
+
+@torch_private.constant_when_compiled
+def _facts(program_group: str, stamp: str, *signature: Any) -> Any:
+    members = members_of(program_group, stamp)
+    program = members[0].program(*signature)
+    for each in members:
+        each.options.refresh()
+    # The trace may have fixed an option in which they differ.
+    if program.trace is None or len({each.options.stamp for each in members}) > 1:
+        return None
+    return program.key, program.runtime, program.outputs, tuple(program.learns), tuple(program.reads)
+
+
+def through_op(binding: Binding, call: Call) -> Tensors:
+    """The outputs of a pure call, whose program may be only its `Facts`."""
+    program, kind, options = call.program, binding.kind, binding.options
+    # Autograd leaves the gradient of an unused parameter None, and optimizers then skip its weight decay.
+    tensors = [
+        t.detach() if t.requires_grad and n not in program.learns else t for n, t in call.tensors.items()
+    ]
+    numbers = [float(call.numbers[Ref(name)]) for name in kind.numbers if Ref(name) in call.numbers]
+    layer_id = layer_id_of(binding)
+    bits = [
+        options.bits[name] if _takes_inputs() else _constant_bits(layer_id, name) for name in program.runtime
+    ]
+    # A CUDA graph would keep the values that it first read from the host.
+    mixed = not call.x.is_cpu and any(name in call.tensors for name in kind.on_host)
+    op = getattr(torch.ops.layerswap, f"{'uncaptured' if mixed else kind.name}_forward")
+    results = op(
+        program.key, ",".join(call.tensors), tensors, kind.flatten(call.geometry), numbers, layer_id, bits
+    )
+    return {name: results[at] for at, name in enumerate(program.outputs)}
+
+
+def _takes_inputs() -> bool:
+    """Whether the graph being traced may gain inputs. An exported one may not."""
+    return torch.compiler.is_dynamo_compiling() and not torch_private.exporting()
+
+
+def layer_id_of(binding: Binding) -> int:
+    return binding.layer_id_input if _takes_inputs() else binding.layer_id
+
+
+@torch_private.constant_when_compiled
+def _constant_bits(layer_id: int, name: str) -> int:
+    return as_bits(BINDINGS[layer_id].options.floats[name])
+
+
+def refuse_plain_onnx(formula: str) -> None:
+    """torch's exporters cannot translate the ops, and would freeze the length of an eager loop."""
+    if torch.onnx.is_in_onnx_export():
+        raise ExportError(
+            f"torch.onnx.export cannot translate the formula {formula}; "
+            "use layerswap.export_onnx(model, example_inputs, path) on the module instead"
+        )
+
+
+def choose(binding: Binding | None, call: Call) -> tuple[str, Kernel | None]:
+    """The back end for `call`, with its kernel unless it is `eager`."""
+    backend = overrides().backend or (binding.backend if binding else "auto")
+    if backend == "eager" or call.program.trace is None or not call.x.numel():
+        return "eager", None
+    try:
+        return backends.kernel_for(backend, call)
+    except BackendError as error:
+        if binding is None:
+            raise
+        binding.fall_back(error)
+        return "eager", None
+
+
+def _replayed(call: Call, more: dict[Ref, Tensor], key: tuple[Any, ...], record: Record) -> list[Tensor]:
+    inputs = inputs_of(call, more)
+    tensors = list(inputs.values())[: len(inputs) - len(call.numbers)]
+    key = (*key, call.geometry, call.x.shape, *call.tensors)
+    replay = remembered(call.program.replays, key, tensors, partial(Replay, call, inputs, record), _REPLAYS)
+    return list(replay.run(*inputs.values()))
+
+
+def _record_forward(kernel: Kernel, stages: Stages) -> list[Value]:
+    call, (outputs, saved) = stages.call, kernel.forward(stages, True)
+    return [
+        *(outputs[name] for name in call.program.outputs),
+        *(saved[ref] for ref in call.program.kind.saved(call)),
+    ]
+
+
+def _forward(*arguments: Any) -> list[Tensor]:
+    operation = Operation(*arguments)
+    call, binding = operation.call(), operation.binding()
+    backend, kernel = choose(binding, call)
+    count(binding, backend)
+    if kernel is not None:
+        return _replayed(call, {}, (kernel,), partial(_record_forward, kernel))
+    with torch.no_grad(), torch_private.autograd_inside_op():
+        found = eager.run(call)
+    results = [tensor.zero_() for tensor in _empty_results(call)]
+    for result, name in zip(results, call.program.outputs, strict=False):
+        result.copy_(found[name])
+    return results
+
+
+def _empty_results(call: Call) -> list[Tensor]:
+    kind = call.program.kind
+    return [spec.empty(call.x.device) for spec in (*kind.outputs(call).values(), *kind.saved(call).values())]
+
+
+def _fake_forward(*arguments: Any) -> list[Tensor]:
+    call = Operation(*arguments).call(real=False)
+    refuse_plain_onnx(call.program.formula.name)
+    return _empty_results(call)
+
+
+def _backward(saved: list[Tensor], arriving: list[Tensor], needed: str, *arguments: Any) -> list[Tensor]:
+    operation, needs = Operation(*arguments), needed.split(",")
+    call = operation.call()
+    grads = dict(zip(call.program.differentiable, arriving, strict=True))
+    kernel = choose(operation.binding(), call)[1]
+    found: Sequence[Tensor]
+    if kernel is None:
+        with torch_private.autograd_inside_op():
+            found = eager.gradients(call, grads, needs, False)
+    else:
+        # The operands of a pure call stay as they are, so copies of them are not needed.
+        kept = {
+            ref: t
+            for ref, t in zip(call.program.kind.saved(call), saved, strict=True)
+            if ref.role is Role.SAVED
+        }
+        kept |= {gradient(name): grad for name, grad in grads.items()}
+        found = _replayed(call, kept, (kernel, needed), partial(record_backward, kernel, needs))
+    # An op's results may not share memory with each other or with its arguments.
+    results: list[Tensor] = []
+    for name, grad in zip(needs, found, strict=True):
+        shared = kernel is None or grad._base is not None or any(grad is other for other in results)
+        results.append(dense(grad.to(call.tensors[name].dtype, copy=shared), call.tensors[name]))
+    return results
+
+
+def _fake_backward(saved: list[Tensor], arriving: list[Tensor], needed: str, *arguments: Any) -> list[Tensor]:
+    call = Operation(*arguments).call(real=False)
+    return [spec_of(call.tensors[name]).empty(call.x.device) for name in needed.split(",")]
+
+
+def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    operation = Operation(*inputs)
+    program = program_for(operation.program)
+    ctx.operation = operation._replace(tensors=[])
+    ctx.mark_non_differentiable(*output[len(program.differentiable) :])
+    ctx.save_for_backward(*operation.tensors, *output[len(program.outputs) :])
+
+
+def _differentiate(name: str, ctx: Any, arriving: list[Tensor]) -> tuple[Any, ...]:
+    names, kept = ctx.operation.names.split(","), list(ctx.saved_tensors)
+    operation = ctx.operation._replace(tensors=kept[: len(names)])
+    grads = dict(zip(program_for(operation.program).differentiable, arriving, strict=False))
+    needs = [name for name, needed in zip(names, ctx.needs_input_grad[2], strict=True) if needed]
+    if torch.is_grad_enabled():
+        found = eager.gradients(operation.call(), grads, needs, True)
+    else:
+        op = getattr(torch.ops.layerswap, f"{name}_backward")
+        found = op(kept[len(names) :], list(grads.values()), ",".join(needs), *operation)
+    by_name = dict(zip(needs, found, strict=True))
+    # torch matches this against the arguments, and takes an empty list for a list of tensors.
+    nothing = [[] if argument == [] else None for argument in operation[3:]]
+    return None, None, [by_name.get(name) for name in names], *nothing
+
+
+def _register(name: str, tags: tuple[torch.Tag, ...] = ()) -> None:
+    define = partial(torch.library.custom_op, mutates_args=(), tags=tags)
+    forward = define(f"layerswap::{name}_forward", _forward, schema=f"({_SCHEMA}) -> Tensor[]")
+    forward.register_fake(_fake_forward)
+    forward.register_autograd(partial(_differentiate, name), setup_context=_setup_context)
+    schema = f"(Tensor[] saved, Tensor[] grads, str needs, {_SCHEMA}) -> Tensor[]"
+    define(f"layerswap::{name}_backward", _backward, schema=schema).register_fake(_fake_backward)
+
+
+for _name in FAMILIES:
+    _register(_name)
+_register("uncaptured", (torch.Tag.cudagraph_unsafe,))
+compat.keep_old_ops(_old_ops := torch.library.Library("layerswap", "FRAGMENT"))

@@ -1,0 +1,54 @@
+"""Blocks in which the checks and the exporter change what swapped layers do."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+from layerswap.runtime.binding import Binding
+from layerswap.runtime.call import Call, Tensors
+
+Interceptor = Callable[[Binding, Call], Tensors]
+
+
+class Overrides(NamedTuple):
+    counting: bool = True
+    backend: str | None = None
+    interceptor: Interceptor | None = None
+
+
+NO_OVERRIDES = Overrides()
+_overrides = ContextVar("overrides", default=NO_OVERRIDES)
+overrides = _overrides.get
+
+
+@contextmanager
+def _overriding(**fields: Any) -> Iterator[None]:
+    token = _overrides.set(overrides()._replace(**fields))
+    try:
+        yield
+    finally:
+        _overrides.reset(token)
+
+
+def uncounted() -> AbstractContextManager[None]:
+    """Leave the calls in this block out of `report`."""
+    return _overriding(counting=False)
+
+
+def forced(backend: str | None) -> AbstractContextManager[None]:
+    """Run every swapped layer in this block on `backend`."""
+    return _overriding(backend=backend)
+
+
+def intercepted(handler: Interceptor | None) -> AbstractContextManager[None]:
+    """Hand every call in this block to `handler`, which returns the outputs of its pure form."""
+    return _overriding(interceptor=handler)
+
+
+def count(binding: Binding | None, backend: str) -> None:
+    if binding and overrides().counting:
+        binding.calls += 1
+        binding.last_backend = backend

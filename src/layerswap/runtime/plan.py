@@ -1,0 +1,202 @@
+"""A call's plan: its guard, its forward and backward stages, and their place in autograd."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
+from typing import Any, Protocol, TypeVar
+
+import torch
+from torch import Tensor
+
+from layerswap import torch_private
+from layerswap.backends import eager
+from layerswap.errors import LayerSwapError
+from layerswap.ir import Ref, Role, gradient
+from layerswap.runtime.call import Call, format_of, spec_of
+from layerswap.runtime.stages import Kernel, Stages, Value
+
+PLAIN = (Tensor, torch.nn.Parameter)
+Record = Callable[[Stages], Any]
+
+
+class Guarded(Protocol):
+    guard: Callable[..., bool]
+
+
+G = TypeVar("G", bound=Guarded)
+
+
+def remembered(
+    plans: dict[Hashable, list[G]], key: Hashable, tensors: Sequence[Tensor], make: Callable[[], G], most: int
+) -> G:
+    """The plan under `key` whose guard holds, or a new one. Only `most` stay, as sizes may not repeat."""
+    for plan in plans.get(key, ()):
+        if plan.guard(*tensors):
+            return plan
+    plan = make()
+    if sum(map(len, list(plans.values()))) >= most:
+        plans.clear()
+    plans.setdefault(key, []).append(plan)
+    return plan
+
+
+def inputs_of(call: Call, more: Mapping[Ref, Tensor] | None = None) -> dict[Ref, Any]:
+    """In the order that a replay takes them: the tensors, then the numbers."""
+    return {**{Ref(name): tensor for name, tensor in call.tensors.items()}, **(more or {}), **call.numbers}
+
+
+class Replay:
+    """One pass. `guard` takes the tensors; `run` takes the numbers too, and returns what `record` did."""
+
+    guard: Callable[..., bool]
+    run: Callable[..., Any]
+
+    def __init__(self, call: Call, inputs: Mapping[Ref, Any], record: Record) -> None:
+        self._empty = Call(call.program, {}, dict.fromkeys(call.numbers, 0.0), call.geometry)
+        self._refs, self._record = tuple(inputs), record
+        self._plan(*inputs.values())
+
+    def _plan(self, *values: Any) -> None:
+        inputs = dict(zip(self._refs, values, strict=True))
+        stages = Stages(call_from(self._empty, inputs), inputs)
+        self.run = stages.compile(self._record(stages), self._plan_and_run)
+        self.guard = _guard(
+            [inputs[ref] for ref in inputs if ref not in self._empty.numbers], stages.switches
+        )
+
+    def _plan_and_run(self, *values: Any) -> Any:
+        self._plan(*values)
+        return self.run(*values)
+
+
+def call_from(empty: Call, inputs: Mapping[Ref, Any]) -> Call:
+    tensors = {
+        ref.name: inputs[ref] for ref in inputs if ref.role is Role.OPERAND and ref not in empty.numbers
+    }
+    return Call(empty.program, tensors, {ref: inputs[ref] for ref in empty.numbers}, empty.geometry)
+
+
+def _guard(tensors: Sequence[Tensor], switches: Mapping[Callable[[], Any], Any]) -> Callable[..., bool]:
+    alike = torch_private.tensor_guard(tensors)
+    if tensors[0].is_cpu and not switches:
+        return alike
+    # Triton compiles for whether each pointer is a multiple of 16.
+    offsets, settings = [tensor.data_ptr() % 16 for tensor in tensors], list(switches.values())
+    readers = list(switches)
+
+    def guard(*given: Tensor) -> bool:
+        return (
+            alike(*given)
+            and [tensor.data_ptr() % 16 for tensor in given] == offsets
+            and [read() for read in readers] == settings
+        )
+
+    return guard
+
+
+def record_backward(kernel: Kernel, needs: Sequence[str], stages: Stages) -> list[Value]:
+    found = kernel.backward(stages, needs)
+    return [found[name] for name in needs]
+
+
+class CallPlan:
+    """How calls like `call` run. `run(operands, numbers)` returns `outputs`, attached to autograd."""
+
+    def __init__(self, call: Call, backend: str, kernel: Kernel) -> None:
+        program, names = call.program, list(call.tensors)
+        self.backend, self.kernel = backend, kernel
+        # Autograd leaves the gradient of an unused parameter None, and optimizers then skip its weight decay.
+        self.needs = [
+            name for name in call.learning if call.tensors[name].requires_grad and torch.is_grad_enabled()
+        ]
+        self._learning = [names.index(name) for name in self.needs]
+        self._forward = Replay(call, inputs_of(call), self._record_forward)
+        self.guard = self._forward.guard
+
+        pure = program.kind.pure(call)
+        self._empty = Call(program, {}, dict.fromkeys(call.numbers, 0.0), pure.geometry)
+        self._backwards: dict[Hashable, list[Replay]] = {}
+
+    def _record_forward(self, stages: Stages) -> Any:
+        call, kind = stages.call, stages.call.program.kind
+        outputs, saved = self.kernel.forward(stages, bool(self.needs))
+        self.outputs = tuple(name for name in call.program.outputs if name in outputs)
+        results = tuple(outputs[name] for name in self.outputs)
+        if not self.needs:
+            return results
+        # Buffers move before the backward runs. Those that the maths reads are among the saved.
+        operands, buffers = kind.pure(call).tensors, kind.buffers(call.program.formula)
+        kept = {Ref(name): stages.inputs[Ref(name)] for name in operands if name not in buffers} | saved
+        self._kept = tuple(kept)
+        self._specs = {Ref(name): spec_of(tensor) for name, tensor in operands.items()} | kind.saved(call)
+        return results, tuple(kept.values())
+
+    def run(self, operands: Sequence[Tensor], numbers: Sequence[float]) -> tuple[Tensor, ...]:
+        if not self._learning:
+            return self._forward.run(*operands, *numbers)  # type: ignore[no-any-return]
+        return _apply((self, operands, numbers), *[operands[at] for at in self._learning])  # type: ignore[no-any-return]
+
+    def _backward(
+        self, kept: tuple[Tensor, ...], grads: Sequence[Tensor | None], numbers: Sequence[float]
+    ) -> Any:
+        arrived = [grad for grad in grads if grad is not None]
+        key = len(grads) == len(arrived) or tuple([grad is None for grad in grads])
+        if not torch.is_grad_enabled():
+            for replay in self._backwards.get(key, ()):
+                if replay.guard(*kept, *arrived):
+                    return replay.run(*kept, *arrived, *numbers)
+
+        program = self._empty.program
+        by_name = {
+            name: grad for name, grad in zip(program.differentiable, grads, strict=False) if grad is not None
+        }
+        if not by_name:
+            return [None] * len(self.needs)
+        kept = tuple(map(self._as_saved, self._kept, kept))
+        inputs: dict[Ref, Any] = dict(zip(self._kept, kept, strict=True))
+        inputs |= {gradient(name): grad for name, grad in by_name.items()}
+        inputs |= dict(zip(self._empty.numbers, numbers, strict=True))
+        call = call_from(self._empty, inputs)
+        if torch.is_grad_enabled() or not all(
+            type(g) in PLAIN and not torch_private.is_batched(g) for g in arrived
+        ):
+            unread = {
+                ref.name: call.x.new_ones(spec.shape)
+                for ref, spec in self._specs.items()
+                if ref not in inputs
+            }
+            return eager.gradients(call.with_tensors(unread), by_name, self.needs, torch.is_grad_enabled())
+        plan = partial(Replay, call, inputs, partial(record_backward, self.kernel, self.needs))
+        return remembered(self._backwards, key, (*kept, *arrived), plan, 8).run(*inputs.values())
+
+    def _as_saved(self, ref: Ref, tensor: Tensor) -> Tensor:
+        """The kernel was chosen for the forward's dtypes and layout, which a saved-tensor hook may change."""
+        spec = self._specs[ref]
+        if tensor.shape != tuple(spec.shape):
+            raise LayerSwapError(
+                f"{ref.name!r} of {self._empty.program.formula.name} was resized between forward and backward"
+            )
+        tensor = tensor.to(spec.dtype)
+        return tensor if format_of(tensor) == spec.format else tensor.contiguous(memory_format=spec.format)
+
+
+class _Fused(torch.autograd.Function):
+    """The short way to a kernel: the dispatcher would cost more than a small layer does."""
+
+    @staticmethod
+    def forward(ctx: Any, work: tuple[CallPlan, Sequence[Tensor], Sequence[float]], *learning: Tensor) -> Any:
+        plan, operands, numbers = work
+        outputs, kept = plan._forward.run(*operands, *numbers)
+        ctx.save_for_backward(*kept)
+        ctx.set_materialize_grads(False)
+        ctx.work = plan, numbers
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        plan, numbers = ctx.work
+        return None, *plan._backward(ctx.saved_tensors, grads, numbers)
+
+
+_apply = torch_private.direct_apply(_Fused)

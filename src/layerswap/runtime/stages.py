@@ -1,0 +1,168 @@
+"""Record one pass of a call as stages, and turn them into a straight-line function.
+
+Launch code runs once, when a call is planned. It sees the operands' sizes, strides and dtypes, and says what
+to allocate and launch. Only pointers and run-time numbers are left open, as `Value`s.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Hashable, Mapping
+from functools import lru_cache
+from operator import itemgetter
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from layerswap import torch_private
+from layerswap.ir import Ref
+from layerswap.runtime.call import Call, Spec, spec_of
+
+
+class LaunchRefused(Exception):
+    """The device would not start a kernel, which has since given way to another. Nothing was changed."""
+
+
+class Value:
+    """What a stage will return, or an input, as a variable of the function."""
+
+    __slots__ = ("name",)
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+
+class Stage(NamedTuple):
+    """A kernel's sweeps, a matrix product, an allocation or a conversion. It reads its arguments."""
+
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    result: Value
+
+
+class Stages:
+    """`call` and `examples` hold the first call's tensors, which no stage may keep."""
+
+    def __init__(self, call: Call, examples: Mapping[Ref, Any]) -> None:
+        self.call, self.examples = call, examples
+        self.inputs = {ref: Value(f"input{at}") for at, ref in enumerate(examples)}
+        self.stages: list[Stage] = []
+        self.switches: dict[Callable[[], Hashable], Hashable] = {}
+        self._read: dict[tuple[Any, ...], Value] = {}
+
+    def add(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Value:
+        """Values may lie in tuples, lists and dicts. All else is a constant of the plan."""
+        self.stages.append(Stage(function, args, kwargs, Value(f"value{len(self.stages)}")))
+        return self.stages[-1].result
+
+    def unpack(self, sequence: Value, count: int) -> list[Value]:
+        return [self.add(itemgetter(at), sequence) for at in range(count)]
+
+    def switch(self, read: Callable[[], Any]) -> Any:
+        """A global setting that the stages depend on. The plan holds only while it stays the same."""
+        return self.switches.setdefault(read, read())
+
+    def read(
+        self,
+        ref: Ref | str,
+        dtype: torch.dtype | None = None,
+        format: torch.memory_format = torch.contiguous_format,
+    ) -> Value:
+        """An input tensor as plain memory without gaps: the tensor itself if it is that already."""
+        ref = Ref(ref) if isinstance(ref, str) else ref
+        if self.is_ready(ref, dtype, format):
+            return self.inputs[ref]
+        if (key := (ref, dtype, format)) not in self._read:
+            copy = self.empty(Spec(self.examples[ref].shape, dtype or self.examples[ref].dtype, format))
+            self._read[key] = self.add(Tensor.copy_, copy, self.inputs[ref])
+        return self._read[key]
+
+    def is_ready(
+        self,
+        ref: Ref,
+        dtype: torch.dtype | None = None,
+        format: torch.memory_format = torch.contiguous_format,
+    ) -> bool:
+        tensor = self.examples[ref]
+        lazy = tensor.is_neg() or torch_private.is_zero_without_memory(tensor)
+        return dtype in (None, tensor.dtype) and tensor.is_contiguous(memory_format=format) and not lazy
+
+    def empty(self, spec: Spec) -> Value:
+        x, like = self.inputs[Ref("x")], self.call.x
+        if spec == spec_of(like) and self.is_ready(Ref("x"), None, spec.format):
+            return self.add(torch.empty_like, x)
+        if spec.format != torch.contiguous_format:
+            return self.add(
+                torch.empty, spec.shape, dtype=spec.dtype, device=like.device, memory_format=spec.format
+            )
+        return self.add(
+            Tensor.new_empty, x, *spec.shape, **({} if spec.dtype == like.dtype else {"dtype": spec.dtype})
+        )
+
+    def zeros(self, spec: Spec) -> Value:
+        return self.add(Tensor.new_zeros, self.inputs[Ref("x")], spec.shape, dtype=spec.dtype)
+
+    def live_call(self) -> Value:
+        """The call as it is when the plan runs, for a stage that does rare work in plain PyTorch."""
+        tensors = {name: self.inputs[Ref(name)] for name in self.call.tensors}
+        numbers = {ref: self.inputs[ref] for ref in self.call.numbers}
+        return self.add(Call, self.call.program, tensors, numbers, self.call.geometry)
+
+    def compile(self, results: Any, when_refused: Callable[..., Any]) -> Callable[..., Any]:
+        """A function from the inputs to `results`. Its text holds no size, so plans share their code."""
+        constants: list[Any] = []
+
+        def text(value: Any) -> str:
+            if type(value) is Value:
+                return value.name
+            if isinstance(value, dict) and _has_values(value):
+                return f"{{{', '.join(f'{text(key)}: {text(item)}' for key, item in value.items())}}}"
+            if isinstance(value, tuple | list) and _has_values(value):
+                items = "".join([f"{text(item)}, " for item in value])
+                return f"{text(type(value))}({items})" if hasattr(value, "_fields") else f"({items})"
+            constants.append(value)
+            return f"constant{len(constants) - 1}"
+
+        lines = []
+        for function, args, kwargs, result in self.stages:
+            arguments = [*map(text, args), *(f"{name}={text(value)}" for name, value in kwargs.items())]
+            lines.append(f"{result.name} = {text(function)}({', '.join(arguments)})")
+        lines.append(f"return {text(results)}")
+        inputs = ", ".join(value.name for value in self.inputs.values())
+        return _factory(inputs, tuple(lines), len(constants))(when_refused, *constants)  # type: ignore[no-any-return]
+
+
+def _has_values(value: Any) -> bool:
+    if isinstance(value, dict | tuple | list):
+        return any(map(_has_values, value.values() if isinstance(value, dict) else value))
+    return type(value) is Value
+
+
+@lru_cache(maxsize=1024)
+def _factory(inputs: str, lines: tuple[str, ...], constants: int) -> Any:
+    source = [
+        f"def bind(when_refused, {', '.join(f'constant{at}' for at in range(constants))}):",
+        f"  def replay({inputs}):",
+        "    try:",
+        *(f"      {line}" for line in lines),
+        "    except LaunchRefused:",
+        f"      return when_refused({inputs})",
+        "  return replay",
+    ]
+    scope: dict[str, Any] = {"LaunchRefused": LaunchRefused}
+    exec(compile("\n".join(source), "<layerswap plan>", "exec"), scope)
+    return scope["bind"]
+
+
+class Kernel(Protocol):
+    """One program on one back end. Any two kernels of a back end can finish each other's forward."""
+
+    def forward(self, stages: Stages, save: bool) -> tuple[dict[str, Value], dict[Ref, Value]]:
+        """The kind's `outputs`, less those that it commits itself, and its `saved` if `save`."""
+
+    def backward(self, stages: Stages, needs: Collection[str]) -> dict[str, Value]:
+        """The gradient of each operand in `needs`, in its shape and any float dtype.
+
+        The inputs include what was saved, which stays intact, and the gradients that arrive.
+        """
