@@ -53,7 +53,7 @@ def side_by_side(inputs, layers):
 
 def ever_new(layer):
     """More batch sizes in turn than a layer keeps plans for."""
-    inputs = itertools.cycle([torch.randn(batch, 16, 4, 4, requires_grad=True) for batch in range(2, 42)])
+    inputs = itertools.cycle([torch.randn(batch, 16, 4, 4, requires_grad=True) for batch in range(2, 72)])
     return lambda: layer(next(inputs)).sum().backward()
 
 

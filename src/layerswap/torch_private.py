@@ -38,14 +38,28 @@ def tensor_guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
     """Dynamo's test of whether tensors are like these: in class, sizes, strides, dtype, device,
     `requires_grad` and dispatch keys, which tell of autocast, inference mode, tracing, transforms and modes.
     """
-    sizes, strides = [list(t.shape) for t in tensors], [list(t.stride()) for t in tensors]
+    places = {id(tensor): at for at, tensor in enumerate(tensors)}
+    distinct = [tensors[at] for at in places.values()]
+    sizes, strides = [list(t.shape) for t in distinct], [list(t.stride()) for t in distinct]
     guards: Any = torch._C._dynamo.guards
-    return guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check  # type: ignore[no-any-return]
+    check = guards.TensorGuards(*distinct, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
+    if len(distinct) == len(tensors):
+        return check  # type: ignore[no-any-return]
+    # It fails if one tensor comes twice, as h and c often do.
+    twins, kept = [places[id(tensor)] for tensor in tensors], list(places.values())
+    return lambda *given: (
+        all(given[at] is t for at, t in zip(twins, given, strict=True)) and check(*[given[at] for at in kept])
+    )
 
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply` without its Python part, which serves only `torch.func`."""
     return vars(torch._C._FunctionBase)["apply"].__get__(None, function)  # type: ignore[no-any-return]
+
+
+def raw_empty(device_type: str) -> Callable[..., torch.Tensor]:
+    """Inductor's `empty_strided(sizes, strides, dtype)` on the current device, which skips the dispatcher."""
+    return getattr(torch._C._dynamo.guards, f"_empty_strided_{device_type}")  # type: ignore[no-any-return]
 
 
 def cuda_accessors() -> tuple[Callable[[], int], Callable[[int], int]]:

@@ -204,5 +204,9 @@ def install():
             _library.impl(op, _fallback(op, compute), "CUDA")
         for op in (aten.empty.memory_format, aten.empty_strided.default):
             _library.impl(op, _poisoning(op), "CUDA", with_keyset=True)
+    # This one would pass by the dispatcher, and so by the poison.
+    torch._C._dynamo.guards._empty_strided_cuda = lambda size, stride, dtype: torch.empty_strided(
+        size, stride, dtype=dtype, device="cuda"
+    )
     _hide_cudnn()
     torch.cuda._sleep = lambda cycles: None

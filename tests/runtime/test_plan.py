@@ -148,6 +148,15 @@ def test_a_warm_call_plans_nothing(case, backend, planned):
     assert not planned
 
 
+def test_one_tensor_as_two_operands_has_a_plan_too(planned):
+    stock, ours, x = pair("cell", "cpp")
+    for state in ((x, x), (x, -x), (x, x), (x, -x)):
+        planned.clear()
+        torch.testing.assert_close(ours(-x, state), stock(-x, state))
+    ours(-x, (x, x))
+    assert not planned
+
+
 def shifted(tensor):
     """The same values, one element past an aligned address."""
     return torch.cat([tensor.new_zeros(1), tensor.detach().flatten()])[1:].view_as(tensor)
@@ -223,7 +232,7 @@ def test_plans_do_not_pile_up_and_hold_no_tensor():
     for steps in range(2, 100):
         x = torch.randn(steps, 1, 2)
         train(layer, x)
-    assert 0 < sum(map(len, layer._layerswap.binding.plans.values())) <= 32
+    assert 0 < sum(map(len, layer._layerswap.binding.plans.values())) <= 64
     memory = weakref.ref(x.untyped_storage())
     del x
     assert memory() is None

@@ -57,6 +57,13 @@ class Spec(NamedTuple):
     dtype: torch.dtype
     format: torch.memory_format = torch.contiguous_format
 
+    def strides(self) -> tuple[int, ...]:
+        axes = [*range(len(self.shape))]
+        found, step = list(axes), 1
+        for axis in reversed(axes if self.format == torch.contiguous_format else [0, *axes[2:], 1]):
+            found[axis], step = step, step * self.shape[axis]
+        return tuple(found)
+
     def empty(self, device: torch.device) -> Tensor:
         return torch.empty(self.shape, dtype=self.dtype, device=device, memory_format=self.format)
 

@@ -20,7 +20,7 @@ from layerswap.runtime.overrides import NO_OVERRIDES, count, overrides
 from layerswap.runtime.plan import PLAIN, CallPlan, remembered
 
 _FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
-_PLANS = 32  # for each layer
+_PLANS = 64  # for each layer
 Elsewhere = Callable[[Call, bool], Tensors]
 
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
+from math import gcd
+from operator import call
 from typing import Any, Protocol, TypeVar
 
 import torch
@@ -78,21 +80,23 @@ def call_from(empty: Call, inputs: Mapping[Ref, Any]) -> Call:
 
 
 def _guard(tensors: Sequence[Tensor], switches: Mapping[Callable[[], Any], Any]) -> Callable[..., bool]:
-    alike = torch_private.tensor_guard(tensors)
+    alike, readers, settings = torch_private.tensor_guard(tensors), list(switches), list(switches.values())
     if tensors[0].is_cpu and not switches:
         return alike
     # Triton compiles for whether each pointer is a multiple of 16.
-    offsets, settings = [tensor.data_ptr() % 16 for tensor in tensors], list(switches.values())
-    readers = list(switches)
+    address, offsets = Tensor.data_ptr, [tensor.data_ptr() % 16 for tensor in tensors]
 
-    def guard(*given: Tensor) -> bool:
+    def all_aligned(*given: Tensor) -> bool:
+        return alike(*given) and gcd(16, *map(address, given)) == 16 and [*map(call, readers)] == settings
+
+    def as_aligned(*given: Tensor) -> bool:
         return (
             alike(*given)
-            and [tensor.data_ptr() % 16 for tensor in given] == offsets
-            and [read() for read in readers] == settings
+            and [address(t) % 16 for t in given] == offsets
+            and [*map(call, readers)] == settings
         )
 
-    return guard
+    return as_aligned if any(offsets) else all_aligned
 
 
 def record_backward(kernel: Kernel, needs: Sequence[str], stages: Stages) -> list[Value]:

@@ -6,9 +6,10 @@ to allocate and launch. Only pointers and run-time numbers are left open, as `Va
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from functools import lru_cache
 from operator import itemgetter
+from types import CodeType, FunctionType
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -16,7 +17,9 @@ from torch import Tensor
 
 from layerswap import torch_private
 from layerswap.ir import Ref
-from layerswap.runtime.call import Call, Spec, spec_of
+from layerswap.runtime.call import Call, Spec
+
+_NESTING = (tuple, list, dict)
 
 
 class LaunchRefused(Exception):
@@ -89,16 +92,10 @@ class Stages:
         return dtype in (None, tensor.dtype) and tensor.is_contiguous(memory_format=format) and not lazy
 
     def empty(self, spec: Spec) -> Value:
-        x, like = self.inputs[Ref("x")], self.call.x
-        if spec == spec_of(like) and self.is_ready(Ref("x"), None, spec.format):
-            return self.add(torch.empty_like, x)
-        if spec.format != torch.contiguous_format:
-            return self.add(
-                torch.empty, spec.shape, dtype=spec.dtype, device=like.device, memory_format=spec.format
-            )
-        return self.add(
-            Tensor.new_empty, x, *spec.shape, **({} if spec.dtype == like.dtype else {"dtype": spec.dtype})
-        )
+        device, arguments = self.call.x.device, (tuple(spec.shape), spec.strides(), spec.dtype)
+        if device.type == "cpu" or self.switch(torch_private.cuda_accessors()[0]) == device.index:
+            return self.add(torch_private.raw_empty(device.type), *arguments)
+        return self.add(torch.empty_strided, *arguments[:2], dtype=spec.dtype, device=device)
 
     def zeros(self, spec: Spec) -> Value:
         return self.add(Tensor.new_zeros, self.inputs[Ref("x")], spec.shape, dtype=spec.dtype)
@@ -112,47 +109,53 @@ class Stages:
     def compile(self, results: Any, when_refused: Callable[..., Any]) -> Callable[..., Any]:
         """A function from the inputs to `results`. Its text holds no size, so plans share their code."""
         constants: list[Any] = []
-
-        def text(value: Any) -> str:
-            if type(value) is Value:
-                return value.name
-            if isinstance(value, dict) and _has_values(value):
-                return f"{{{', '.join(f'{text(key)}: {text(item)}' for key, item in value.items())}}}"
-            if isinstance(value, tuple | list) and _has_values(value):
-                items = "".join([f"{text(item)}, " for item in value])
-                return f"{text(type(value))}({items})" if hasattr(value, "_fields") else f"({items})"
-            constants.append(value)
-            return f"constant{len(constants) - 1}"
-
         lines = []
         for function, args, kwargs, result in self.stages:
-            arguments = [*map(text, args), *(f"{name}={text(value)}" for name, value in kwargs.items())]
-            lines.append(f"{result.name} = {text(function)}({', '.join(arguments)})")
-        lines.append(f"return {text(results)}")
-        inputs = ", ".join(value.name for value in self.inputs.values())
-        return _factory(inputs, tuple(lines), len(constants))(when_refused, *constants)  # type: ignore[no-any-return]
+            arguments = _texts((function, *args, *kwargs.values()), constants)
+            for at, name in enumerate(kwargs, 1 + len(args)):
+                arguments[at] = f"{name}={arguments[at]}"
+            lines.append(f"{result.name} = {arguments[0]}({', '.join(arguments[1:])})")
+        lines.append(f"return {_texts([results], constants)[0]}")
+        inputs = ", ".join([value.name for value in self.inputs.values()])
+        # As default arguments the constants are one object for the garbage collector; a closure's are one each.
+        code = _code(inputs, tuple(lines), len(constants))
+        return FunctionType(code, globals(), argdefs=(when_refused, *constants))
 
 
-def _has_values(value: Any) -> bool:
-    if isinstance(value, dict | tuple | list):
-        return any(map(_has_values, value.values() if isinstance(value, dict) else value))
-    return type(value) is Value
+def _texts(values: Iterable[Any], constants: list[Any]) -> list[str]:
+    """An expression for each of `values`. What holds no `Value` joins `constants`."""
+    found = []
+    for value in values:
+        if type(value) is Value:
+            found.append(value.name)
+        elif not (isinstance(value, _NESTING) and _has_values(value)):
+            found.append(f"constant{len(constants)}")
+            constants.append(value)
+        elif isinstance(value, dict):
+            pairs = zip(_texts(value, constants), _texts(value.values(), constants), strict=True)
+            found.append(f"{{{', '.join(map(': '.join, pairs))}}}")
+        else:
+            named = _texts([type(value)], constants)[0] if hasattr(value, "_fields") else ""
+            found.append(f"{named}({', '.join(_texts(value, constants))},)")
+    return found
+
+
+def _has_values(nest: Any) -> bool:
+    items = nest.values() if isinstance(nest, dict) else nest
+    return any([type(item) is Value or (isinstance(item, _NESTING) and _has_values(item)) for item in items])
 
 
 @lru_cache(maxsize=1024)
-def _factory(inputs: str, lines: tuple[str, ...], constants: int) -> Any:
+def _code(inputs: str, lines: tuple[str, ...], constants: int) -> CodeType:
     source = [
-        f"def bind(when_refused, {', '.join(f'constant{at}' for at in range(constants))}):",
-        f"  def replay({inputs}):",
-        "    try:",
-        *(f"      {line}" for line in lines),
-        "    except LaunchRefused:",
-        f"      return when_refused({inputs})",
-        "  return replay",
+        f"def replay({inputs}, when_refused, {', '.join(f'constant{at}' for at in range(constants))}):",
+        "  try:",
+        *(f"    {line}" for line in lines),
+        "  except LaunchRefused:",
+        f"    return when_refused({inputs})",
     ]
-    scope: dict[str, Any] = {"LaunchRefused": LaunchRefused}
-    exec(compile("\n".join(source), "<layerswap plan>", "exec"), scope)
-    return scope["bind"]
+    module = compile("\n".join(source), "<layerswap plan>", "exec")
+    return next(constant for constant in module.co_consts if isinstance(constant, CodeType))
 
 
 class Kernel(Protocol):

@@ -57,12 +57,12 @@ def launch(
     stages: Stages, entry: Callable[[bytes], int], struct: Struct, threads: int, **fields: Any
 ) -> None:
     """Call `entry` with `struct`. A pointer field takes a tensor, as a value or as a constant of the plan."""
-
-    @cache
-    def address(value: Value | Tensor | int) -> Value | int:
-        return value if isinstance(value, int) else stages.add(Tensor.data_ptr, value)
-
-    flat = struct.flatten({"pool": {**_openmp(), "threads": threads}, **fields}, address)
+    flat: list[Any] = [0] * len(struct.format)
+    struct.fill({"pool": {**_openmp(), "threads": threads}, **fields}, flat)
+    addresses: dict[int, Value] = {}
+    for at, item in enumerate(flat):
+        if type(item) is not int and struct.format[at] == "P":
+            flat[at] = addresses[id(item)] = addresses.get(id(item)) or stages.add(Tensor.data_ptr, item)
     stages.add(_raise_if_failed, stages.add(entry, stages.add(struct.packing.pack, *flat)))
 
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 
@@ -18,7 +19,10 @@ class Struct:
     def __init__(self, name: str, /, **fields: str | Struct | Array) -> None:
         self.name, self.fields = name, fields
         self.format = "".join(map(_format, fields.values()))
-        self.packing = struct.Struct(f"={self.format}")
+        self.places = dict(
+            zip(fields, accumulate(map(len, map(_format, fields.values())), initial=0), strict=False)
+        )
+        self.packing = struct.Struct(self.format)
 
     def declarations(self) -> list[str]:
         """Those of the structs inside it, then its own."""
@@ -33,28 +37,28 @@ class Struct:
         own += f"static_assert(sizeof({self.name}) == {self.packing.size});"
         return list(dict.fromkeys([*before, own]))
 
-    def flatten(self, values: Mapping[str, Any], address: Callable[[Any], Any]) -> list[Any]:
-        """One item for each letter of `format`. What `values` leaves out is zero."""
-        assert values.keys() <= self.fields.keys(), values.keys() - self.fields.keys()
-        flat: list[Any] = []
-        for name, field in self.fields.items():
-            _flatten(field, values.get(name), address, flat)
-        return flat
+    def fill(self, values: Mapping[str, Any], flat: list[Any], start: int = 0) -> None:
+        """Put `values` into `flat`, which has an item for each letter of `format`. None leaves an item as it is."""
+        for name, value in values.items():
+            field, at = self.fields[name], start + self.places[name]
+            item = field.item if isinstance(field, Array) else field
+            for one in () if value is None else (value,) if item is field else value:
+                if one is not None and isinstance(item, Struct):
+                    item.fill(one, flat, at)
+                elif one is not None:
+                    flat[at] = one
+                at += len(item.format) if isinstance(item, Struct) else 1
 
 
 def _format(field: str | Struct | Array) -> str:
     if isinstance(field, Array):
         return _format(field.item) * max(1, field.length)
-    return field.format if isinstance(field, Struct) else "d" if field == "double" else "q"
-
-
-def _flatten(field: str | Struct | Array, value: Any, address: Callable[[Any], Any], flat: list[Any]) -> None:
-    if value is None:
-        flat += [0] * len(_format(field))
-    elif isinstance(field, str):
-        flat.append(address(value) if field.endswith("*") else value)
-    elif isinstance(field, Struct):
-        flat += field.flatten(value, address)
-    else:
-        for item in [*value, *[None] * (max(1, field.length) - len(value))]:
-            _flatten(field.item, item, address, flat)
+    return (
+        field.format
+        if isinstance(field, Struct)
+        else "d"
+        if field == "double"
+        else "P"
+        if "*" in field
+        else "q"
+    )

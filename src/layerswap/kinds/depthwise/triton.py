@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
+import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
@@ -89,7 +90,7 @@ class _Launches:
         values, count = self._hoisted(), len(self.maths.schedule.tables)
         self.shared = dict(zip(("N", "C", "D", "H", "W", "OD", "OH", "OW"), sizes, strict=True)) | {
             "x": stages.read("x", None, format_of(x)),
-            "tables": tuple(stages.add(_by_tap, table) if tiling.last else table for table in values[:count]),
+            "tables": tuple(self._by_tap(table) if tiling.last else table for table in values[:count]),
             "operands": tuple(values[count:]),
             "INDEX": index_type(x.numel(), math.prod(self.output.shape), call.tensors["weight"].numel()),
         }
@@ -102,6 +103,11 @@ class _Launches:
         if inputs and all(node.axes or tensors[node.attr.name].ndim == 1 for node in nodes):
             return [stages.read(node.attr.name) for node in nodes]
         return stages.unpack(stages.add(schedule.hoisted, stages.live_call()), len(nodes))
+
+    def _by_tap(self, table: Value) -> Value:
+        """`[K, C]`, so that a tap's channels are one vector."""
+        stages, shape = self.stages, (self.output.shape[1], self.maths.schedule.taps)
+        return stages.add(torch.as_strided_copy, table, shape[::-1], (1, shape[1]))
 
     def blocks(self, shape: Sequence[int]) -> int:
         return cdiv(shape[1], self.tiling.width)
@@ -147,11 +153,6 @@ class _Launches:
         return {
             at: stages.add(Tensor.view, piece, shapes[at]) for at, piece in zip(shapes, pieces, strict=True)
         }
-
-
-def _by_tap(table: Tensor) -> Tensor:
-    """`[K, C]`, so that a tap's channels are one vector."""
-    return table.flatten(1).t().contiguous()
 
 
 def _crowded(call: Call) -> bool:

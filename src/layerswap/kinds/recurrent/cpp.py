@@ -34,14 +34,13 @@ from layerswap.trace.program import Program
 
 _TEMPLATE = Path(__file__).with_name("templates") / "lstm.h"
 _PRIVATE_WEIGHTS = 1 << 16  # up to this many, each thread's cache can hold all recurrent weights
-_FEWEST_ROWS = 16  # with fewer, packing a matrix costs more than it saves
 
 # Where one [H] vector of the maths lies, for a given row, sample and thread.
 _PLACE = Struct("Place", data="real*", first="i64", per_row="i64", per_sample="i64", per_thread="i64")
-# c = a b: [rows, depth] by [depth, width], each stored the other way round if transposed.
+# c = a b, or c += a b: [rows, depth] by [depth, width], each stored the other way round if transposed.
 _PRODUCT = Struct(
     "Product", pool=POOL, rows="i64", width="i64", depth="i64",
-    a="const real*", b="const real*", a_transposed="i64", b_transposed="i64", c="real*"
+    a="const real*", b="const real*", a_transposed="i64", b_transposed="i64", c="real*", add="i64"
 )  # fmt: skip
 Places = dict[Ref, dict[str, Any]]
 
@@ -153,8 +152,9 @@ class _Pass:
         product = kept.get(FROM_HIDDEN, kept[GATES])
         self._multiply(matrix(stages, "x", real), matrix(stages, "weight_ih", real).T, kept[GATES])
         if not self.packs:
-            weight = matrix(stages, "weight_hh", real).T.tensor(stages)
-            stages.add(Tensor.addmm_, product, old["h"], weight, beta=int(not self.separate))
+            self._multiply(
+                matrix(stages, "h", real), matrix(stages, "weight_hh", real).T, product, not self.separate
+            )
 
         reads = self._terms(kept[GATES], product) | self._by(
             "per_sample", {Ref(name): old[name] for name in old}
@@ -213,7 +213,12 @@ class _Pass:
         )
 
         if not self.packs and "h" in needs:
-            stages.add(Tensor.addmm_, found["h"], of_hidden, stages.read("weight_hh", real), beta=int(direct))
+            self._multiply(
+                Matrix(of_hidden, (self.rows, self.width)),
+                matrix(stages, "weight_hh", real),
+                found["h"],
+                direct,
+            )
         found |= {
             name: stages.add(Tensor.sum, value, 0) if self.threads > 1 else value
             for name, value in sums.items()
@@ -293,18 +298,17 @@ class _Pass:
             **buffers,
         )
 
-    def _multiply(self, a: Matrix, b: Matrix, out: Value | None = None) -> Value:
+    def _multiply(self, a: Matrix, b: Matrix, out: Value | None = None, add: bool = False) -> Value:
         stages, (rows, depth), width = self.stages, a.shape, b.shape[1]
         out = out or large(stages, Spec((rows, width), self.real))
-        if min(rows, depth) < _FEWEST_ROWS:
-            return stages.add(torch.mm, a.tensor(stages), b.tensor(stages), out=out)
-        threads = threads_for(stages, rows * width * depth // 16)
+        threads = threads_for(stages, max(rows, 4) * width * depth // 16)
         operands = {
             "a": a.value,
             "b": b.value,
             "a_transposed": a.transposed,
             "b_transposed": b.transposed,
             "c": out,
+            "add": add,
         }
         launch(
             stages,

@@ -7,7 +7,6 @@ from functools import cache
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from layerswap.ir import Node, Ref, Trace, gradient, saved, walk
 from layerswap.runtime.call import Call, Spec
@@ -94,9 +93,6 @@ class Matrix(NamedTuple):
     @property
     def T(self) -> Matrix:
         return Matrix(self.value, self.shape[::-1], not self.transposed)
-
-    def tensor(self, stages: Stages) -> Value:
-        return stages.add(Tensor.t, self.value) if self.transposed else self.value
 
 
 def matrix(stages: Stages, ref: Ref | str, dtype: torch.dtype) -> Matrix:

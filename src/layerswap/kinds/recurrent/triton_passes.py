@@ -213,4 +213,5 @@ class Recurrence(Variant):
 def _multiply(stages: Stages, a: Matrix, b: Matrix, out: Value | None = None) -> Value:
     stages.switch(tf32.switches)
     out = out or stages.empty(Spec((a.shape[0], b.shape[1]), stages.call.x.dtype))
-    return stages.add(tf32.multiply, a.tensor(stages), b.tensor(stages), out, tf32.math_mode(stages.call))
+    operands = [stages.add(Tensor.t, each.value) if each.transposed else each.value for each in (a, b)]
+    return stages.add(tf32.multiply, *operands, out, tf32.math_mode(stages.call))

@@ -1,5 +1,6 @@
 // Products with a matrix that is packed once and used many times.
 #pragma once
+#include "sweep.h"
 #include "threads.h"
 
 // A tile of the result, `tile_rows` by `panel_vectors`, fills three quarters of the registers.
@@ -115,12 +116,64 @@ NOINLINE inline void turn(const real* from, i64 pitch, i64 height, i64 deep, Row
     }
 }
 
+// With few rows, packing b would cost more than the product. These read it once where it lies, for the columns
+// from `begin` to `end`, and repeat a last row or column in place of missing ones.
+NOINLINE inline void few_rows_by_dots(const Product& p, i64 begin, i64 end) {
+  constexpr int tall = 4, wide = panel_vectors;
+  for (i64 left = begin; left < end; left += wide)
+    for (i64 top = 0; top < p.rows; top += tall) {
+      vec sums[tall * wide] = {};
+      auto step = [&](i64 k, int count) INLINED {
+        vec b[wide];
+        unroll<wide>([&](auto j) INLINED { b[j] = load(p.b + smaller(left + j, end - 1) * p.depth + k, count); });
+        unroll<tall>([&](auto i) INLINED {
+          const vec a = load(p.a + smaller(top + i, p.rows - 1) * p.depth + k, count);
+          unroll<wide>([&](auto j) INLINED { sums[i * wide + j] += a * b[j]; });
+        });
+      };
+      i64 k = 0;
+      for (; k + lanes <= p.depth; k += lanes) step(k, lanes);
+      if (k < p.depth) step(k, p.depth - k);
+      unroll<tall * wide>([&](auto at) INLINED {
+        const i64 row = top + at / wide, column = left + at % wide;
+        if (row < p.rows && column < end) p.c[row * p.width + column] += across_lanes(sum, sums[at])[0];
+      });
+    }
+}
+
+template <int deep>
+INLINE void few_rows_by_sums(const Product& p, i64 k, i64 begin, i64 end) {
+  auto step = [&](i64 column, int count) INLINED {
+    vec b[deep];
+    unroll<deep>([&](auto r) INLINED { b[r] = load(p.b + (k + r) * p.width + column, count); });
+    for (i64 row = 0; row < p.rows; row++) {
+      vec total = {};
+      unroll<deep>([&](auto r) INLINED { total += splat(p.a[row * p.depth + k + r]) * b[r]; });
+      store(p.c + row * p.width + column, load(p.c + row * p.width + column, count) + total, count);
+    }
+  };
+  for (; begin + lanes <= end; begin += lanes) step(begin, lanes);
+  if (begin < end) step(begin, end - begin);
+}
+
+inline void few_rows(const Product& p, const Team& team) {
+  const i64 vectors = divide_up(p.width, lanes);
+  const i64 begin = team.begin(vectors) * lanes, end = smaller(team.end(vectors) * lanes, p.width);
+  for (i64 row = 0; row < p.rows && !p.add; row++)
+    for (i64 column = begin; column < end; column++) p.c[row * p.width + column] = 0;
+  if (p.b_transposed) return few_rows_by_dots(p, begin, end);
+  i64 k = 0;
+  for (; k + 8 <= p.depth; k += 8) few_rows_by_sums<8>(p, k, begin, end);
+  for (; k < p.depth; k++) few_rows_by_sums<1>(p, k, begin, end);
+}
+
 // A whole product, for the caller's work outside the recurrence. BLAS libraries are no faster on these shapes,
 // and on CPUs that they were not tuned for they are much slower.
 ENTRY int product(const void* packed) {
   constexpr i64 height = 16 * tile_rows, pitch = slab + lanes;  // an odd pitch spreads rows over the cache
   Product p;
   memcpy(&p, packed, sizeof p);
+  if (p.rows < 16 && !p.a_transposed) return in_parallel(p.pool, [&](Team team) { few_rows(p, team); }), 0;
   Packed b{nullptr, p.depth, p.width};
   Scratch<vec> panels(b.vectors());
   Scratch<real> blocks(p.a_transposed * p.pool.threads * height * pitch);
@@ -138,7 +191,7 @@ ENTRY int product(const void* packed) {
           turn(p.a + k * p.rows + top, p.rows, rows, smaller(slab, p.depth - k), a);
         }
         for (i64 panel = 0; panel < b.panels(); panel++)
-          multiply_slab(rows, a, b, panel, k, {p.c + top * p.width, p.width}, k > 0);
+          multiply_slab(rows, a, b, panel, k, {p.c + top * p.width, p.width}, p.add || k > 0);
       }
   });
   return 0;
