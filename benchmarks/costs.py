@@ -1,4 +1,4 @@
-"""What a swap costs besides the kernels' own time: first calls, small calls, memory, and long sequences."""
+"""What a swap costs besides the kernels' own time: first calls, memory, and long sequences."""
 
 import copy
 import os
@@ -54,19 +54,6 @@ def pair(stock):
     return {"stock": stock, "swapped": ls.swap_layers(copy.deepcopy(stock), "stock")}
 
 
-def small_calls():
-    print("\n| Layer | Training, stock | swapped | Inference, stock | swapped |\n|---|" + "---:|" * 4)
-    image, conv = torch.randn(1, 32, 7, 7), nn.Conv2d(32, 32, 3, padding=1, groups=32)
-    for layer, x in ((nn.BatchNorm2d(32), image), (conv, image), (nn.LSTM(16, 16), torch.randn(2, 2, 16))):
-        layers, cells = pair(layer), []
-        for trains in (True, False):
-            times = in_turns({name: step(one, one, x, trains) for name, one in layers.items()}, seconds=0.5)
-            cells += [f"{seconds * 1e6:.0f} µs" for seconds in times.values()]
-        print(
-            f"| `{type(layer).__name__}`, {'×'.join(map(str, x.shape))} | {' | '.join(cells)} |", flush=True
-        )
-
-
 def saved_megabytes(layer, x):
     storages = {}
 
@@ -93,5 +80,4 @@ def long_sequences():
 
 if __name__ == "__main__":
     first_calls()
-    small_calls()
     long_sequences()

@@ -12,15 +12,18 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from statistics import median
 
 import plain
+import steady  # noqa: F401
 import torch
 from torch import nn
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 
 import layerswap as ls
-from layerswap.backends.timing import in_turns
+from layerswap.backends.timing import ratio, turns
 from layerswap.builtin import FORMULAS
+from layerswap.checks.plain import whole_layer
 
 LAYOUTS = {"contiguous": torch.contiguous_format, "channels-last": torch.channels_last}
 OURS = ("unchanged", "layerswap")  # the stock maths on our kernels, and the row's formula
@@ -93,7 +96,7 @@ def model_rows():
     from torchvision.models import mobilenet_v2
 
     for name, layout in LAYOUTS.items():
-        for batch, work, target in ((8, "training", 0.8), (1, "inference", 1.0)):
+        for batch, work, target in ((8, "training", 0.8), (1, "inference", 0.9)):
             build = partial(image, mobilenet_v2, (batch, 3, 224, 224), layout)
             yield Row(
                 "model",
@@ -147,20 +150,19 @@ def measure(row, seconds, quick):
         torch.compiler.reset()
         maths = getattr(plain, row.formula)
         for name, fn in (("eager", maths), ("torch.compile", torch.compile(maths, dynamic=False))):
-            forward = partial(plain.loop, fn, ours) if row.table == "lstm" else partial(fn, ours)
-            runs[name] = step(forward, ours, x, True)
+            runs[name] = step(whole_layer(fn, ours), ours, x, True)
         data = x.detach()
         runs["floor"] = (
             gemm_floor(ours, data) if row.table == "lstm" else memory_floor(data, ours(data).detach())
         )
-    return in_turns(runs, seconds=seconds * len(runs))
+    return turns(runs, seconds=seconds * len(runs))
 
 
 def cell(times, name, target):
     if name not in times:
         return ""
-    ratio = f"{times[name] / times['stock']:.2f}"
-    return f"**{ratio}**" if name in OURS and float(ratio) > target else ratio
+    middle, spread = ratio(times[name], times["stock"]).split()
+    return f"{f'**{middle}**' if name in OURS and float(middle) > target else middle} {spread}"
 
 
 def main():
@@ -181,9 +183,11 @@ def main():
             print(f"\n| Formula | Size | Stock, ms | Target | {' | '.join(columns)} |")
             print("|---|---|" + "---:|" * (2 + len(columns)))
         cells = [cell(times, name, row.target) for name in columns]
-        line = [f"`{row.formula}`", row.size, f"{times['stock'] * 1e3:.3g}", str(row.target), *cells]
+        line = [f"`{row.formula}`", row.size, f"{median(times['stock']) * 1e3:.3g}", str(row.target), *cells]
         print(f"| {' | '.join(line)} |", flush=True)
-        results.append({"formula": row.formula, "size": row.size, "seconds": times})
+        results.append(
+            {"formula": row.formula, "size": row.size, "seconds": {k: median(v) for k, v in times.items()}}
+        )
         if args.json:
             args.json.write_text(json.dumps(results, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
 

@@ -11,6 +11,7 @@ import copy
 import statistics
 import time
 
+import steady  # noqa: F401
 import torch
 import torchvision
 from torch import fx, nn

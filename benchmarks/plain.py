@@ -6,16 +6,7 @@ Each function takes a swapped layer, for its weights alone, and the input.
 import torch
 import torch.nn.functional as F
 
-
-def l1_norm(layer, x):
-    centred = x - x.mean((0, 2, 3), keepdim=True)
-    spread = 1.2533 * centred.abs().mean((0, 2, 3), keepdim=True) + layer.eps
-    return centred * (layer.weight[:, None, None] / spread) + layer.bias[:, None, None]
-
-
-def funnel(layer, x):
-    y = F.conv2d(x, layer.weight, layer.bias, layer.stride, layer.padding, groups=layer.groups)
-    return torch.maximum(x[..., :: layer.stride[0], :: layer.stride[1]], y)
+from layerswap.checks.plain import choice_lstm, funnel, l1_norm  # noqa: F401
 
 
 def causal_conv_silu(layer, x):
@@ -41,13 +32,6 @@ def zoneout(layer, from_input, h, c):
     return torch.where(torch.rand_like(h) < 0.05, h, new_h), torch.where(torch.rand_like(c) < 0.5, c, new_c)
 
 
-def choice_lstm(layer, from_input, h, c):
-    i, f, g, o, k = torch.addmm(from_input, h, layer.weight_hh_l0.t()).chunk(5, 1)
-    q = k.sigmoid().round()
-    c = f.sigmoid() * c + i.sigmoid() * (q * g.tanh() + (1 - q) * g.relu())
-    return o.sigmoid() * c.tanh(), c
-
-
 def layer_norm_lstm(layer, from_input, h, c):
     """Without the gains and shifts, which only favours this version."""
     from_hidden = h @ layer.weight_hh_l0.t()
@@ -55,13 +39,3 @@ def layer_norm_lstm(layer, from_input, h, c):
     i, f, g, o = gates.chunk(4, 1)
     c = f.sigmoid() * c + i.sigmoid() * g.tanh()
     return o.sigmoid() * F.layer_norm(c, c.shape[1:]).tanh(), c
-
-
-def loop(cell, layer, x):
-    """A cell over a sequence, with the input's product taken once, outside the loop."""
-    h = c = x.new_zeros(x.shape[1], layer.hidden_size)
-    outputs = []
-    for from_input in F.linear(x, layer.weight_ih_l0, layer.bias_ih_l0 + layer.bias_hh_l0):
-        h, c = cell(layer, from_input, h, c)
-        outputs.append(h)
-    return torch.stack(outputs)

@@ -5,6 +5,7 @@ import json
 import subprocess
 import sys
 from contextlib import nullcontext
+from pathlib import Path
 
 import pytest
 import torch
@@ -91,6 +92,16 @@ def test_selftest(tmp_path):
     )
     results = json.loads((tmp_path / "out").read_text())["results"]
     assert [(result["status"], result["backend"]) for result in results] == [("ok", "triton")] * 3
+
+
+@full
+def test_the_one_command_for_a_gpu(tmp_path):
+    script, output = Path(__file__).parents[1] / "benchmarks" / "gpu.py", tmp_path / "out"
+    flags = ["--small", "--only=choice_lstm", "--seconds=3000", f"--output={output}"]
+    printed = subprocess.check_output([sys.executable, script, *flags], text=True)
+    results = json.loads(output.read_text())
+    assert list(results["values"].values()) == ["ok"] and not results["problems"]
+    assert printed.count("| graph |") == printed.count("| eager |") == len(results["times"]) > 1
 
 
 class Net(nn.Module):

@@ -37,8 +37,8 @@ def check(kind, group, backend, dtype, device):
             else ["ee", "ss"]
         )
         terms += [f"(lambda a, b: {text})({a}, {b})" for a, b in pairs]
-    body = f"e = {element}.sigmoid() * 0.8 + 0.1; s = {scalar}.sigmoid() * 0.7 + 0.13; total = {' + '.join(terms)}"
-    formula = define(kind, f"{body}; {result}", "p=1.7")
+    body = f"e = {element}.sigmoid() * 0.8 + 0.1; s = {scalar}.sigmoid() * 0.7 + 0.13"
+    formula = define(kind, f"{body}; total = {' + '.join(terms)}; {result}", "p=1.7")
     run(
         formula,
         backend,

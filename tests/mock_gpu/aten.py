@@ -194,7 +194,8 @@ def install():
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
     computed = {op: op for op in _COMPOSITE} | _BY_HAND
     for name in torch._C._dispatch_get_all_op_names():
-        if name.startswith("aten::") and has_kernel(name, "CUDA") and has_kernel(name, "CPU"):
+        on_cpu = has_kernel(name, "CPU") or name.startswith("aten::_foreach")
+        if name.startswith("aten::") and has_kernel(name, "CUDA") and on_cpu:
             packet, _, overload = name.removeprefix("aten::").partition(".")
             op = getattr(getattr(aten, packet), overload or "default")
             if not (op.is_view or packet.startswith(_LEFT_ALONE)):

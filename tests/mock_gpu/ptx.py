@@ -69,7 +69,9 @@ def parse(text):
             elif not token["statement"].startswith((".reg", ".pragma")):
                 guard, opcode, rest = re.match(r"(?:@(\S+)\s+)?(\S+)(.*)", token["statement"], re.S).groups()
                 operands = [resolved(operand.strip()) for operand in _OPERAND.findall(rest.strip())]
-                if opcode.startswith("call"):
+                if operands[:1] == ["__assertfail"]:
+                    opcode, operands = "trap", []
+                elif opcode.startswith("call"):
                     inline(*operands)
                     continue
                 if opcode == "ret" and suffix:

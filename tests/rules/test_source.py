@@ -10,7 +10,7 @@ import yaml
 from layerswap import RuleError
 from layerswap.builtin import funnel, l1_norm
 from layerswap.rules import Match, Rule, load_rules
-from layerswap.rules.source import MAX_BYTES
+from layerswap.rules.typed import MAX_BYTES
 
 CLEAN = """\
 rules:

@@ -214,7 +214,8 @@ def test_the_number_of_threads_is_noticed(planned, monkeypatch):
     layer, x = ls.swap_layers(nn.BatchNorm2d(16), "stock"), torch.randn(16, 16, 32, 32)
     layer(x)
     planned.clear()
-    monkeypatch.setattr(torch, "get_num_threads", lambda threads=torch.get_num_threads(): threads + 1)
+    more = torch.get_num_threads() + 1
+    monkeypatch.setattr(torch, "get_num_threads", lambda: more)
     layer(x)
     assert planned
 

@@ -12,16 +12,20 @@ import warnings
 from functools import cache
 from pathlib import Path
 
+import torch
+
 from layerswap.errors import BackendError, LayerSwapWarning
 
 _unusable: set[Path] = set()
 
 
 def configured() -> Path:
-    """Where the cache is meant to be: `LAYERSWAP_CACHE`, or `layerswap` in the user's cache folder."""
-    chosen = os.environ.get("LAYERSWAP_CACHE")
-    base = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    return Path(os.path.abspath(os.path.expanduser(chosen or os.path.join(base, "layerswap"))))
+    """Where the cache is meant to be."""
+    return (
+        Path(os.environ.get("LAYERSWAP_CACHE") or Path(torch.hub.get_dir(), "layerswap"))
+        .expanduser()
+        .absolute()
+    )
 
 
 def directory() -> Path:

@@ -17,11 +17,10 @@ from layerswap import torch_private
 from layerswap.backends.timing import in_turns
 from layerswap.checks.machine import machine
 from layerswap.checks.memory import peak_bytes
-from layerswap.checks.progress import progress
 from layerswap.checks.steps import Step, step_of, tensors_of, within
 from layerswap.layers import kind_of
 from layerswap.swap import report, swap_layers
-from layerswap.text import table
+from layerswap.text import progress, table
 
 Block = Callable[[], AbstractContextManager[Any]]
 

@@ -25,7 +25,7 @@ def plain(sample: Sample, x: Tensor, compiled: bool) -> tuple[nn.Module, Forward
     layer = sample.swapped(x.device, "eager")
     transform: Transform = partial(torch.compile, dynamic=False) if compiled else lambda fn: fn
     if written := BY_HAND.get(sample.formula.name):
-        return layer, written(layer, x, transform)
+        return layer, partial(whole_layer(transform(written), layer), x)
     if compiled:
         return layer, within(partial(runtime.intercepted, _Compiled(transform)), partial(layer, x))
     return layer, partial(layer, x)
@@ -33,47 +33,40 @@ def plain(sample: Sample, x: Tensor, compiled: bool) -> tuple[nn.Module, Forward
 
 # The eager back end maps a formula over channels and taps. Nobody would write a whole layer that way, so the
 # formulas that have speed targets are measured against the code that a user would write instead.
-def _l1_norm(layer: Any, x: Tensor, transform: Transform) -> Forward:
-    @transform
-    def forward(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-        dims, shape = (0, *range(2, x.ndim)), (-1, *[1] * (x.ndim - 2))
-        centred = x - x.mean(dims, keepdim=True)
-        spread = 1.2533 * centred.abs().mean(dims, keepdim=True)
-        return centred * (weight.view(shape) / (spread + 1e-5)) + bias.view(shape)
-
-    return partial(forward, x, layer.weight, layer.bias)
+def l1_norm(layer: Any, x: Tensor) -> Tensor:
+    dims, shape = (0, *range(2, x.ndim)), (-1, *[1] * (x.ndim - 2))
+    centred = x - x.mean(dims, keepdim=True)
+    spread = 1.2533 * centred.abs().mean(dims, keepdim=True) + layer.eps
+    return centred * (layer.weight.view(shape) / spread) + layer.bias.view(shape)  # type: ignore[no-any-return]
 
 
-def _funnel(layer: Any, x: Tensor, transform: Transform) -> Forward:
-    padding = layer.padding
-
-    @transform
-    def forward(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-        return torch.maximum(x, torch.conv2d(x, weight, bias, padding=padding, groups=x.shape[1]))
-
-    return partial(forward, x, layer.weight, layer.bias)
+def funnel(layer: Any, x: Tensor) -> Tensor:
+    y = torch.conv2d(x, layer.weight, layer.bias, layer.stride, layer.padding, groups=layer.groups)
+    return torch.maximum(x[..., :: layer.stride[0], :: layer.stride[1]], y)
 
 
-def _choice_lstm(layer: Any, x: Tensor, transform: Transform) -> Forward:
-    @transform
-    def step(from_input: Tensor, h: Tensor, c: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-        i, f, g, o, k = torch.addmm(from_input, h, weight.T).chunk(5, 1)
-        q = torch.round(k.sigmoid())
-        c = f.sigmoid() * c + i.sigmoid() * (q * g.tanh() + (1 - q) * g.relu())
-        return o.sigmoid() * c.tanh(), c
+def choice_lstm(layer: Any, from_input: Tensor, h: Tensor, c: Tensor) -> tuple[Tensor, Tensor]:
+    i, f, g, o, k = torch.addmm(from_input, h, layer.weight_hh_l0.T).chunk(5, 1)
+    q = torch.round(k.sigmoid())
+    c = f.sigmoid() * c + i.sigmoid() * (q * g.tanh() + (1 - q) * g.relu())
+    return o.sigmoid() * c.tanh(), c
 
-    def forward() -> Tensor:
+
+BY_HAND: dict[str, Callable[..., Any]] = {"l1_norm": l1_norm, "funnel": funnel, "choice_lstm": choice_lstm}
+
+
+def whole_layer(maths: Callable[..., Any], layer: Any) -> Callable[[Tensor], Tensor]:
+    """`maths` with the weights of `layer`. A cell runs in a loop, after the input's product."""
+
+    def loop(x: Tensor) -> Tensor:
         h, c = (x.new_zeros(x.shape[1], layer.hidden_size).requires_grad_() for _ in "hc")
         ys = []
         for from_input in nn.functional.linear(x, layer.weight_ih_l0, layer.bias_ih_l0 + layer.bias_hh_l0):
-            h, c = step(from_input, h, c, layer.weight_hh_l0)
+            h, c = maths(layer, from_input, h, c)
             ys.append(h)
         return torch.stack(ys)
 
-    return forward
-
-
-BY_HAND = {"l1_norm": _l1_norm, "funnel": _funnel, "choice_lstm": _choice_lstm}
+    return loop if isinstance(layer, nn.LSTM) else partial(maths, layer)
 
 
 class _Compiled:

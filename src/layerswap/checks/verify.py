@@ -15,7 +15,6 @@ from torch import nn
 from layerswap import runtime, torch_private
 from layerswap.backends.compare import Difference, Part, Reference
 from layerswap.checks.drift import drift
-from layerswap.checks.progress import progress
 from layerswap.checks.recording import recorded
 from layerswap.errors import LayerSwapError
 from layerswap.inputs import as_call, preserved
@@ -24,7 +23,7 @@ from layerswap.runtime.call import Call
 from layerswap.runtime.library import choose
 from layerswap.swap.reporting import ReportRow, report
 from layerswap.swap.tables import Rows, require_model, shown
-from layerswap.text import table
+from layerswap.text import progress, table
 
 Status = Literal["ok", "mismatch", "eager", "never ran", "lost"]
 _NAMED = 3
@@ -106,7 +105,7 @@ def verify(model: nn.Module, example_inputs: object, *, modes: Sequence[str] = (
             for binding, call in found:
                 calls[binding].append(call)
         rows = []
-        for row in progress(swapped, "verifying", lambda row: shown(row.name)):
+        for row in progress(swapped, "verifying"):
             settings = None if row.lost else settings_of(model.get_submodule(row.name))
             if settings and settings.binding in calls:
                 rows.append(_check(row, settings.binding, calls[settings.binding]))

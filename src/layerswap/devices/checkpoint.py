@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import math
 import re
 import zipfile
@@ -11,6 +10,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import torch
+from safetensors import safe_open
 
 from layerswap.devices.inert import InertUnpickler, NeedsCode, SavedStorage, SavedTensor
 from layerswap.devices.report import Placement
@@ -31,7 +31,6 @@ from layerswap.loading import describe
 from layerswap.text import printable
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
-_LARGEST_HEADER = 100_000_000  # the limit in the safetensors format
 _OPTIMIZER_STATE = re.compile(r"(^|\.)state\.\d+\.")
 _SAFETENSORS_TYPES = {"F": "float", "BF": "bfloat", "I": "int", "U": "uint", "C": "complex"}
 
@@ -69,7 +68,7 @@ def _read(path: Path, unpickle: bool) -> Placement:
             raise PlacementError("is a Git LFS pointer, not the checkpoint; run `git lfs pull`")
         zipped = start.startswith(b"PK\x03\x04")
         if not zipped and start[8:9] == b"{":
-            return Placement(_read_safetensors(file, size), [], saved=True)
+            return Placement(list(_read_safetensors(path)), [], saved=True)
         if not zipped and not start.startswith(b"\x80"):
             raise PlacementError("is not a checkpoint from torch.save or safetensors" if size else "is empty")
         try:
@@ -103,37 +102,26 @@ def _read_legacy(file: BinaryIO, size: int) -> object:
         raise PlacementError("is a pickle, but not a checkpoint from torch.save")
     readers = [InertUnpickler(file) for _ in range(4)]
     _version, _system, content, _keys = (reader.load() for reader in readers)
-    _check_size(size, file.tell() + sum(8 + storage.bytes for storage in readers[2].storages.values()))
+    if size < (needed := file.tell() + sum(8 + storage.bytes for storage in readers[2].storages.values())):
+        raise PlacementError(f"is truncated: it has {size:,} bytes, and needs at least {needed:,}")
     return content
 
 
-def _read_safetensors(file: BinaryIO, size: int) -> list[TensorRow]:
-    length = int.from_bytes(file.read(8), "little")
-    if length > _LARGEST_HEADER:
-        raise PlacementError("is not a checkpoint from torch.save or safetensors")
-    _check_size(size, 8 + length)
-    header = json.loads(file.read(length))
-    header.pop("__metadata__", None)
-    rows = []
-    for name, entry in sorted(header.items(), key=lambda item: _natural(item[0])):
-        start, end = map(int, entry["data_offsets"])
-        _check_size(size, 8 + length + end)
-        dtype = re.sub(r"^[A-Z]+(?=\d)", lambda m: _SAFETENSORS_TYPES.get(m[0], m[0]), entry["dtype"]).lower()
-        shape = tuple(map(int, entry["shape"]))
-        if not 0 <= start <= end or (start == end) != (math.prod(shape) == 0):
-            raise PlacementError(f"is damaged: the offsets of {name} do not fit its shape")
-        rows.append(TensorRow(name, "tensor", None, dtype, shape, end - start, None, counted=end - start))
-    return rows
+def _read_safetensors(path: Path) -> Iterator[TensorRow]:
+    with safe_open(path, "pt") as file:
+        for name in sorted(file.keys(), key=_natural):
+            entry = file.get_slice(name)
+            dtype = re.sub(
+                r"^[A-Z]+(?=\d)", lambda m: _SAFETENSORS_TYPES.get(m[0], m[0]), entry.get_dtype()
+            ).lower()
+            shape, bits = tuple(entry.get_shape()), re.search(r"\d+", dtype)
+            size = math.prod(shape) * int(bits[0] if bits else 8) // 8
+            yield TensorRow(name, "tensor", None, dtype, shape, size, None, counted=size)
 
 
 def _natural(name: str) -> str:
     """A key that sorts layer 10 after layer 9."""
     return re.sub(r"\d+", lambda digits: digits[0].zfill(12), name)
-
-
-def _check_size(size: int, needed: int) -> None:
-    if size < needed:
-        raise PlacementError(f"is truncated: it has {size:,} bytes, and needs at least {needed:,}")
 
 
 def _unpickle(path: Path, zipped: bool) -> tuple[object, dict[Hashable, str]]:

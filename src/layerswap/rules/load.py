@@ -10,6 +10,7 @@ from typing import Any
 from layerswap.builtin import FORMULAS
 from layerswap.errors import RuleError
 from layerswap.rules.parse import RULE_KEYS, RuleParser, unknown_key
+from layerswap.rules.reader import Reader
 from layerswap.rules.rule import Rule
 from layerswap.rules.shipped import shipped_sets
 from layerswap.rules.source import Source
@@ -26,7 +27,7 @@ def load_rules(rules: object) -> list[Rule]:
     `{"rules": [...]}`, or a list of sets' names, formulas and dicts.
     """
     source = Source(_file(rules))
-    data = source.read() if source.path else rules
+    data = Reader(source, source.path).read() if source.path else rules
     entries = _entries(source, data)
     loaded = []
     for index, entry in enumerate(entries):

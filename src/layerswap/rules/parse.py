@@ -16,8 +16,9 @@ from layerswap.formula import Formula
 from layerswap.kinds import FAMILIES, all_kinds
 from layerswap.loading import load_attribute
 from layerswap.rules.match import MATCH_KEYS, Match
+from layerswap.rules.reader import scalar
 from layerswap.rules.rule import KEEP, Keep, Rule
-from layerswap.rules.source import Source, scalar
+from layerswap.rules.source import Source
 from layerswap.text import suggest
 
 Use = Formula | Keep | Callable[..., Any]

@@ -235,12 +235,12 @@ def _differentiate(name: str, ctx: Any, arriving: list[Tensor]) -> tuple[Any, ..
         found = op(kept[len(names) :], list(grads.values()), ",".join(needs), *operation)
     by_name = dict(zip(needs, found, strict=True))
     # torch matches this against the arguments, and takes an empty list for a list of tensors.
-    nothing = [[] if argument == [] else None for argument in operation[3:]]
+    nothing: list[Any] = [[] if argument == [] else None for argument in operation[3:]]
     return None, None, [by_name.get(name) for name in names], *nothing
 
 
 def _register(name: str, tags: tuple[torch.Tag, ...] = ()) -> None:
-    define = partial(torch.library.custom_op, mutates_args=(), tags=tags)
+    define: Any = partial(torch.library.custom_op, mutates_args=(), tags=tags)
     forward = define(f"layerswap::{name}_forward", _forward, schema=f"({_SCHEMA}) -> Tensor[]")
     forward.register_fake(_fake_forward)
     forward.register_autograd(partial(_differentiate, name), setup_context=_setup_context)

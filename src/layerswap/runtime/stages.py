@@ -117,7 +117,7 @@ class Stages:
             lines.append(f"{result.name} = {arguments[0]}({', '.join(arguments[1:])})")
         lines.append(f"return {_texts([results], constants)[0]}")
         inputs = ", ".join([value.name for value in self.inputs.values()])
-        # As default arguments the constants are one object for the garbage collector; a closure's are one each.
+        # As default arguments the constants are one object for the garbage collector, not one each.
         code = _code(inputs, tuple(lines), len(constants))
         return FunctionType(code, globals(), argdefs=(when_refused, *constants))
 
@@ -142,7 +142,7 @@ def _texts(values: Iterable[Any], constants: list[Any]) -> list[str]:
 
 def _has_values(nest: Any) -> bool:
     items = nest.values() if isinstance(nest, dict) else nest
-    return any([type(item) is Value or (isinstance(item, _NESTING) and _has_values(item)) for item in items])
+    return any(type(item) is Value or (isinstance(item, _NESTING) and _has_values(item)) for item in items)
 
 
 @lru_cache(maxsize=1024)

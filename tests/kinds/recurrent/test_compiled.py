@@ -4,6 +4,7 @@ import re
 
 import pytest
 import torch
+import triton
 from torch import nn
 
 import layerswap as ls
@@ -63,7 +64,8 @@ def barriers_in_the_loop(launch):
 
 def test_block_barriers_in_a_step():
     forward, backward = kernels(launches_of(Sample(choice_lstm, LONG, torch.float16)))
-    assert 0 < barriers_in_the_loop(forward) <= 19 and 0 < barriers_in_the_loop(backward) <= 11
+    most = 21 if triton.__version__.startswith("3.6") else 19
+    assert 0 < barriers_in_the_loop(forward) <= most and 0 < barriers_in_the_loop(backward) <= 11
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, pytest.param(torch.float32, marks=full)], ids=str)

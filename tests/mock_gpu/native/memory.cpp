@@ -84,6 +84,7 @@ void await_copies(Warp& warp, const Instruction& instruction, u32) {
 }  // namespace
 
 void add_memory(Table& table) {
+  table["atom.global.add.f32"] = atomic<float>([](float a, float b) { return a + b; });
   add_type<u8>(table, ".u8"), add_type<u16>(table, ".u16"), add_type<u32>(table, ".u32"), add_type<u64>(table, ".u64");
   add_type<int8_t>(table, ".s8"), add_type<int16_t>(table, ".s16"), add_type<int32_t>(table, ".s32");
   add_type<i64>(table, ".s64");

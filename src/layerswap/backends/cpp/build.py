@@ -14,8 +14,7 @@ import sys
 import tempfile
 import threading
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -111,8 +110,9 @@ def _open(entry: str) -> ctypes.CDLL | None:
 
 def _build(entry: str, name: str, source: str, command: list[str]) -> ctypes.CDLL:
     path = disk.put(f"{entry}.cpp", source.encode())
+    print(f"layerswap: compiling {printable(name)}", file=sys.stderr, flush=True)
     try:
-        with tempfile.TemporaryDirectory(prefix="layerswap-") as folder, _progress(name):
+        with tempfile.TemporaryDirectory(prefix="layerswap-") as folder:
             output = Path(folder, "kernel.so")
             done = subprocess.run(
                 [*command, path, "-o", output], capture_output=True, text=True, errors="replace"
@@ -131,15 +131,3 @@ def _build(entry: str, name: str, source: str, command: list[str]) -> ctypes.CDL
         raise BackendError(
             f"the kernel for {name} could not be built or loaded ({error}); {_CURE}"
         ) from error
-
-
-@contextmanager
-def _progress(name: str) -> Iterator[None]:
-    """A line that is erased afterwards on a terminal, and stays in a log."""
-    line, terminal = f"layerswap: compiling {printable(name)}", bool(sys.stderr and sys.stderr.isatty())
-    print(line, end="" if terminal else "\n", file=sys.stderr, flush=True)
-    try:
-        yield
-    finally:
-        if terminal:
-            print("\r" + " " * len(line) + "\r", end="", file=sys.stderr, flush=True)

@@ -38,7 +38,7 @@ class Struct:
         return list(dict.fromkeys([*before, own]))
 
     def fill(self, values: Mapping[str, Any], flat: list[Any], start: int = 0) -> None:
-        """Put `values` into `flat`, which has an item for each letter of `format`. None leaves an item as it is."""
+        """Put `values` into `flat`, which has an item for each letter of `format`. None is skipped."""
         for name, value in values.items():
             field, at = self.fields[name], start + self.places[name]
             item = field.item if isinstance(field, Array) else field

@@ -25,8 +25,8 @@ OPS = {
     "le": "{0} <= {1}",
     "eq": "{0} == {1}",
     "ne": "{0} != {1}",
-    "and": "{0} & {1}",
-    "or": "{0} | {1}",
+    "and": "tl.where({0}, {1}, {0})",  # the interpreter cannot take a scalar & a tile
+    "or": "tl.where({0}, {0}, {1})",
     "not": "{0} == 0",
     "where": "tl.where({0}, {1}, {2})",
 }

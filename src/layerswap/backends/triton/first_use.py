@@ -6,7 +6,7 @@ import hashlib
 import json
 import math
 import os
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from functools import cache, partial
@@ -90,7 +90,7 @@ def _problem_starting(device: torch.device) -> str | None:
 class Choice:
     """The fastest of `variants` that is right, as a `Kernel`. A refused one gives way to the next."""
 
-    def __init__(self, key: Hashable, variants: Sequence[Variant], effort: Effort) -> None:
+    def __init__(self, key: object, variants: Sequence[Variant], effort: Effort) -> None:
         self.key, self.variants, self.effort = key, variants, effort
         self.best: Variant | str | None = None
 

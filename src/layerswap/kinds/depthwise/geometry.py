@@ -59,7 +59,7 @@ def geometry_of(
         )
     stride, dilation = _per_axis(stride, rank), _per_axis(dilation, rank)
     if padding is None or (formula.padding is None and not isinstance(padding, str)):
-        pads = [(size, size) for size in _per_axis(padding or 0, rank)]  # type: ignore[arg-type]
+        pads = [(size, size) for size in _per_axis(padding or 0, rank)]
     else:
         pads = _named_padding(formula.padding or str(padding), kernel, stride, dilation)
     windows = tuple([Window(kernel[at], stride[at], *pads[at], dilation[at]) for at in range(rank)])

@@ -43,7 +43,7 @@ def commit(call: Call, outputs: Tensors) -> None:
     for name, values in tracked.items() if geometry.update else ():
         buffer, momentum = call.tensors[name], call.numbers[MOMENTUM]
         if geometry.update == Update.CUMULATIVE:
-            buffer.add_((values - buffer).sum(0) / count)
+            buffer.add_((values - buffer).sum(0) / call.tensors[COUNT])
         elif not geometry.chunk_size and buffer.dtype == values.dtype:
             buffer.mul_(1 - momentum).add_(values[0], alpha=momentum)
         else:

@@ -74,7 +74,7 @@ class BatchNormKind(Kind):
 
     def geometry(self, binding: Binding, tensors: Tensors, *settings: Any) -> Geometry:
         formula, (samples, channels, *positions) = binding.formula, tensors["x"].shape
-        shapes = dict.fromkeys(formula.inputs, (samples, math.prod(positions)))
+        shapes: dict[str, tuple[int, ...]] = dict.fromkeys(formula.inputs, (samples, math.prod(positions)))
         for name in tensors:
             if name not in ("x", COUNT, *formula.inputs):
                 if tensors[name].shape[0] != channels:  # the stock layer's error

@@ -161,6 +161,7 @@ class Norm(Variant):
                 columns=tuple(columns) if is_last and any(columns) else (),
                 momentum=number(stages, MOMENTUM) if is_last and results.in_place else None,
                 count=results.count if is_last else None,
+                COLUMNS=len(columns) if is_last and any(columns) else 0,
                 FIRST=first,
                 END=end,
                 PENDING=pending,

@@ -14,7 +14,7 @@ from torch import Tensor
 from layerswap.backends.cpp import emit
 from layerswap.backends.cpp.launch import ENTRIES, POOL, given, large, launch, threads_for
 from layerswap.backends.cpp.structs import Array, Struct
-from layerswap.ir import Ref, Trace, gradient, saved
+from layerswap.ir import Node, Ref, Trace, gradient, saved
 from layerswap.kinds.recurrent import passes
 from layerswap.kinds.recurrent.geometry import BATCH_SIZES, step_starts
 from layerswap.kinds.recurrent.passes import (
@@ -81,7 +81,7 @@ def specialisation(call: Call) -> tuple[torch.dtype]:
 def _schedule(program: Program) -> Schedule:
     """Here the cell also adds the biases, sums their gradient, and saves the states that it started from."""
     trace, graph = passes.wired(program), program.ir.graph
-    outputs, grads, biased = dict(trace.outputs), dict(trace.grads), {}
+    outputs, grads, biased = dict(trace.outputs), dict(trace.grads), dict[Node, Node]()
     for at in range(0 if "bias" in program.signature.absent else len(program.formula.gates)):
         bias, gates, *parts = (graph.input(Ref(name, at), "H") for name in ("bias", "gates", *BIASES))
         biased |= {bias: graph("add", *parts), gates: graph("add", gates, graph("add", *parts))}

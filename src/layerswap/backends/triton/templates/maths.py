@@ -96,8 +96,8 @@ def atan(x):
 
 @triton.jit
 def power(a, b):
+    a, b = tl.broadcast(a, b)  # Triton's interpreter cannot combine truth values of a scalar and a tile
     size = tl.where(tl.abs(a) == 1, 1, tl.exp2(b * tl.log2(tl.abs(a))))
-    b += tl.zeros_like(size)  # Triton's interpreter cannot combine truth values of a scalar and a tile
     whole = tl.floor(b) == b
     odd = whole & (tl.floor(b * 0.5) != b * 0.5)
     signed = tl.where(whole | (a == float("-inf")) | (a == 0), tl.where(odd, -size, size), float("nan"))

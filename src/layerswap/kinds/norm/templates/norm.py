@@ -48,6 +48,7 @@ def norm(
     FIRST: tl.constexpr,  # this launch runs the sweeps from FIRST up to END
     END: tl.constexpr,
     PENDING: tl.constexpr,  # the first reduction that is still in parts
+    COLUMNS: tl.constexpr,  # Triton 3.6 cannot take the length of a tuple that holds None
     WHOLE: tl.constexpr,
     BACKWARD: tl.constexpr,
     LAST: tl.constexpr,  # channels are innermost
@@ -94,9 +95,9 @@ def norm(
             tl.store(entry(totals if WHOLE else partials, row, c, C, f), reduced[f - OPENS[s]], c < C)
         slots += reduced
 
-    if len(columns) > 0:
+    if COLUMNS > 0:
         values = results(slots, BACKWARD)
-        for i in tl.static_range(len(columns)):
+        for i in tl.static_range(COLUMNS):
             if columns[i] is not None:
                 at = columns[i] + (group * C + c) * RESULT_ENTRIES[BACKWARD][i] + RESULT_AT[BACKWARD][i]
                 put(at, values[i], leads, momentum, TRACKED[BACKWARD][i])
