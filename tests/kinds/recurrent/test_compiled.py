@@ -82,6 +82,11 @@ def test_a_large_batch_is_offered_the_stepwise_cell():
     }
 
 
+def test_cooperative_launches_can_be_turned_off(monkeypatch):
+    monkeypatch.setenv("LAYERSWAP_COOPERATIVE", "0")
+    assert {launch.name for launch in kernels(launches_of(Sample(stock_lstm, (2, 16, 768))))} == {"step"}
+
+
 @pytest.mark.parametrize("place", [0, -1])
 def test_rocm_compiles(place):
     launches = kernels(launches_of(Sample(choice_lstm, (3, 16, 32)), "MI300X", place))

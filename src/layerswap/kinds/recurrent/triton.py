@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Hashable
 
 from layerswap.backends.triton.launch import Variant, limits
@@ -27,7 +28,8 @@ def variants(call: Call) -> list[Variant]:
     if call.geometry.single_step:
         return [Stepwise(call)]
     offered = tilings(sizes_of(call), cell_of(call.program).needs_rows, limits(call.x))
-    persistent: list[Variant] = [Persistent(call, tiling) for tiling in offered]
+    may_wait = os.environ.get("LAYERSWAP_COOPERATIVE") != "0"
+    persistent: list[Variant] = [Persistent(call, one) for one in offered if may_wait or not one.cooperative]
     if _is_large(call):  # its widest tiles come last
         return [*persistent[-1:], Stepwise(call), *persistent[:-1]]
     return [*persistent, Stepwise(call, last_resort=len(persistent) > 1)]
