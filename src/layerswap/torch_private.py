@@ -293,3 +293,28 @@ def closing_transforms() -> Iterator[None]:
         yield
     finally:
         torch._C._functorch.pop_dynamic_layer_stack_and_undo_to_depth(depth)
+
+
+def norm_being_converted() -> Any:
+    """The layer that `convert_sync_batchnorm`, torch's or timm's, is copying, if that called the caller."""
+    for frame, _ in traceback.walk_stack(sys._getframe(1)):
+        if frame.f_code.co_name == "convert_sync_batchnorm":
+            return frame.f_locals.get("module")
+    return None
+
+
+def metadata_of(state_dict: object) -> dict[str, dict[str, Any]]:
+    """What a state dict says of each module, by its path. A plain dict says nothing."""
+    return getattr(state_dict, "_metadata", None) or {}
+
+
+def before_loading(callback: Callable[[Any, Any], None]) -> None:
+    """Call `callback(model, state_dict)` as any `load_state_dict` starts. torch has no global hook for it."""
+    stock = torch.nn.Module._load_from_state_dict
+
+    def _load_from_state_dict(self: Any, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> Any:
+        if not prefix:
+            callback(self, state_dict)
+        return stock(self, state_dict, prefix, *args, **kwargs)
+
+    torch.nn.Module._load_from_state_dict = _load_from_state_dict  # type: ignore[method-assign, assignment]
