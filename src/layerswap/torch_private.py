@@ -318,3 +318,23 @@ def before_loading(callback: Callable[[Any, Any], None]) -> None:
         return stock(self, state_dict, prefix, *args, **kwargs)
 
     torch.nn.Module._load_from_state_dict = _load_from_state_dict  # type: ignore[method-assign, assignment]
+
+
+def size_hint(size: Any) -> int:
+    """A symbolic size's value in the example, without fixing it. One that depends on data gets any."""
+    hint = size if isinstance(size, int) else size.node.hint
+    return 2 if hint is None else int(hint)
+
+
+def functional_mode() -> type:
+    """The dispatch mode under which an exported program's operations are decomposed."""
+    from torch._subclasses.functional_tensor import FunctionalTensorMode
+
+    return FunctionalTensorMode
+
+
+def stock_flops(op: Any, shapes: Sequence[Any], result: Any) -> int:
+    """What `FlopCounterMode` counts for an ATen op, given shapes in the place of tensors."""
+    from torch.utils.flop_counter import flop_registry
+
+    return flop_registry[op](*shapes, out_val=result)  # type: ignore[no-any-return]
