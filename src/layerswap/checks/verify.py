@@ -16,25 +16,31 @@ from layerswap import runtime, torch_private
 from layerswap.backends.compare import Difference, Part, Reference
 from layerswap.checks.drift import drift
 from layerswap.checks.recording import recorded
+from layerswap.checks.replacements import Comparison, compared
 from layerswap.errors import LayerSwapError
 from layerswap.inputs import as_call, preserved
 from layerswap.layers import settings_of
 from layerswap.runtime.call import Call
 from layerswap.runtime.library import choose
+from layerswap.swap import factories
+from layerswap.swap.arguments import class_of
+from layerswap.swap.records import MODULE
 from layerswap.swap.reporting import ReportRow, report
 from layerswap.swap.tables import Rows, require_model, shown
 from layerswap.text import progress, table
 
-Status = Literal["ok", "mismatch", "eager", "never ran", "lost"]
+Status = Literal["ok", "mismatch", "inconclusive", "eager", "replaced", "never ran", "lost"]
+_MOST = 0.5  # of a tensor: with more of it excused as rounding, a fault could hide
 _NAMED = 3
 
 
 @dataclass(frozen=True)
 class VerifyRow:
-    """One swapped layer or call site, over all its calls.
+    """One swapped layer, call site or replacing module, over all its calls.
 
     `outputs`, `gradients` and `buffers` are the kernel's largest errors, each as a share of the largest value
-    in its tensor. `from_stock` is `‖y − stock‖ / ‖stock‖`. Each is None where there was nothing to compare.
+    in its tensor. `from_stock` is `‖y − stock‖ / ‖stock‖`, where a module's stock is the layer that it
+    replaced. Each is None where there was nothing to compare.
     """
 
     name: str
@@ -52,7 +58,7 @@ class VerifyRow:
     @property
     def ok(self) -> bool:
         """Whether the formula is what ran. A layer that runs eagerly runs the formula itself."""
-        return self.status in ("ok", "eager")
+        return self.status in ("ok", "eager", "replaced")
 
 
 class Verification(Rows[VerifyRow]):
@@ -75,23 +81,30 @@ class Verification(Rows[VerifyRow]):
         ]
         statuses = [row.status for row in self]
         counts = [f"{statuses.count(status)} {status}" for status in get_args(Status) if status in statuses]
-        return f"{table(header, cells)}\n\n{'Passed' if self.ok else 'FAILED'}: {', '.join(counts)}."
+        failed = {row.status for row in self if not row.ok}
+        verdict = "INCONCLUSIVE" if failed == {"inconclusive"} else "FAILED" if failed else "Passed"
+        return f"{table(header, cells)}\n\n{verdict}: {', '.join(counts)}."
 
 
 def verify(model: nn.Module, example_inputs: object, *, modes: Sequence[str] = ()) -> Verification:
     """Run `model` on `example_inputs`, and compare every kernel call with the formula on the same operands.
 
     The model runs as it stands, or once in each of `modes` ("train", "eval"), and is left as it was. The
-    result is `.ok` unless a kernel disagrees, a swapped layer never ran, or one has been lost.
+    result is `.ok` unless a kernel disagrees or cannot be judged, or a layer never ran or has been lost. A
+    module that replaced a layer is compared with that layer, and may differ from it by any amount.
     """
     require_model(model, "verify")
     args, kwargs = as_call(example_inputs)
     modes = [modes] if isinstance(modes, str) else modes
     if not set(modes) <= {"train", "eval"}:
         raise LayerSwapError(f"modes= takes 'train' and 'eval', not {modes!r}")
-    swapped = [row for row in report(model) if row.kind != "module"]
-    if not swapped:
-        raise LayerSwapError("no layer of this model runs a formula; call ls.swap_layers before ls.verify")
+    swapped = [row for row in report(model) if row.kind != MODULE or row.lost]
+    modules = {name: module for name, module in model.named_modules() if factories.replaced(module)}
+    comparisons = {module: Comparison() for module in modules.values()}
+    if not (swapped or modules):
+        raise LayerSwapError(
+            "no layer of this model is swapped or replaced; call ls.swap_layers before ls.verify"
+        )
 
     calls: dict[runtime.Binding, list[Call]] = defaultdict(list)
     with torch.inference_mode(False), runtime.uncounted():
@@ -101,7 +114,8 @@ def verify(model: nn.Module, example_inputs: object, *, modes: Sequence[str] = (
                     model.train(mode == "train")
                 # The model may write to its inputs.
                 own_args, own_kwargs = torch_private.map_tensors(torch.clone, (args, kwargs))
-                model(*own_args, **own_kwargs)
+                with compared(model, comparisons):
+                    model(*own_args, **own_kwargs)
             for binding, call in found:
                 calls[binding].append(call)
         rows = []
@@ -113,7 +127,19 @@ def verify(model: nn.Module, example_inputs: object, *, modes: Sequence[str] = (
                 status: Status = "lost" if row.lost else "never ran"
                 note = row.reason and row.reason.removeprefix("lost: ")
                 rows.append(VerifyRow(row.name, row.kind, row.formula, status, note=note))
-    return Verification(rows)
+    rows += [_module_row(name, module, comparisons[module]) for name, module in modules.items()]
+    order = {name: index for index, (name, _) in enumerate(model.named_modules())}
+    return Verification(sorted(rows, key=lambda row: len(order) if row.status == "lost" else order[row.name]))
+
+
+def _module_row(name: str, module: nn.Module, comparison: Comparison) -> VerifyRow:
+    was = factories.replaced(module)
+    assert was is not None
+    status: Status = "replaced" if comparison.calls else "never ran"
+    note = "; ".join(filter(None, (f"in the place of {class_of(was[0]).__name__}", comparison.trouble)))
+    return VerifyRow(
+        name, MODULE, was[1], status, calls=comparison.calls, from_stock=comparison.distance, note=note
+    )
 
 
 @contextmanager
@@ -138,11 +164,20 @@ def _check(row: ReportRow, binding: runtime.Binding, calls: list[Call]) -> Verif
             differences += Reference(call, backend).differences(kernel)
     drifts = [distance for call in calls if (distance := drift(binding, call)) is not None]
     errors = [max((d.error for d in differences if d.part == part), default=None) for part in get_args(Part)]
-    status: Status = "mismatch" if any(d.wrong for d in differences) else "ok" if differences else "eager"
     note = _note(differences) if differences else binding.reason
     outputs, gradients, buffers = errors
     figures = (outputs, gradients, buffers, max(drifts, default=None))
-    return VerifyRow(row.name, row.kind, row.formula, status, backend, len(calls), *figures, note)
+    return VerifyRow(
+        row.name, row.kind, row.formula, _status(differences), backend, len(calls), *figures, note
+    )
+
+
+def _status(differences: list[Difference]) -> Status:
+    if any(d.wrong for d in differences):
+        return "mismatch"
+    if any(d.unstable > _MOST for d in differences):
+        return "inconclusive"
+    return "ok" if differences else "eager"
 
 
 def _note(differences: list[Difference]) -> str | None:

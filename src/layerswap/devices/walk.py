@@ -26,10 +26,16 @@ def join(path: str, name: str) -> str:
 
 
 def attributes(module: nn.Module) -> list[tuple[str, object]]:
-    """A module's own plain attributes, without numbers, strings and torch's bookkeeping."""
+    """A module's own plain attributes, without numbers, strings, and torch's and our bookkeeping."""
     if type(module).__module__.startswith(_WRAPPERS):
         return []
-    return [(k, v) for k, v in vars(module).items() if k not in _BOOKKEEPING and type(v) not in _ATOMS]
+    # A recurrent layer's list of its own weights is renewed by each forward, whatever it holds now.
+    own = _BOOKKEEPING | {"_flat_weights"} if isinstance(module, nn.RNNBase) else _BOOKKEEPING
+    return [
+        (name, value)
+        for name, value in vars(module).items()
+        if not (name in own or name.startswith("_layerswap") or type(value) in _ATOMS)
+    ]
 
 
 def held(path: str, value: object, seen: dict[int, object]) -> Iterator[tuple[str, object, object]]:
@@ -92,6 +98,8 @@ def restored(model: nn.Module) -> Iterator[None]:
         if isinstance(value, nn.Module) and (settings := vars(value).get("_layerswap")):
             counts = vars(settings.binding)
             saved.append((counts, dict(counts)))
+        if isinstance(value, nn.Module) and (count := vars(value).get("_layerswap_count")):
+            saved.append((vars(count), dict(vars(count))))
         stack.extend(child for _, child in _children(value))
     try:
         yield

@@ -40,6 +40,7 @@ class Candidate:
     hosts: set[nn.Module] = field(default_factory=set)
     refusal: str | None = None  # why this layer cannot be swapped, and the cure
     doubt: str | None = None  # why something that looks like a layer is not taken for one
+    holder: nn.Module | None = None  # the module that keeps it in a plain container, unregistered
     harmless: bool = False  # nobody would expect it to be swapped
 
     @property

@@ -10,6 +10,7 @@ from torch import fx, nn
 from layerswap.find import forwards, graphs, lookalikes, parents
 from layerswap.find.candidate import Candidate
 from layerswap.find.inventory import Inventory
+from layerswap.find.strays import Strays
 from layerswap.find.trial import Trial
 from layerswap.layers.site import CallSite
 
@@ -27,7 +28,7 @@ def find(model: nn.Module, trial: Trial | None = None) -> list[Candidate]:
             parents.search(inventory, host)
             forwards.search(inventory, host)
 
-    found = []
+    found, strays = [], Strays(inventory)
     for module, host in inventory.modules.items():
         parents.refuse_if_bypassed(inventory, host)
         calls = inventory.calls[module]
@@ -35,6 +36,7 @@ def find(model: nn.Module, trial: Trial | None = None) -> list[Candidate]:
         if not explained and (doubt := lookalikes.resembles_a_layer(module)):
             host.kind, host.doubt = doubt
         found += calls if host.claimed else [host, *calls]
+        found += strays.held_by(host)
     _refuse_stale_forwards(inventory, found)
     return found
 

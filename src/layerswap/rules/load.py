@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,15 +22,20 @@ _TOP_KEYS = ("rules", "version", "$schema")
 
 
 def load_rules(rules: object) -> list[Rule]:
-    """Read and check rules, or raise one `RuleError` that lists every problem.
+    """Read and check rules, or raise one `RuleError` that lists the problems.
 
     `rules` is a path, the name of a shipped set, a formula or its name, a dict for one rule,
     `{"rules": [...]}`, or a list of sets' names, formulas and dicts.
     """
     source = Source(_file(rules))
     data = Reader(source, source.path).read() if source.path else rules
-    entries = _entries(source, data)
-    loaded = []
+    loaded = _parse(source, _entries(source, data))
+    source.raise_problems()
+    return loaded
+
+
+def _parse(source: Source, entries: Sequence[Any]) -> list[Rule]:
+    loaded, nested = [], partial(_parse, source)
     for index, entry in enumerate(entries):
         where = source.where(entries, index, f"{source.path}:1" if source.path else f"rule {index + 1}")
         if isinstance(entry, Rule):
@@ -37,12 +43,11 @@ def load_rules(rules: object) -> list[Rule]:
         elif isinstance(entry, str) and entry in shipped_sets():
             loaded += load_rules(entry)
         elif isinstance(entry, Mapping):
-            loaded.append(RuleParser(source, entry, where).parse())
+            loaded.append(RuleParser(source, entry, where).parse(nested))
         elif isinstance(entry, str) or callable(entry):
-            loaded.append(RuleParser(source, {"use": entry}, where).parse())
+            loaded.append(RuleParser(source, {"use": entry}, where).parse(nested))
         else:
             source.complain(where, f"a rule is a mapping with match: and use:, not {entry!r}")
-    source.raise_problems()
     return loaded
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
@@ -14,8 +14,8 @@ from layerswap.builtin import FORMULAS
 from layerswap.errors import LayerSwapError
 from layerswap.formula import Formula
 from layerswap.kinds import FAMILIES, all_kinds
-from layerswap.loading import load_attribute
 from layerswap.rules.match import MATCH_KEYS, Match
+from layerswap.rules.naming import load_named
 from layerswap.rules.reader import scalar
 from layerswap.rules.rule import KEEP, Keep, Rule
 from layerswap.rules.source import Source
@@ -29,7 +29,7 @@ SWITCHES = {"optional": KINDS} | {
     switch: tuple(kind.name for kind in all_kinds() if switch in kind.switches)
     for switch in ("restart_states", "sync", "fold")
 }
-RULE_KEYS = ("match", "use", "with", *SWITCHES)
+RULE_KEYS = ("match", "use", "with", *SWITCHES, "inherit", "then")
 
 _KIND_SPELLINGS = {spelling: kind.name for kind in all_kinds() for spelling in kind.spellings}
 _STOCK_ATTRIBUTES = {name for kind in all_kinds() for cls in kind.layers for name in cls.__constants__}  # type: ignore[attr-defined]
@@ -48,7 +48,8 @@ class RuleParser:
     def __init__(self, source: Source, entry: Mapping[Any, Any], where: str) -> None:
         self.source, self.entry, self.where = source, entry, where
 
-    def parse(self) -> Rule:
+    def parse(self, read_rules: Callable[[Sequence[Any]], list[Rule]]) -> Rule:
+        """`read_rules` reads those under `then`."""
         for key in self.entry:
             if key in MATCH_KEYS:
                 self._complain(self.entry, key, f"{key!r} belongs inside match:")
@@ -58,6 +59,7 @@ class RuleParser:
         match, options, switches = self._match(use), self._options(use), self._switches(use)
         if switches.get("optional") and match.kind and not match.type:
             self._check_spelling(match.attributes)
+        switches |= {"inherit": self._inherit(use), "then": tuple(read_rules(self._then(use)))}
         return Rule(match, KEEP if use is None else use, options, where=self.where, **switches)
 
     def _complain(self, container: object, key: object, message: str) -> None:
@@ -92,7 +94,7 @@ class RuleParser:
             return None
         base = self.source.path.parent if self.source.path else Path.cwd()
         try:
-            return self._usable(load_attribute(name, base))
+            return self._usable(load_named(name, base))
         except LayerSwapError as error:
             self._complain(self.entry, "use", str(error))
             return None
@@ -198,6 +200,22 @@ class RuleParser:
             elif value and not applies:
                 self._complain(self.entry, key, f"{key}: is only for {' and '.join(SWITCHES[key])} formulas")
         return switches
+
+    def _inherit(self, use: Use | None) -> bool | None:
+        value = _unquoted(self.entry.get("inherit"))
+        if not isinstance(value, bool | None):
+            self._complain(self.entry, "inherit", f"inherit: is true or false, not {value!r}")
+            return None
+        if value is not None and isinstance(use, Formula | Keep):
+            message = "inherit: is only for a module class or factory; otherwise the layer itself stays"
+            self._complain(self.entry, "inherit", message)
+        return value
+
+    def _then(self, use: Use | None) -> Sequence[Any]:
+        rules = self.entry.get("then")
+        if rules is not None and isinstance(use, Formula | Keep):
+            self._complain(self.entry, "then", "then: is only for a module class or factory")
+        return rules if isinstance(rules, list | tuple) else [] if rules is None else [rules]
 
 
 def _unquoted(value: Any) -> Any:

@@ -32,3 +32,7 @@ class Rule:
     sync: bool | None = None  # None: as the layer was
     fold: bool = False
     where: str = field(default="rule 1", compare=False)
+    inherit: bool | None = None  # None: if `use` is a subclass of the layer's class
+    then: tuple[Rule, ...] = ()  # for the layers of the module that `use` builds
+    inherit: bool | None = None  # None: if `use` is a subclass of the layer's class
+    then: tuple[Rule, ...] = ()  # for the layers of the module that `use` builds

@@ -9,6 +9,7 @@ from typing import Any
 import yaml
 
 from layerswap.errors import RuleError
+from layerswap.rules.screenful import screenful
 from layerswap.text import printable
 
 
@@ -38,9 +39,9 @@ class Source:
         self._problems.append((int(line[0]) if line else 0, printable(f"{where}: {message}")))
 
     def raise_problems(self) -> None:
-        """Raise all problems at once, in the order of their lines, if there are any."""
+        """Raise the problems at once, in the order of their lines, if there are any."""
         problems = list(dict.fromkeys(text for _, text in sorted(self._problems, key=lambda pair: pair[0])))
         if len(problems) > 1:
-            raise RuleError("\n  ".join([f"{len(problems)} problems in the rules:", *problems]))
+            raise RuleError("\n  ".join([f"{len(problems)} problems in the rules:", *screenful(problems)]))
         if problems:
-            raise RuleError(problems[0])
+            raise RuleError(screenful(problems)[0])

@@ -1,4 +1,4 @@
-"""Carrying out a plan. Everything was checked while planning, so nothing here fails halfway."""
+"""Carrying out a plan."""
 
 from __future__ import annotations
 
@@ -17,9 +17,11 @@ from layerswap.layers.classes import add_mixin
 from layerswap.layers.extras import Exchange, template_of
 from layerswap.layers.intercept import Intercepting
 from layerswap.layers.site import CallSite, configure
+from layerswap.rules.screenful import screenful
 from layerswap.swap import factories, fold, nodes, optimizers, records, ties
-from layerswap.swap.planning import Decision, decide
+from layerswap.swap.planning import Decision, decide, flattened
 from layerswap.swap.tables import require_model, shown
+from layerswap.swap.transaction import transaction
 from layerswap.text import printable
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -37,31 +39,41 @@ def swap_layers(
 ) -> Model:
     """Give the layers that `rules` match their formulas, in place, and return `model`.
 
-    Either all of them are swapped, or an error leaves the model as it was. Parameters that a formula adds or
-    resizes reach `optimizer`. `example_inputs` show what the code alone does not: functional calls in a
-    `forward` that will not trace, and the shapes that a module factory needs.
+    Either all of them are swapped, or an error or Ctrl-C leaves the model as it was. Parameters that a formula
+    adds or resizes reach `optimizer`. `example_inputs` show what the code alone does not: functional calls
+    in a `forward` that will not trace, and the shapes that a module factory needs.
     """
     require_model(model, "swap_layers")
     optimizers.require(optimizer)
     decisions = decide(model, rules, example_inputs, backend, strict)
-    _raise_unless_sound(decisions)
+    every = list(flattened(decisions))
+    _raise_unless_sound(every)
     # Before any change, since warnings may be errors.
     for line in _grouped(
-        (d, f"{'' if d.settings else 'not swapped: '}{d.warning}") for d in decisions if d.warning
+        (d, f"{'not swapped: ' * (d.action == 'skip')}{d.warning}") for d in every if d.warning
     ):
         warnings.warn(line, LayerSwapWarning, stacklevel=2)
 
+    before = optimizers.owners(model)
+    with transaction([model, *factories.originals(model)], optimizer):
+        exchanged = ties.keep(model, _carry_out(model, decisions))
+        optimizers.warn_of_others(optimizer, model, before, exchanged, "swap_layers")
+        optimizers.exchange(optimizer, model, exchanged)
+    return model
+
+
+def _carry_out(model: nn.Module, decisions: list[Decision]) -> list[Exchange]:
     exchanged: list[Exchange] = []
     graphs: set[fx.GraphModule] = set()
     for decision in decisions:
         if decision.replacement:
             exchanged += factories.install(model, decision.found, decision.replacement)
+            exchanged += _carry_out(decision.replacement.module, decision.inner)
         elif decision.settings:
             exchanged += _swap(model, decision, decision.settings, graphs)
     for graph in graphs:
         graph.recompile()
-    optimizers.exchange(optimizer, model, ties.keep(model, exchanged))
-    return model
+    return exchanged
 
 
 def _raise_unless_sound(decisions: list[Decision]) -> None:
@@ -86,7 +98,7 @@ def _grouped(reasons: Iterable[tuple[Decision, str]]) -> list[str]:
     for reason, some in names.items():
         more = f" and {len(some) - _NAMED} more" if len(some) > _NAMED else ""
         lines.append(printable(f"{', '.join(some[:_NAMED])}{more}: {reason}"))
-    return lines
+    return screenful(lines)
 
 
 def _swap(

@@ -2,24 +2,25 @@
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import nn
 
 from layerswap import layers, runtime
-from layerswap.errors import LayerSwapError, RuleError
+from layerswap.errors import RuleError
 from layerswap.find import Candidate, Trial
 from layerswap.find.trial import Visit
 from layerswap.layers.extras import Exchange, template_of
 from layerswap.layers.per_call import PerCall
-from layerswap.loading import describe
 from layerswap.rules import Rule
+from layerswap.rules.naming import name_of
+from layerswap.swap import arguments, counting, dropped, inheriting, records
+from layerswap.swap.recipes import Recipe, RuleData, fingerprint, is_data
 
-_WIDTHS = ("channels", "num_channels", "num_features", "in_channels")
 _REPLACED = "_layerswap_replaced"
+_RECIPE = "_layerswap_rule"
 
 
 class NeverCalledError(RuleError):
@@ -30,8 +31,10 @@ class NeverCalledError(RuleError):
 class Replacement:
     name: str
     module: nn.Module
+    rule: RuleData  # all but the `match` of a rule that builds it again
     scope: str | None = None  # the module whose forward makes all the calls, if there are several
     note: str | None = None
+    warning: str | None = None  # what it drops
 
 
 def build(
@@ -39,59 +42,58 @@ def build(
 ) -> Replacement | None:
     """What takes the place of `found`. None if the factory leaves it alone."""
     factory: Any = rule.use
-    name = getattr(factory, "__name__", type(factory).__name__)
-    if found.site or found.lifted or found.module is None:
+    name, old = arguments.name_of_factory(factory), found.module
+    if found.site or found.lifted or old is None:
         raise RuleError("it is a function call, and only a module can be replaced by a module")
     if not found.name:
         raise RuleError("the model itself cannot be replaced in place; wrap it in nn.Sequential")
-    known, from_input = _arguments(factory, found.module, rule)
+    inherit = arguments.is_subclass(factory, old) if rule.inherit is None else rule.inherit
+    if inherit and any(map(nn.parameter.is_lazy, inheriting.tensors_of(old).values())):
+        raise RuleError("it is lazy and has no sizes to inherit yet; run one forward first")
+    given = arguments.fill(factory, old, rule.options, inherit)
+    like = template_of(old if template_of(old).numel() else model)
     scope, device = None, None
     calls: list[dict[str, Any]] = [{}]
-    if from_input:
+    if given.from_input:
         if trial is None:
-            raise RuleError(f"{name} takes {from_input[0]!r} from the layer's input; give example_inputs")
+            raise RuleError(
+                f"{name} takes {given.from_input[0]!r} from the layer's input; give example_inputs"
+            )
         if not (visits := trial.visits.get(found.name)):
             raise NeverCalledError("it is not called on example_inputs, so its shapes are unknown")
-        (scope, calls), device = _calls(visits, from_input), visits[0].device
-    made = [_make(factory, name, known | call) for call in calls]
-    modules = [found.module if module is None else module for module in made]
-    if all(module is found.module for module in modules):
+        (scope, calls), device = _calls(visits, given.from_input), visits[0].device
+    made = [arguments.construct(factory, given, call) for call in calls]
+    modules = [old if module is None else module for module in made]
+    if not (built := [module for module in modules if module is not old]):
         return None
 
     new = PerCall(modules) if len(modules) > 1 else modules[0]
-    like = template_of(found.module if template_of(found.module).numel() else model)
-    if not set(new.parameters()) & set(found.module.parameters()):
-        new.to(device or like.device, like.dtype)
     # What it wraps is still the model's, and must not change while planning.
-    fresh = [module for module in new.modules() if module not in set(found.module.modules())]
-    for module in fresh:
-        module.training = found.module.training
-        _bind(module, backend, strict)
-    return Replacement(
-        name, new, scope, f"one for each of its {len(calls)} calls" if len(calls) > 1 else None
-    )
+    wrapped, own = set(old.modules()), set(inheriting.tensors_of(old).values())
+    if inherit:
+        inheriting.move(new, torch.empty(0, device=device or like.device, dtype=like.dtype), own)
+    elif not set(new.parameters()) & own:
+        new.to(device or like.device, like.dtype)
+    for module in new.modules():
+        if module not in wrapped:
+            module.training = old.training
+            _bind(module, backend, strict)
+    for module in built if inherit else ():
+        inheriting.carry(old, module)
+    notes = ["inherits"] * inherit + [f"one for each of its {len(calls)} calls"] * (len(calls) > 1)
+    warning = dropped.warning(old, built[0], name, given, inherit)
+    return Replacement(name, new, _rule(rule, old, given, inherit), scope, ", ".join(notes) or None, warning)
 
 
-def _arguments(factory: Callable[..., Any], old: nn.Module, rule: Rule) -> tuple[dict[str, Any], list[str]]:
-    """The factory's arguments that are known now, and those that must come from an input."""
-    known, from_input = dict(rule.options), []
-    for name, parameter in inspect.signature(factory).parameters.items():
-        if name in known or parameter.default is not parameter.empty:
-            continue
-        if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
-            continue
-        if name in ("module", "layer", "old"):
-            known[name] = old
-        elif hasattr(old, name):
-            known[name] = getattr(old, name)
-        elif name in (*_WIDTHS, "shape", "ndim"):
-            from_input.append(name)
-        else:
-            raise RuleError(
-                f"the factory needs {name!r}; give it in with:, or name it `module` for the old layer, "
-                "`channels`, `ndim` or `shape` for its input, or as one of the old layer's attributes"
-            )
-    return known, from_input
+def _rule(rule: Rule, old: nn.Module, given: arguments.Arguments, inherit: bool) -> RuleData:
+    options = dict(rule.options)
+    if replaced(old):  # a stock layer would not give the same values
+        options |= {name: value for name, value in given.known.items() if is_data(value)}
+    return {
+        "use": name_of(rule.use) or rule.use,
+        **({"with": options} if options else {}),
+        "inherit": inherit,
+    }
 
 
 def _calls(visits: list[Visit], names: list[str]) -> tuple[str, list[dict[str, Any]]]:
@@ -115,18 +117,6 @@ def _calls(visits: list[Visit], names: list[str]) -> tuple[str, list[dict[str, A
     return visits[0].callers[depth][0], first
 
 
-def _make(factory: Callable[..., Any], name: str, arguments: dict[str, Any]) -> nn.Module | None:
-    try:
-        module = factory(**arguments)
-    except LayerSwapError:
-        raise
-    except Exception as error:
-        raise RuleError(f"{name} failed: {describe(error)}") from error
-    if not isinstance(module, nn.Module | None):
-        raise RuleError(f"{name} gives a {type(module).__name__}, not a torch.nn.Module")
-    return module
-
-
 def _bind(layer: nn.Module, backend: str, strict: bool) -> None:
     """Hand the call's back end on to a swapped layer that the factory made."""
     if (backend != "auto" or strict) and (old := layers.settings_of(layer)) and layers.kind_of(layer):
@@ -137,17 +127,83 @@ def _bind(layer: nn.Module, backend: str, strict: bool) -> None:
 
 
 def install(model: nn.Module, found: Candidate, replacement: Replacement) -> list[Exchange]:
-    new = replacement.module
-    original, _ = replaced(found.module) or (found.module, "")
+    old, new = found.module, replacement.module
+    original, carried = old, inheriting.shared(old, new)
+    if replaced(old):
+        original, earlier = original_of(old, model), _carried(old)
+        carried = {name: earlier[former] for name, former in carried.items() if former in earlier}
+    kept, wrapped = set(new.modules()), set(old.modules())
+    built_with = {
+        name: fingerprint(module)
+        for name, module in new.named_modules()
+        if layers.settings_of(module) and module not in wrapped
+    }
     vars(new)[_REPLACED] = (original, replacement.name)  # in a tuple, so that it is no child
+    vars(new)[_RECIPE] = Recipe(replacement.rule, carried, built_with)
+    counting.start(new)
     if isinstance(new, PerCall):
         model.get_submodule(replacement.scope or "").register_forward_pre_hook(new.restart)
-    return put(model, [found.name, *found.aliases], found.module, new)
+    exchanged = put(model, [found.name, *found.aliases], old, new)
+    for module in wrapped - kept:
+        records.forget(module)
+    records.note_replacement(model, found.name, new, replacement.name, replacement.warning)
+    return exchanged
+
+
+def uninstall(model: nn.Module, names: list[str], module: nn.Module) -> list[Exchange]:
+    """Put the original back in the place of `module`, which has these `names`."""
+    original = original_of(module, model)
+    if original.training != module.training:
+        original.train(module.training)
+    exchanged = put(model, names, module, original)
+    records.forget(module)
+    counting.stop(module)
+    for key in (_REPLACED, _RECIPE):  # a factory may have returned a part of the original
+        vars(module).pop(key, None)
+    return exchanged
 
 
 def replaced(module: nn.Module) -> tuple[nn.Module, str] | None:
     """The module whose place `module` took, and the name of the factory."""
     return vars(module).get(_REPLACED)
+
+
+def originals(model: nn.Module) -> list[nn.Module]:
+    """The replaced layers that `model` keeps for `restore`."""
+    return [was[0] for module in model.modules() if (was := replaced(module))]
+
+
+def recipe_of(module: nn.Module) -> Recipe | None:
+    return vars(module).get(_RECIPE)
+
+
+def _carried(module: nn.Module) -> dict[str, str]:
+    recipe = recipe_of(module)
+    return recipe.carried if recipe else {}
+
+
+def original_of(module: nn.Module, model: nn.Module) -> nn.Module:
+    """The layer that `module` replaced, with the tensors that they share as they are now, and moved to it."""
+    original: nn.Module = vars(module)[_REPLACED][0]
+    inheriting.hand_back(module, original, _carried(module))
+    like = template_of(module if template_of(module).numel() else model)
+    if like.numel() and not like.is_meta:
+        tensors = inheriting.tensors_of(original)
+        staying = {tensors.get(name) for name in _carried(module).values()}
+        inheriting.move(original, like, {*model.parameters(), *model.buffers(), *staying})
+    return original
+
+
+def adapt_stock_state(module: nn.Module, prefix: str, state: dict[str, Any]) -> None:
+    """Make the entries of the layer that `module` replaced fit it. What they lack keeps its present value."""
+    if was := replaced(module):
+        own = module.state_dict(prefix=prefix)
+        for name, former in _carried(module).items():
+            if prefix + name in own and prefix + former in state:
+                state[prefix + name] = state[prefix + former]
+        for key in was[0].state_dict(prefix=prefix).keys() - own.keys():
+            state.pop(key, None)
+        state.update({key: value for key, value in own.items() if key not in state})
 
 
 def put(model: nn.Module, names: list[str], old: nn.Module, new: nn.Module) -> list[Exchange]:
@@ -157,8 +213,6 @@ def put(model: nn.Module, names: list[str], old: nn.Module, new: nn.Module) -> l
         model.get_submodule(parent)._modules[child] = new
     if isinstance(old, PerCall):
         for module in model.modules():
-            hooks = module._forward_pre_hooks
-            for key in [key for key, hook in hooks.items() if getattr(hook, "__self__", None) is old]:
-                del hooks[key]
+            counting.remove_pre_hooks(module, lambda hook: getattr(hook, "__self__", None) is old)
     had, has = dict.fromkeys(old.parameters()), dict.fromkeys(new.parameters())
     return [*((p, None) for p in had if p not in has), *((None, p) for p in has if p not in had)]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import inspect
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,6 +18,7 @@ from layerswap.find.flow import function_name
 from layerswap.formula import Formula
 from layerswap.layers.site import CallSite
 from layerswap.swap import nodes
+from layerswap.swap.counting import users_hooks
 
 # Each activation's name in torch.nn.functional, its module, and its arguments in order.
 _ACTIVATIONS: dict[str, tuple[type[nn.Module], tuple[str, ...]]] = {
@@ -76,7 +78,7 @@ def prepare(model: nn.Module, found: Candidate, formula: Formula) -> tuple[Foldi
     activation = _activation(follower, module)
     if activation is None:
         return None, "not folded: no activation follows"
-    if _is_hooked(found.module) or _is_hooked(module):
+    if users_hooks(found.module) or users_hooks(module):
         return None, "not folded: a hook reads the value between"
     path = found.site.path if found.site else node.target
     return Folding(graph, path, _composed(formula, activation)), f"with the {activation[0]} that follows"
@@ -126,11 +128,6 @@ def _spelling(function: Any) -> str:
     return f"{function.__module__}:{function.__name__.partition('.')[0]}"
 
 
-def _is_hooked(module: Any) -> bool:
-    tables = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-    return any(getattr(module, table, None) for table in tables)
-
-
 @functools.lru_cache(maxsize=256)
 def _composed(formula: Formula, activation: Activation) -> Formula:
     name, arguments = activation
@@ -140,6 +137,11 @@ def _composed(formula: Formula, activation: Activation) -> Formula:
         return getattr(F, name)(formula(x, layer, **options), **dict(arguments))
 
     return replace(formula, fn=composed, name=f"{formula.name}+{name}")
+
+
+def unfolded(formula: Formula) -> Formula:
+    """The formula from which a folded one was composed."""
+    return inspect.getclosurevars(formula.fn).nonlocals["formula"]  # type: ignore[no-any-return]
 
 
 def apply(folding: Folding, layer: nn.Module) -> nn.Module:

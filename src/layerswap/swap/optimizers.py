@@ -2,17 +2,76 @@
 
 from __future__ import annotations
 
+import gc
+import warnings
 from typing import Any
 
+import torch
 from torch import nn
 
-from layerswap.errors import LayerSwapError
+from layerswap.errors import LayerSwapError, LayerSwapWarning
 from layerswap.layers.extras import Exchange
+from layerswap.text import printable
+
+_NAMED = 3
 
 
 def require(optimizer: object) -> None:
     if optimizer is not None and not hasattr(optimizer, "param_groups"):
         raise LayerSwapError(f"optimizer= takes one torch.optim.Optimizer, not a {type(optimizer).__name__}")
+
+
+def owners(model: nn.Module) -> dict[nn.Parameter, str]:
+    """Each parameter, and the name of its module."""
+    return {parameter: name.rpartition(".")[0] for name, parameter in model.named_parameters()}
+
+
+def warn_of_others(
+    optimizer: Any, model: nn.Module, before: dict[nn.Parameter, str], exchanged: list[Exchange], call: str
+) -> None:
+    """Warn if an optimizer that was not passed trained this model, and will now miss some of it."""
+    names = {parameter: name for name, parameter in model.named_parameters()}
+    passed = _trained_by(optimizer) if optimizer is not None else set()
+    # For each new parameter that `optimizer` does not get, the old ones that it should be trained with.
+    orphans = {
+        new: {old} if old is not None else _neighbours(names[new], before)
+        for old, new in exchanged
+        if new in names and new.requires_grad and (optimizer is None if old is None else old not in passed)
+    }
+    if not (orphans and _missed(orphans)):
+        return
+    gc.collect()  # an optimizer that the user has let go of may linger in a cycle
+    if missed := [(names[parameter], kind) for parameter, kind in _missed(orphans).items()]:
+        some = ", ".join(name for name, _ in missed[:_NAMED])
+        more = f" and {len(missed) - _NAMED} more" if missed[_NAMED:] else ""
+        message = (
+            f"{some}{more}: new or resized, so the {missed[0][1]} optimizer that was built earlier will not "
+            f"train them. Pass it to {call} as optimizer=, or build it afterwards."
+        )
+        warnings.warn(printable(message), LayerSwapWarning, stacklevel=3)
+
+
+def _neighbours(name: str, before: dict[nn.Parameter, str]) -> set[nn.Parameter]:
+    """The former parameters of the nearest module around `name` that had any."""
+    while name := name.rpartition(".")[0]:
+        if found := {p for p, owner in before.items() if owner == name or owner.startswith(f"{name}.")}:
+            return found
+    return set(before)
+
+
+def _missed(orphans: dict[nn.Parameter, set[nn.Parameter]]) -> dict[nn.Parameter, str]:
+    """Those whose neighbours a live optimizer trains, with its class. No parameter knows its optimizer."""
+    classes = _subclasses(torch.optim.Optimizer)
+    live = [(type(o).__name__, _trained_by(o)) for o in gc.get_objects() if type(o) in classes]
+    return {new: kind for new, olds in orphans.items() for kind, trained in live if olds & trained}
+
+
+def _subclasses(cls: type) -> set[type]:
+    return {cls}.union(*map(_subclasses, cls.__subclasses__()))
+
+
+def _trained_by(optimizer: Any) -> set[nn.Parameter]:
+    return {parameter for group in getattr(optimizer, "param_groups", ()) for parameter in group["params"]}
 
 
 def exchange(optimizer: Any, model: nn.Module, exchanged: list[Exchange]) -> None:

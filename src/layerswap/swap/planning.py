@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import torch
@@ -19,11 +19,13 @@ from layerswap.layers.extras import check_extras
 from layerswap.layers.reach import reach_of
 from layerswap.layers.site import CallSite, site_extras
 from layerswap.rules import KEEP, Rule, load_rules, nearest_misses
+from layerswap.rules.screenful import screenful
 from layerswap.swap import factories, fold, ties
 from layerswap.swap.tables import Rows, require_model, shown
 from layerswap.text import table
 
 Action = Literal["swap", "replace", "keep", "skip", "refuse"]
+_EXPLAINED = 8  # more would not fit a screen
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,7 @@ class Decision:
     settings: layers.Settings | None = None
     folding: fold.Folding | None = None
     replacement: factories.Replacement | None = field(default=None, repr=False)
+    inner: list[Decision] = field(default_factory=list)  # of the rule's `then`, within the replacement
 
     @property
     def row(self) -> PlanRow:
@@ -82,6 +85,14 @@ class Decision:
         return PlanRow(found.name, found.kind or "module", found.label, self.action, formula, reason)
 
 
+def flattened(decisions: list[Decision], prefix: str = "") -> Iterator[Decision]:
+    """Those within replacements too, under their names in the whole model. They are only for showing."""
+    for decision in decisions:
+        name = ".".join(filter(None, (prefix, decision.found.name)))
+        yield replace(decision, found=replace(decision.found, name=name)) if prefix else decision
+        yield from flattened(decision.inner, name)
+
+
 def plan(model: nn.Module, rules: object, *, example_inputs: object = None) -> Plan:
     """What `swap_layers` would swap, what not, and why. Changes nothing.
 
@@ -90,7 +101,7 @@ def plan(model: nn.Module, rules: object, *, example_inputs: object = None) -> P
     require_model(model, "plan")
     # Factories draw their first weights, and a plan must not move the generator.
     with torch.random.fork_rng(devices=[]):
-        return Plan(decision.row for decision in decide(model, rules, example_inputs))
+        return Plan(decision.row for decision in flattened(decide(model, rules, example_inputs)))
 
 
 @runtime.read_once()
@@ -107,7 +118,7 @@ def decide(
         index = next((i for i, rule in enumerate(loaded) if rule.match.miss(found) is None), None)
         if index is not None:
             matched.add(index)
-        if (found.site.host if found.site else found.module) in replaced:
+        if replaced & {found.holder, found.site.host if found.site else found.module}:
             if found.kind:
                 decisions.append(Decision(found, "keep", reason="a module around it is replaced"))
         elif index is not None:
@@ -119,7 +130,8 @@ def decide(
             decisions.append(Decision(found, action, reason=found.doubt or _no_rule(found, loaded)))
     unmatched = [rule for i, rule in enumerate(loaded) if i not in matched and not rule.optional]
     if unmatched:
-        raise RuleError("\n\n".join(nearest_misses(rule, candidates) for rule in unmatched))
+        explained = [nearest_misses(rule, candidates) for rule in unmatched[:_EXPLAINED]]
+        raise RuleError("\n\n".join(screenful(explained, len(unmatched))))
     swaps = {d.found.module: d for d in decisions if d.settings and not (d.found.site or d.found.lifted)}
     for layer, reason in ties.broken(
         model, {layer: d.settings.binding for layer, d in swaps.items() if d.settings}
@@ -140,13 +152,15 @@ def _decide(
     if rule.use is KEEP:
         return Decision(found, "keep", rule, "the rule says so")
     try:
+        if found.doubt and (found.holder is not None or isinstance(rule.use, Formula)):
+            return Decision(found, "skip", rule, found.doubt, None if found.harmless else found.doubt)
         if not isinstance(rule.use, Formula):
             replacement = factories.build(model, found, rule, trial, backend, strict)
             if replacement is None:
                 return Decision(found, "keep", rule, "the factory leaves it alone")
-            return Decision(found, "replace", rule, replacement.note, replacement=replacement)
-        if found.doubt:
-            return Decision(found, "skip", rule, found.doubt, None if found.harmless else found.doubt)
+            inner = decide(replacement.module, rule.then, None, backend, strict) if rule.then else []
+            note, warning = replacement.note, replacement.warning
+            return Decision(found, "replace", rule, note, warning, replacement=replacement, inner=inner)
         if found.refusal:
             raise RuleError(found.refusal)
         decision = Decision(found, "swap", rule, _route(found), _padding_warning(model, found, rule.use))

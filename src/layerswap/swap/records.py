@@ -17,6 +17,8 @@ from layerswap import layers
 _OWN = "_layerswap_record"
 _BELOW = "_layerswap_records"
 
+MODULE = "module"  # the kind of a replacement
+
 Record = dict[str, Any]
 
 
@@ -24,17 +26,29 @@ def note(model: nn.Module, name: str, layer: nn.Module, warning: str | None) -> 
     settings = layers.settings_of(layer)
     assert settings is not None
     formula = settings.binding.formula
+    record = _keep(model, name, layer, {"kind": formula.kind, "formula": formula.name, "warning": warning})
+    if name and settings.binding.kind.absorbs_norm:
+        path, _, child = name.rpartition(".")
+        siblings = model.get_submodule(path)._modules
+        following = dict(pairwise(siblings)).get(child, "")
+        if isinstance(siblings.get(following), _BatchNorm):
+            record["norm"] = following
+
+
+def note_replacement(
+    model: nn.Module, name: str, module: nn.Module, factory: str, warning: str | None
+) -> None:
+    _keep(model, name, module, {"kind": MODULE, "formula": factory, "warning": warning})
+
+
+def _keep(model: nn.Module, name: str, layer: nn.Module, record: Record) -> Record:
     forget(layer)
-    record = vars(layer)[_OWN] = {"kind": formula.kind, "formula": formula.name, "warning": warning}
-    if not name:
-        return
-    path, _, child = name.rpartition(".")
-    parent = model.get_submodule(path)
-    vars(model).setdefault(_BELOW, {})[name] = record
-    vars(parent).setdefault(_BELOW, {})[child] = record
-    following = dict(pairwise(parent._modules)).get(child, "")
-    if settings.binding.kind.absorbs_norm and isinstance(parent._modules.get(following), _BatchNorm):
-        record["norm"] = following
+    vars(layer)[_OWN] = record
+    if name:
+        path, _, child = name.rpartition(".")
+        vars(model).setdefault(_BELOW, {})[name] = record
+        vars(model.get_submodule(path)).setdefault(_BELOW, {})[child] = record
+    return record
 
 
 def of(layer: nn.Module) -> Record:
@@ -52,8 +66,8 @@ def forget_below(module: nn.Module) -> None:
 
 
 def lost(model: nn.Module) -> Iterator[tuple[str, Record]]:
-    """The name and record of each layer that was swapped, and is no longer in the model as such."""
-    seen = {id(of(module)) for module in model.modules() if layers.settings_of(module)}
+    """The name and record of each layer that was swapped or put in, and is no longer in the model as such."""
+    seen = {id(of(module)) for module in model.modules() if _is_ours(module)}
     for prefix, module in model.named_modules():
         for name, record in vars(module).get(_BELOW, {}).items():
             name = f"{prefix}.{name}" if prefix else name
@@ -62,8 +76,12 @@ def lost(model: nn.Module) -> Iterator[tuple[str, Record]]:
                 yield name, record
 
 
+def _is_ours(module: nn.Module) -> bool:
+    return layers.settings_of(module) is not None or of(module).get("kind") == MODULE
+
+
 def _is_swapped(model: nn.Module, name: str) -> bool:
     try:
-        return layers.settings_of(model.get_submodule(name)) is not None
+        return _is_ours(model.get_submodule(name))
     except AttributeError:
         return False

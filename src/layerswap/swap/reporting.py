@@ -7,14 +7,15 @@ from dataclasses import dataclass
 from torch import nn
 
 from layerswap import layers
-from layerswap.swap import factories, records
+from layerswap.swap import counting, factories, records
+from layerswap.swap.arguments import class_of
 from layerswap.swap.tables import Rows, require_model, shown
 from layerswap.text import table
 
 
 @dataclass(frozen=True)
 class ReportRow:
-    """One swapped layer or functional call site.
+    """One swapped layer, functional call site, or module that replaced a layer (of the kind "module").
 
     `backend` is what ran last, and None if nothing has. `reason` says why the formula runs eagerly, or what
     else is amiss. A layer that is `lost` was swapped, but something has since taken its place.
@@ -42,11 +43,11 @@ class Report(Rows[ReportRow]):
 def _backend(row: ReportRow) -> str:
     if row.lost:
         return "LOST"
-    return row.backend or ("-" if row.kind == "module" else "never ran")
+    return row.backend or ("-" if row.kind == records.MODULE else "never ran")
 
 
 def report(model: nn.Module) -> Report:
-    """A row for each swapped layer and functional call site in `model`, and for each that has been lost."""
+    """A row for each swapped layer, call site and replacement in `model`, and for each that has been lost."""
     require_model(model, "report")
     modules = dict(model.named_modules(remove_duplicate=False))
     rows = []
@@ -59,15 +60,24 @@ def report(model: nn.Module) -> Report:
                 ReportRow(name, formula.kind, formula.name, binding.last_backend, binding.calls, reason)
             )
         elif (was := factories.replaced(module)) and not any(map(layers.settings_of, module.modules())):
-            reason = f"in the place of {type(was[0]).__name__}; its calls are not counted"
-            rows.append(ReportRow(name, "module", was[1], None, 0, reason))
+            rows.append(_replacement_row(name, module, *was))
     for name, record in records.lost(model):
         what = (
             f"a stock {type(modules[name]).__name__} took its place" if name in modules else "it was removed"
         )
-        reason = f"lost: {what}, so the formula no longer runs; convert or fold first, then swap"
+        maths = record["formula"] if record["kind"] == records.MODULE else "the formula"
+        reason = f"lost: {what}, so {maths} no longer runs; convert or fold first, then swap"
         rows.append(ReportRow(name, record["kind"], record["formula"], None, 0, reason, lost=True))
     return Report(rows)
+
+
+def _replacement_row(name: str, module: nn.Module, original: nn.Module, factory: str) -> ReportRow:
+    calls, notes = counting.calls(module), [f"in the place of {class_of(original).__name__}"]
+    if not calls:
+        notes.append("its calls are not counted" if calls is None else "never ran, unless compiled")
+    if warning := records.of(module).get("warning"):
+        notes.append(warning)
+    return ReportRow(name, records.MODULE, factory, None, calls or 0, "; ".join(notes))
 
 
 def _folded_norm(modules: dict[str, nn.Module], name: str, record: records.Record) -> str | None:

@@ -14,11 +14,13 @@ from layerswap import layers
 from layerswap.errors import LayerSwapError
 from layerswap.layers.classes import remove_mixin
 from layerswap.layers.conversion import check_revert
-from layerswap.layers.extras import Exchange, remove_extras, template_of
+from layerswap.layers.extras import Exchange, remove_extras
 from layerswap.layers.intercept import Intercepting
 from layerswap.layers.site import FUNCTIONS, CallSite
+from layerswap.rules.screenful import screenful
 from layerswap.swap import factories, fold, nodes, optimizers, records, ties
 from layerswap.swap.tables import require_model
+from layerswap.swap.transaction import transaction
 
 Model = TypeVar("Model", bound=nn.Module)
 _SITE_STATE = ("_layerswap", "kind", "attributes", "anchors", "function")
@@ -27,7 +29,8 @@ _SITE_STATE = ("_layerswap", "kind", "attributes", "anchors", "function")
 def restore(model: Model, *, optimizer: torch.optim.Optimizer | None = None) -> Model:
     """Make every layer stock again, in place, and return `model`.
 
-    Trained stock weights are kept and added tensors are removed, from `optimizer` too.
+    Trained stock weights are kept and added tensors are removed, from `optimizer` too. An error or Ctrl-C
+    leaves the model as it was.
     """
     require_model(model, "restore")
     optimizers.require(optimizer)
@@ -38,6 +41,15 @@ def restore(model: Model, *, optimizer: torch.optim.Optimizer | None = None) -> 
         if stands_alone and not _is_reachable(model, module):
             raise LayerSwapError("part of this swap lies in the module around it; restore the whole model")
 
+    before = optimizers.owners(model)
+    with transaction([model, *factories.originals(model)], optimizer):
+        exchanged = ties.keep(model, _make_stock(model))
+        optimizers.warn_of_others(optimizer, model, before, exchanged, "restore")
+        optimizers.exchange(optimizer, model, exchanged)
+    return model
+
+
+def _make_stock(model: nn.Module) -> list[Exchange]:
     exchanged = _put_originals_back(model)
     for name, module in list(model.named_modules()):
         fold.unfold(model, module)
@@ -51,8 +63,7 @@ def restore(model: Model, *, optimizer: torch.optim.Optimizer | None = None) -> 
     for module in model.modules():
         if isinstance(module, fx.GraphModule):
             module.recompile()
-    optimizers.exchange(optimizer, model, ties.keep(model, exchanged))
-    return model
+    return exchanged
 
 
 def _is_reachable(model: nn.Module, layer: nn.Module) -> bool:
@@ -68,10 +79,7 @@ def _put_originals_back(model: nn.Module) -> list[Exchange]:
             names[module].append(name)
     exchanged = []
     for module, places in reversed(names.items()):  # the innermost first
-        original, _ = factories.replaced(module)  # type: ignore[misc]
-        if (like := template_of(model)).numel() and not like.is_meta:  # it has not moved with the model
-            original.to(like.device, like.dtype)
-        exchanged += factories.put(model, places, module, original.train(module.training))
+        exchanged += factories.uninstall(model, places, module)
     return exchanged
 
 
@@ -102,15 +110,12 @@ def load_stock_state(model: nn.Module, state_dict: Mapping[str, Any]) -> Any:
     state: Any = copy.copy(state_dict) if isinstance(state_dict, dict) else dict(state_dict)
     for name, module in model.named_modules(remove_duplicate=False):
         prefix = f"{name}." if name else ""
-        if was := factories.replaced(module):
-            own = module.state_dict(prefix=prefix)
-            for key in was[0].state_dict(prefix=prefix).keys() - own.keys():
-                state.pop(key, None)
-            state.update({key: value for key, value in own.items() if key not in state})
+        factories.adapt_stock_state(module, prefix, state)
         layers.adapt_stock_state(module, prefix, state)
     before = copy.deepcopy(model.state_dict())
     try:
         return model.load_state_dict(state)
     except RuntimeError as error:  # by now it has loaded whatever did fit
         model.load_state_dict(before)
-        raise LayerSwapError(f"the checkpoint does not fit the stock model. {error}") from None
+        problems = "\n".join(screenful(str(error).splitlines()))
+        raise LayerSwapError(f"the checkpoint does not fit the stock model. {problems}") from None
