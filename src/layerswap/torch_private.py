@@ -114,6 +114,15 @@ def symbolic_sizes(hints: Mapping[str, int]) -> tuple[Any, dict[str, Any]]:
     return mode, dict(zip(hints, mode.from_tensor(example, static_shapes=False).shape, strict=True))
 
 
+def forget_symbolic_sizes() -> None:
+    """`ShapeEnv` caches its methods on the class, which would keep each trace's sizes alive for ever."""
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    for method in vars(ShapeEnv).values():
+        if hasattr(method, "cache_clear"):
+            method.cache_clear()
+
+
 def core_decompositions() -> dict[Any, Callable[..., Any]]:
     from torch._decomp import core_aten_decompositions
 

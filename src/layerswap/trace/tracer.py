@@ -53,7 +53,10 @@ def trace(
             present = [one for one in operands if one.name not in signature.absent]
             return _trace(formula, signature, options, [*present, *numbers], read)
 
-        return kind.trace(formula, signature, attempt)
+        try:
+            return kind.trace(formula, signature, attempt)
+        finally:
+            torch_private.forget_symbolic_sizes()
 
     return torch_private.isolated(trace_in_isolation)
 
