@@ -1,4 +1,6 @@
 import copy
+import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -7,7 +9,9 @@ from torch import nn
 
 import layerswap as ls
 from examples import demo, digits, my_layers
+from examples.own_kernel import train as own_kernel
 from layerswap import builtin
+from tests import mock_gpu
 
 
 @pytest.mark.parametrize(
@@ -41,3 +45,40 @@ def test_the_example_norm_is_the_stock_layer_when_switched_off():
     stock, x = nn.BatchNorm2d(4), torch.randn(3, 4, 5, 5)
     ours = ls.swap_layers(copy.deepcopy(stock), [{"use": my_layers.l1_norm, "with": {"l1": False}}])
     torch.testing.assert_close((ours(x), ours.state_dict()), (stock(x), stock.state_dict()))
+
+
+class PlainSnake(nn.Module):
+    """What the hand-written layer should do, with autograd's gradients."""
+
+    def __init__(self, module):
+        super().__init__()
+        self.conv, self.gain = module, nn.Parameter(torch.zeros(8, 1, 1))
+
+    def forward(self, x):
+        y = self.conv(x)
+        return y + self.gain * (1 - torch.cos(4 * y)) / 2
+
+
+@pytest.mark.gpu
+def test_a_layer_on_its_own_kernel_is_swapped_in_trained_and_exported(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    onnx, runtime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
+    with sys.modules["tests.mock_gpu.gpu"].watched() if mock_gpu.ACTIVE else nullcontext() as launches:
+        model = own_kernel.main(tmp_path / "snake.onnx", "cuda", steps=4)
+    assert launches is None or sum(launch.name == "snake_kernel" for launch in launches) >= 4
+
+    torch.manual_seed(0)
+    plain, (images, labels) = own_kernel.stock_model(), own_kernel.stripes(16, "cpu")
+    plain[1] = PlainSnake(plain[1])
+    own_kernel.train(ls.swap_layers(plain, "l1_norm", backend="eager"), images, labels, steps=4)
+    assert plain[1].gain.abs().max() > 1e-3
+    torch.testing.assert_close(model[1].gain.cpu(), plain[1].gain.flatten(), rtol=1e-3, atol=1e-6)
+    assert [(row.formula, row.calls) for row in ls.report(model)] == [("SnakeConv2d", 4), ("l1_norm", 4)]
+
+    expected = plain.eval()(images)
+    torch.testing.assert_close(model(images.cuda()).cpu(), expected, rtol=1e-4, atol=1e-5)
+    nodes = onnx.load(tmp_path / "snake.onnx").graph.node
+    assert [node.op_type for node in nodes if node.domain == "own_kernel"] == ["SnakeConv2d"]
+    session = runtime.InferenceSession(tmp_path / "snake.onnx", providers=["CPUExecutionProvider"])
+    (y,) = session.run(None, {session.get_inputs()[0].name: images.numpy()})
+    torch.testing.assert_close(torch.from_numpy(y), expected, rtol=1e-4, atol=1e-5)

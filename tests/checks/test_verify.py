@@ -148,7 +148,8 @@ def test_layers_that_never_ran_or_were_lost_fail(x):
     model = Net()
     model.spare = nn.BatchNorm2d(6)
     ls.swap_layers(model, stock_batch_norm)
-    model.norm = nn.BatchNorm2d(6)
+    with pytest.warns(ls.LayerSwapWarning):
+        model.norm = nn.BatchNorm2d(6)
     result = ls.verify(model, x)
     assert not result.ok
     assert {row.name: row.status for row in result} == {"spare": "never ran", "norm": "lost"}
@@ -164,3 +165,21 @@ def test_unusable_arguments(model, x):
         ls.verify(Net(), x)
     with pytest.raises(ls.LayerSwapError, match="'train' and 'eval'"):
         ls.verify(model, x, modes=["test"])
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_no_seed_of_the_users_gives_the_gradients_that_verify_draws(seed):
+    """A norm's input gradient vanishes if the arriving one is the input itself, which leaves no check."""
+    layer = ls.swap_layers(nn.BatchNorm2d(8), stock_batch_norm)
+    torch.manual_seed(seed)
+    (row,) = ls.verify(layer, torch.randn(4, 8, 5, 5))
+    assert (row.status, row.note) == ("ok", None) and row.gradients < 2e-6
+
+
+def test_a_tensor_that_is_mostly_excused_as_rounding_is_inconclusive():
+    layer = ls.swap_layers(nn.BatchNorm2d(8), stock_batch_norm)
+    # The spread is a few roundings of the mean, so any perturbation moves every result.
+    result = ls.verify(layer, torch.randn(4, 8, 5, 5) + 1e6)
+    assert [(row.status, row.ok) for row in result] == [("inconclusive", True)]  # no fault was found
+    assert "INCONCLUSIVE: rounding alone moves" in str(result)
+    assert str(result).endswith("INCONCLUSIVE: 1 inconclusive.")

@@ -237,3 +237,17 @@ def test_device_of():
 def test_bad_input(model, options, message):
     with pytest.raises(ls.PlacementError, match=message):
         ls.placement(model, **options)
+
+
+@pytest.mark.parametrize("layer", [nn.LSTM, nn.GRU, nn.RNN])
+def test_a_recurrent_layer_that_accelerate_offloads_has_nothing_to_fix(layer):
+    accelerate = pytest.importorskip("accelerate")
+    model = accelerate.cpu_offload(nn.Sequential(layer(4, 8)).eval(), "cpu")
+    for _ in range(2):
+        assert not problems(model) and "4 offloaded" in ls.placement(model).verdict
+        model(torch.randn(3, 2, 4))
+
+
+def test_a_replaced_layer_that_is_kept_for_restore_is_no_part_of_the_model():
+    model = ls.swap_layers(holding(), {"match": {"type": "BatchNorm1d"}, "use": nn.BatchNorm1d}).to("meta")
+    assert not problems(model) and ls.device_of(model) == torch.device("meta")

@@ -1,10 +1,12 @@
 from dataclasses import dataclass
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import nn
 
+import layerswap as ls
 from layerswap.rules import load_rules, nearest_misses
 
 
@@ -106,3 +108,25 @@ def test_nearest_misses_come_first():
 )
 def test_hints(match, hint):
     assert hint in nearest_misses(rule(**match), [CONV, NORM, RELU])
+
+
+@pytest.mark.parametrize("prepare", [lambda model: model, torch.fx.symbolic_trace])
+@pytest.mark.parametrize(
+    ("match", "matched"),
+    [
+        ({"type": "BatchNorm2d"}, ["1", "3"]),
+        ({"type": "torch.nn.BatchNorm2d"}, ["1", "3"]),
+        ({"type": "torch.nn.modules.batchnorm.BatchNorm2d"}, ["1", "3"]),
+        ({"type": nn.BatchNorm2d}, ["1", "3"]),
+        ({"after": "Conv2d"}, ["1"]),
+        ({"before": nn.Conv2d}, ["3"]),
+        ({"before": "ReLU"}, ["1"]),
+    ],
+)
+def test_a_swap_does_not_change_what_a_rule_matches(match, matched, prepare):
+    conv, norm = partial(nn.Conv2d, 4, 4, 1, groups=4), partial(nn.BatchNorm2d, 4)
+    model = nn.Sequential(conv(), norm(), nn.ReLU(), norm(), conv())
+    for _ in range(2):
+        plan = ls.plan(prepare(model), {"match": match, "use": "l1_norm"})
+        assert [(row.name, row.type) for row in plan if row.formula] == [(n, "BatchNorm2d") for n in matched]
+        ls.swap_layers(model, ["funnel", "l1_norm"], backend="eager")

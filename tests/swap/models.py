@@ -12,6 +12,8 @@ import layerswap as ls
 @ls.batch_norm(params={"shift": ls.Param(init=1.0)})
 def shifted_norm(x, layer):
     mean, var = (x.mean(), x.var(correction=0)) if layer.training else (layer.running_mean, layer.running_var)
+    if layer.training:
+        layer.track(running_mean=mean, running_var=x.var())
     return (x - mean) * torch.rsqrt(var + layer.eps) * layer.weight + layer.bias + layer.shift
 
 

@@ -27,7 +27,8 @@ def test_a_factory_reads_the_old_layer_and_its_parameters_reach_the_optimizer():
     model, stock = twins(block().double())
     optimizer = torch.optim.SGD(model.parameters())
     rules = [{"match": {"type": nn.BatchNorm2d}, "use": lambda num_features: nn.GroupNorm(2, num_features)}]
-    swap(model, rules, optimizer=optimizer)
+    with pytest.warns(ls.LayerSwapWarning, match="drops the tensors running_mean"):
+        swap(model, rules, optimizer=optimizer)
     assert model[1].num_channels == 4 and model[1].weight.dtype == torch.float64
     assert list(map(id, optimizer.param_groups[0]["params"])) == list(map(id, model.parameters()))
     ls.load_stock_state(model, stock.state_dict())

@@ -1,5 +1,6 @@
 import copy
 
+import pytest
 from torch import nn
 from torch.nn.utils import fuse_conv_bn_eval
 
@@ -25,9 +26,10 @@ def test_a_trial_forward_is_not_counted():
     assert [row.calls for row in ls.report(model)] == [0, 0]
 
 
-def test_a_later_convert_sync_batchnorm_shows_as_a_loss():
+def test_a_layer_that_something_overwrote_shows_as_a_loss():
     model = copy.deepcopy(swap(nn.Sequential(block()), "stock"))
-    model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
+    with pytest.warns(ls.LayerSwapWarning):
+        model[0][1] = nn.SyncBatchNorm(4)
     lost = ls.report(model)[-1]
     assert (lost.name, lost.lost, lost.backend) == ("0.1", True, None)
     assert "SyncBatchNorm" in lost.reason and "LOST" in str(ls.report(model))
@@ -35,9 +37,15 @@ def test_a_later_convert_sync_batchnorm_shows_as_a_loss():
     assert not names(ls.report(swap(model, "stock")), lost=True)
 
 
+def test_a_later_convert_sync_batchnorm_is_no_loss():
+    model = nn.SyncBatchNorm.convert_sync_batchnorm(swap(nn.Sequential(block()), shifted_norm))
+    assert [(row.name, row.formula, row.lost) for row in ls.report(model)] == [("0.1", "shifted_norm", False)]
+
+
 def test_a_later_folding_of_the_norm_shows_as_a_loss():
     model = swap(block(), [doubled_conv, shifted_norm]).eval()
-    model[0], model[1] = fuse_conv_bn_eval(model[0], model[1]), nn.Identity()
+    with pytest.warns(ls.LayerSwapWarning):
+        model[0], model[1] = fuse_conv_bn_eval(model[0], model[1]), nn.Identity()
     conv, norm = ls.report(model)
     assert "only for a linear formula" in conv.reason
     assert norm.lost

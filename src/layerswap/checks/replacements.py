@@ -48,16 +48,15 @@ class _Watcher:
         self.comparison = comparison
         self.expected: list[list[Tensor] | None] = []
         self.old: nn.Module | None = None
-        original = factories.original_of(module, model)
-        buffers = set(original.buffers())
-        weights = {id(tensor): tensor for _, tensor in named_tensors(original) if tensor not in buffers}
+        was = factories.replaced(module)
+        assert was is not None
         try:
-            self.old = copy.deepcopy(original, weights)
+            copied = copy.deepcopy(
+                was[0], {id(tensor): _alias(tensor) for _, tensor in named_tensors(was[0])}
+            )
+            self.old = factories.update_original(copied, module, model)
         except Exception as error:  # it holds a lock or a process group
             comparison.trouble = f"the old layer cannot be copied: {describe(error)}"
-        else:
-            if self.old.training != module.training:
-                self.old.train(module.training)
 
     def before(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         self.comparison.calls += 1
@@ -83,6 +82,11 @@ class _Watcher:
             self.comparison.trouble = f"it returns {new}, where the old layer returns {old}"
         elif expected:
             self.comparison.distances += map(_distance, actual, expected)
+
+
+def _alias(tensor: Tensor) -> Tensor:
+    """Another object on the same memory, which can be moved while the original stays."""
+    return nn.Parameter(tensor.detach(), False) if isinstance(tensor, nn.Parameter) else tensor.detach()
 
 
 def _tensors(tree: object) -> list[Tensor]:

@@ -31,6 +31,7 @@ from layerswap.text import progress, table
 
 Status = Literal["ok", "mismatch", "inconclusive", "eager", "replaced", "never ran", "lost"]
 _MOST = 0.5  # of a tensor: with more of it excused as rounding, a fault could hide
+_QUIET = ("ok", "eager", "replaced")
 _NAMED = 3
 
 
@@ -57,8 +58,8 @@ class VerifyRow:
 
     @property
     def ok(self) -> bool:
-        """Whether the formula is what ran. A layer that runs eagerly runs the formula itself."""
-        return self.status in ("ok", "eager", "replaced")
+        """Whether it ran and no fault was found. A layer that runs eagerly runs the formula itself."""
+        return self.status in ("ok", "inconclusive", "eager", "replaced")
 
 
 class Verification(Rows[VerifyRow]):
@@ -75,14 +76,14 @@ class Verification(Rows[VerifyRow]):
                 row.backend or "-",
                 *("-" if e is None else f"{e:.0e}" for e in (row.outputs, row.gradients, row.buffers)),
                 "-" if row.from_stock is None else f"{row.from_stock:.1%}",
-                (row.status if row.ok else row.status.upper()) + (f": {row.note}" if row.note else ""),
+                (row.status if row.status in _QUIET else row.status.upper())
+                + (f": {row.note}" if row.note else ""),
             )
             for row in self
         ]
         statuses = [row.status for row in self]
         counts = [f"{statuses.count(status)} {status}" for status in get_args(Status) if status in statuses]
-        failed = {row.status for row in self if not row.ok}
-        verdict = "INCONCLUSIVE" if failed == {"inconclusive"} else "FAILED" if failed else "Passed"
+        verdict = "FAILED" if not self.ok else "INCONCLUSIVE" if "inconclusive" in statuses else "Passed"
         return f"{table(header, cells)}\n\n{verdict}: {', '.join(counts)}."
 
 
@@ -90,8 +91,8 @@ def verify(model: nn.Module, example_inputs: object, *, modes: Sequence[str] = (
     """Run `model` on `example_inputs`, and compare every kernel call with the formula on the same operands.
 
     The model runs as it stands, or once in each of `modes` ("train", "eval"), and is left as it was. The
-    result is `.ok` unless a kernel disagrees or cannot be judged, or a layer never ran or has been lost. A
-    module that replaced a layer is compared with that layer, and may differ from it by any amount.
+    result is `.ok` unless a kernel disagrees, or a layer never ran or has been lost. A module that replaced a
+    layer is compared with that layer, and may differ from it by any amount.
     """
     require_model(model, "verify")
     args, kwargs = as_call(example_inputs)

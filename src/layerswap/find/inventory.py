@@ -14,6 +14,7 @@ from layerswap.find.candidate import Candidate, Site
 from layerswap.find.flow import Flow
 from layerswap.find.trial import Trial
 from layerswap.layers.calls import CALLABLE
+from layerswap.layers.reach import users_class
 from layerswap.layers.site import CallSite
 
 
@@ -33,7 +34,7 @@ class Inventory:
 
     def _describe(self, name: str, module: nn.Module) -> Candidate:
         is_script = isinstance(module, torch.jit.ScriptModule)
-        label = str(getattr(module, "original_name", "")) if is_script else type(module).__name__
+        label = str(getattr(module, "original_name", "")) if is_script else users_class(module).__name__
         found = Candidate(name, layers.kind_of(module), module, label, self.flow)
         if isinstance(module, CallSite):
             found.kind = module.kind

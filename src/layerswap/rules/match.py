@@ -66,12 +66,15 @@ class Match:
         """The first reason why `candidate` does not match, or None if it does."""
         return next((reason for _, reason in self.failures(candidate)), None)
 
+    def names_class(self, cls: builtins.type) -> bool:
+        return any(_is_class(cls, wanted) for wanted in self.type)
+
     def failures(self, candidate: Candidate) -> Iterator[tuple[str, str]]:
         """The key and the reason of each test that `candidate` fails."""
         cls = type(candidate.module)
         if self.kind and candidate.kind != self.kind:
             yield "kind", f"it is a {candidate.kind or cls.__name__} layer, not {self.kind}"
-        if self.type and not any(_is_class(base, wanted) for base in cls.__mro__ for wanted in self.type):
+        if self.type and not any(map(self.names_class, cls.__mro__)):
             yield "type", f"its type is {cls.__name__}, not {_either(self.type)}"
         names = (candidate.name, *candidate.aliases)
         if self.name and not any(_fits(name, glob) for name in names for glob in self.name):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import sys
 import weakref
 from contextlib import suppress
-from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +37,9 @@ def name_of(use: Any) -> str | None:
     if (module := sys.modules.get(home)) is None:
         return None
     for path in (getattr(defined, "__qualname__", ""), *vars(module)):
-        # `vars` alone: a lazy package would import whatever is asked of it.
-        if reduce(lambda at, name: getattr(at, "__dict__", {}).get(name), path.split("."), module) is use:
+        found: object = module
+        for name in path.split("."):  # not getattr: a lazy package would import whatever is asked of it
+            found = getattr(found, "__dict__", {}).get(name)
+        if found is use:
             return f"{home}:{path}"
     return None

@@ -202,7 +202,7 @@ class RuleParser:
         return switches
 
     def _inherit(self, use: Use | None) -> bool | None:
-        value = _unquoted(self.entry.get("inherit"))
+        value: object = _unquoted(self.entry.get("inherit"))
         if not isinstance(value, bool | None):
             self._complain(self.entry, "inherit", f"inherit: is true or false, not {value!r}")
             return None

@@ -39,9 +39,9 @@ def swap_layers(
 ) -> Model:
     """Give the layers that `rules` match their formulas, in place, and return `model`.
 
-    Either all of them are swapped, or an error or Ctrl-C leaves the model as it was. Parameters that a formula
-    adds or resizes reach `optimizer`. `example_inputs` show what the code alone does not: functional calls
-    in a `forward` that will not trace, and the shapes that a module factory needs.
+    Either all of them are swapped, or an error or Ctrl-C leaves the model as it was. Parameters that a
+    formula adds or resizes reach `optimizer`. `example_inputs` show what the code alone does not: functional
+    calls in a `forward` that will not trace, and the shapes that a module factory needs.
     """
     require_model(model, "swap_layers")
     optimizers.require(optimizer)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -16,12 +16,20 @@ _SCRIPTING = "__prepare_scriptable__"
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
-# Saved models name `Count`, `count_call` and `for_scripting`: keep their names and arguments.
+# Saved models name `Count`, its method and `count_call`: keep their names and arguments.
 class Count:
-    calls = 0
+    def __init__(self, module: nn.Module | None) -> None:
+        self.calls = 0
+        self.module = weakref.ref(self if module is None else module)  # a cycle would hold its memory
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Count, ()  # a copy has not run, as with a formula
+        return Count, (self.module(),)  # a copy has not run, as with a formula
+
+    def for_scripting(self) -> Any:
+        """TorchScript would try to compile the hook."""
+        module: Any = self.module()
+        stop(module)
+        return getattr(module, _SCRIPTING, lambda: module)()
 
 
 def count_call(module: nn.Module, args: tuple[Any, ...]) -> None:
@@ -32,15 +40,10 @@ def count_call(module: nn.Module, args: tuple[Any, ...]) -> None:
         count.calls += 1
 
 
-def for_scripting(module: nn.Module) -> Any:
-    """TorchScript would try to compile the hook."""
-    stop(module)
-    return getattr(module, _SCRIPTING, lambda: module)()
-
-
 def start(module: nn.Module) -> None:
     stop(module)
-    vars(module).update({_COUNT: Count(), _SCRIPTING: partial(for_scripting, module)})
+    count = Count(module)
+    vars(module).update({_COUNT: count, _SCRIPTING: count.for_scripting})
     module.register_forward_pre_hook(count_call)
 
 

@@ -11,33 +11,42 @@ import torch
 from torch import Tensor, nn
 
 from layerswap import layers
+from layerswap.rules import Rule
 from layerswap.swap import inheriting
-from layerswap.swap.arguments import Arguments, class_of, has_setting, parameters_of, setting
+from layerswap.swap.arguments import Arguments, class_of, has_setting, name_of_factory, parameters_of, setting
 from layerswap.swap.counting import users_hooks
 
 _NAMED = 6
 _NO_MATHS = ("inplace", "device", "dtype")
 
 
-def warning(old: nn.Module, new: nn.Module, name: str, arguments: Arguments, inherit: bool) -> str | None:
-    """One line on all that is dropped when `new`, built by the factory `name`, takes the place of `old`."""
+def warning(old: nn.Module, new: nn.Module, rule: Rule, arguments: Arguments, inherit: bool) -> str | None:
+    """One line on all that is dropped when `new`, built by `rule`, takes the place of `old`."""
     kept = set(new.modules())
     gone = [module for module in old.modules() if module not in kept]
     tensors, settings = _tensors(old, new), [] if old in kept else list(_settings(old, new, arguments))
     formulas = sorted(_formulas(gone) - _formulas(list(kept)))
     lists = {"tensor": tensors, "setting": settings, "formula": formulas}
     parts = [f"the {noun}{'s' * (len(items) > 1)} {_some(items)}" for noun, items in lists.items() if items]
+    parts += ["the forward"] * (old not in kept and _loses_forward(old, new, rule))
     parts += ["the hooks"] * any(map(users_hooks, gone))
     if not parts:
         return None
     cure = (
         "; `inherit: true` keeps those that it has by name" if (tensors or settings) and not inherit else ""
     )
-    return f"{name} drops {', and '.join(parts)} of {class_of(old).__name__}{cure}"
+    return f"{name_of_factory(rule.use)} drops {', and '.join(parts)} of {class_of(old).__name__}{cure}"
 
 
 def _some(items: list[str]) -> str:
     return ", ".join(items[:_NAMED]) + (f" and {len(items) - _NAMED} more" if items[_NAMED:] else "")
+
+
+def _loses_forward(old: nn.Module, new: nn.Module, rule: Rule) -> bool:
+    """A rule for `BatchNorm2d` also matches a subclass whose `forward` adds an activation."""
+    owner = next(cls for cls in class_of(old).__mro__ if "forward" in vars(cls))
+    meant = next(filter(rule.match.names_class, class_of(old).__mro__), owner)
+    return not (isinstance(new, owner) or issubclass(meant, owner) or meant.forward is nn.Module.forward)  # type: ignore[attr-defined]
 
 
 def _formulas(modules: list[nn.Module]) -> set[str]:

@@ -81,7 +81,7 @@ def build(
     for module in built if inherit else ():
         inheriting.carry(old, module)
     notes = ["inherits"] * inherit + [f"one for each of its {len(calls)} calls"] * (len(calls) > 1)
-    warning = dropped.warning(old, built[0], name, given, inherit)
+    warning = dropped.warning(old, built[0], rule, given, inherit)
     return Replacement(name, new, _rule(rule, old, given, inherit), scope, ", ".join(notes) or None, warning)
 
 
@@ -129,8 +129,9 @@ def _bind(layer: nn.Module, backend: str, strict: bool) -> None:
 def install(model: nn.Module, found: Candidate, replacement: Replacement) -> list[Exchange]:
     old, new = found.module, replacement.module
     original, carried = old, inheriting.shared(old, new)
-    if replaced(old):
-        original, earlier = original_of(old, model), _carried(old)
+    if was := replaced(old):
+        original, earlier = was[0], _carried(old)
+        inheriting.hand_back(old, original, earlier)
         carried = {name: earlier[former] for name, former in carried.items() if former in earlier}
     kept, wrapped = set(new.modules()), set(old.modules())
     built_with = {
@@ -152,9 +153,7 @@ def install(model: nn.Module, found: Candidate, replacement: Replacement) -> lis
 
 def uninstall(model: nn.Module, names: list[str], module: nn.Module) -> list[Exchange]:
     """Put the original back in the place of `module`, which has these `names`."""
-    original = original_of(module, model)
-    if original.training != module.training:
-        original.train(module.training)
+    original = update_original(vars(module)[_REPLACED][0], module, model)
     exchanged = put(model, names, module, original)
     records.forget(module)
     counting.stop(module)
@@ -182,15 +181,19 @@ def _carried(module: nn.Module) -> dict[str, str]:
     return recipe.carried if recipe else {}
 
 
-def original_of(module: nn.Module, model: nn.Module) -> nn.Module:
-    """The layer that `module` replaced, with the tensors that they share as they are now, and moved to it."""
-    original: nn.Module = vars(module)[_REPLACED][0]
+def update_original(original: nn.Module, module: nn.Module, model: nn.Module) -> nn.Module:
+    """Give the layer that `module` replaced, or a copy of it, their shared tensors as they are now.
+
+    Its other tensors have not moved with the model, and do so here.
+    """
     inheriting.hand_back(module, original, _carried(module))
     like = template_of(module if template_of(module).numel() else model)
     if like.numel() and not like.is_meta:
         tensors = inheriting.tensors_of(original)
-        staying = {tensors.get(name) for name in _carried(module).values()}
+        staying = {tensors[name] for name in _carried(module).values() if name in tensors}
         inheriting.move(original, like, {*model.parameters(), *model.buffers(), *staying})
+    if original.training != module.training:
+        original.train(module.training)
     return original
 
 

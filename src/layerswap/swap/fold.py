@@ -17,6 +17,7 @@ from layerswap.find import Candidate
 from layerswap.find.flow import function_name
 from layerswap.formula import Formula
 from layerswap.layers.site import CallSite
+from layerswap.rules.naming import name_of
 from layerswap.swap import nodes
 from layerswap.swap.counting import users_hooks
 
@@ -35,6 +36,7 @@ _ACTIVATIONS: dict[str, tuple[type[nn.Module], tuple[str, ...]]] = {
     "sigmoid": (nn.Sigmoid, ()),
     "tanh": (nn.Tanh, ()),
 }
+_USE = "_layerswap_use"
 Activation = tuple[str, tuple[tuple[str, Any], ...]]  # its name and its keyword arguments
 
 
@@ -136,12 +138,14 @@ def _composed(formula: Formula, activation: Activation) -> Formula:
     def composed(x: Any, layer: Any, **options: Any) -> Any:
         return getattr(F, name)(formula(x, layer, **options), **dict(arguments))
 
+    vars(composed)[_USE] = name_of(formula)  # a saved model holds only a copy of the formula
     return replace(formula, fn=composed, name=f"{formula.name}+{name}")
 
 
-def unfolded(formula: Formula) -> Formula:
-    """The formula from which a folded one was composed."""
-    return inspect.getclosurevars(formula.fn).nonlocals["formula"]  # type: ignore[no-any-return]
+def unfolded(formula: Formula) -> str | Formula:
+    """The formula from which a folded one was composed, by name if it has one."""
+    plain: Formula = inspect.getclosurevars(formula.fn).nonlocals["formula"]
+    return name_of(plain) or vars(formula.fn).get(_USE) or plain
 
 
 def apply(folding: Folding, layer: nn.Module) -> nn.Module:

@@ -27,9 +27,8 @@ def carry(old: nn.Module, new: nn.Module) -> None:
         if heirs.get(tensor, tensor) is not tensor:  # by identity, so that tied weights stay tied
             _assign(new, name, heirs[tensor])
     modes = {name: module.training for name, module in old.named_modules()}
-    for name, module in new.named_modules():
-        if name in modes and module not in set(old.modules()):
-            module.training = modes[name]
+    for name, module in new.named_modules(set(old.modules())):
+        module.training = modes.get(name, module.training)
 
 
 def shared(old: nn.Module, new: nn.Module) -> dict[str, str]:
@@ -63,8 +62,11 @@ def move(module: nn.Module, like: Tensor, staying: Container[Tensor]) -> None:
             continue
         dtype = like.dtype if tensor.is_floating_point() else tensor.dtype
         if (tensor.device, tensor.dtype) != (like.device, dtype):
-            value = _in_role_of(tensor, tensor.detach().to(like.device, dtype))
-            _assign(module, name, moved.setdefault(tensor, value))
+            value = tensor.detach().to(like.device, dtype)
+            if isinstance(tensor, nn.Parameter) and not like.is_meta:  # optimizers and ties go by identity
+                tensor.grad, tensor.data = None, value
+            else:
+                _assign(module, name, moved.setdefault(tensor, _in_role_of(tensor, value)))
 
 
 def _in_role_of(place: Tensor, value: Tensor) -> Tensor:

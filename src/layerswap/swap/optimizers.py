@@ -63,7 +63,13 @@ def _missed(orphans: dict[nn.Parameter, set[nn.Parameter]]) -> dict[nn.Parameter
     """Those whose neighbours a live optimizer trains, with its class. No parameter knows its optimizer."""
     classes = _subclasses(torch.optim.Optimizer)
     live = [(type(o).__name__, _trained_by(o)) for o in gc.get_objects() if type(o) in classes]
-    return {new: kind for new, olds in orphans.items() for kind, trained in live if olds & trained}
+    held = set().union(*(trained for _, trained in live))  # `restore` brings back parameters that they have
+    return {
+        new: kind
+        for new, olds in orphans.items()
+        for kind, trained in live
+        if olds & trained and new not in held
+    }
 
 
 def _subclasses(cls: type) -> set[type]:

@@ -45,9 +45,7 @@ def formula_rule(layer: nn.Module) -> RuleData:
     settings = layers.settings_of(layer)
     assert settings is not None
     formula, folded = settings.binding.formula, fold.is_folded(layer)
-    if folded:
-        formula = fold.unfolded(formula)
-    rule: RuleData = {"use": name_of(formula) or formula}
+    rule: RuleData = {"use": fold.unfolded(formula) if folded else name_of(formula) or formula}
     if options := dict(settings.binding.options):
         rule["with"] = options
     if settings.restart_states:

@@ -1,0 +1,1 @@
+"""A regular package, or a top-level `benchmarks` that another distribution installs would hide it."""
