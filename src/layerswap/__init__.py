@@ -8,6 +8,7 @@ from layerswap.errors import (
     BackendError,
     ExportError,
     FormulaError,
+    FormulaLostWarning,
     LayerSwapError,
     LayerSwapWarning,
     PlacementError,
@@ -23,8 +24,9 @@ if TYPE_CHECKING:
     from layerswap.kinds.recurrent.decorator import lstm
     from layerswap.kinds.recurrent.state import State
     from layerswap.layers import feed
+    from layerswap.layers.building import layer_class
     from layerswap.onnx import export_onnx
-    from layerswap.swap import load_stock_state, plan, report, restore, swap_layers
+    from layerswap.swap import load_stock_state, plan, report, restore, rules_of, swap_layers
 
 __version__ = "0.1.0"
 
@@ -33,6 +35,7 @@ __all__ = [
     "ExportError",
     "Formula",
     "FormulaError",
+    "FormulaLostWarning",
     "LayerSwapError",
     "LayerSwapWarning",
     "Noise",
@@ -45,12 +48,14 @@ __all__ = [
     "device_of",
     "export_onnx",
     "feed",
+    "layer_class",
     "load_stock_state",
     "lstm",
     "placement",
     "plan",
     "report",
     "restore",
+    "rules_of",
     "swap_layers",
     "verify",
 ]
@@ -65,8 +70,9 @@ _HOMES = {
     "kinds.recurrent.decorator": ("lstm",),
     "kinds.recurrent.state": ("State",),
     "layers": ("feed",),
+    "layers.building": ("layer_class",),
     "onnx": ("export_onnx",),
-    "swap": ("load_stock_state", "plan", "report", "restore", "swap_layers"),
+    "swap": ("load_stock_state", "plan", "report", "restore", "rules_of", "swap_layers"),
 }
 
 _compat.keep_old_paths()

@@ -27,3 +27,7 @@ class ExportError(LayerSwapError):
 
 class LayerSwapWarning(UserWarning):
     """The results are right, but something is slower than it could be or will not learn."""
+
+
+class FormulaLostWarning(LayerSwapWarning):
+    """Other maths runs in a formula's place, so the results are not the formula's."""

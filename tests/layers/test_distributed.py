@@ -66,6 +66,15 @@ def check(fn):
 
 
 @check
+def a_conversion_after_the_swap_synchronises_the_formula():
+    rule = {"use": "evonorm_b0", "sync": False}
+    joined, x = shaken(ls.swap_layers(nn.Sequential(nn.BatchNorm1d(3)).double(), rule)), randn(7, 3, 4)
+    model = nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(joined))
+    assert_close(model(share(x, 2)), share(joined(x), 2))
+    assert_close(model.state_dict(), joined.state_dict())
+
+
+@check
 def one_value_per_channel_on_each_rank():
     layer, x = ls.swap_layers(nn.SyncBatchNorm(3).double(), ls.builtin.stock_batch_norm), randn(2, 3)
     assert_close(layer(share(x, 1)), share(nn.BatchNorm1d(3).double()(x), 1))

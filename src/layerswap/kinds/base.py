@@ -142,8 +142,17 @@ class Kind(ABC):
     )
     absorbs_norm: ClassVar[bool] = False  # deployment tools fuse a batch norm into the layer before it
 
+    requirement: ClassVar[str] = ""  # what `accepts` asks of a layer, besides its class
+
     def accepts(self, module: nn.Module) -> bool:
         return isinstance(module, tuple(self.layers))
+
+    def mixin_for(self, cls: type) -> Any:
+        return next(mixin for stock, mixin in self.layers.items() if issubclass(cls, stock))
+
+    def is_conversion(self, old: nn.Module, new: nn.Module) -> bool:
+        """Whether `new` is `old` in another of the stock classes, so that it should get its formula."""
+        return False
 
     @abstractmethod
     def is_named(self, class_names: str, module: nn.Module) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterable, MutableMapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -9,8 +10,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, fx, nn
 
-from layerswap.errors import LayerSwapError
+from layerswap.errors import FormulaError, LayerSwapError, LayerSwapWarning
 from layerswap.formula import Formula, Option
+from layerswap.layers import checkpoints
+from layerswap.layers.attributes import show_options, shown_options
+from layerswap.layers.classes import PREFIX, TORCH_PREFIXES
 from layerswap.layers.extras import Extra
 from layerswap.layers.side_inputs import SideInputs
 
@@ -40,6 +44,39 @@ class Swapped(nn.Module):
     """Base of the mixins that take the place of a stock layer's maths."""
 
     _layerswap: Settings
+    _is_call = False  # whether the stock model has no module in its place
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        for tool in TORCH_PREFIXES:  # rules know such a class by one name, and it outlasts `restore`
+            if cls.__name__.startswith(tool + PREFIX):
+                cls.__name__ = cls.__qualname__ = cls.__name__.replace(PREFIX, "", 1)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        settings = self.__dict__.get("_layerswap")
+        if name in shown_options(self):
+            if settings is None:
+                raise FormulaError(
+                    f"{name!r} is an option of {type(self).__name__}, and is set before the layer is built; "
+                    "pass it to the constructor, or rename the option"
+                )
+            if isinstance(value, nn.Parameter):
+                raise FormulaError(f"the option {name!r} cannot learn; declare it in the formula's params=")
+            settings.binding.options[name] = value
+            return
+        if settings and name != "training" and name in settings.binding.options.current and _is_plain(value):
+            warnings.warn(
+                f"this sets the layer's own {name!r}. To set the option of {settings.binding.formula.name} "
+                f"that has the same name, assign to layer.options[{name!r}].",
+                LayerSwapWarning,
+                stacklevel=2,
+            )
+        super().__setattr__(name, value)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        if settings_of(self):
+            show_options(self)
 
     @property
     def options(self) -> MutableMapping[str, Option]:
@@ -52,7 +89,8 @@ class Swapped(nn.Module):
         raise NotImplementedError
 
     def _own_extras(self) -> list[Extra]:
-        return self._extras(self, self._layerswap.binding.formula)
+        settings = settings_of(self)  # a layer class's stock constructor runs without them
+        return self._extras(self, settings.binding.formula) if settings else []
 
     def extra_repr(self) -> str:
         options = "".join(f", {name}={value!r}" for name, value in self.options.items())
@@ -68,6 +106,7 @@ class Swapped(nn.Module):
         for key in (prefix + extra.name for extra in self._own_extras()):
             if key in destination:  # after the stock buffers too
                 destination[key] = destination.pop(key)
+        checkpoints.record(self._layerswap.binding, destination, prefix, self._is_call)
 
     def _record(self, input: fx.Proxy, *args: Any) -> Any:
         """Note a call of `_run` in an fx graph.
@@ -78,6 +117,10 @@ class Swapped(nn.Module):
         if getattr(tracer, "root", None) is self:
             raise LayerSwapError("torch.fx cannot trace a swapped layer alone; wrap it in nn.Sequential")
         return tracer.create_proxy("call_method", "_run", (self, input, *args), {})
+
+
+def _is_plain(value: object) -> bool:
+    return isinstance(value, (bool, int, float, str))
 
 
 def autocast_dtype(input: Tensor) -> torch.dtype | None:

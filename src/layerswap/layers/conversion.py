@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from layerswap.errors import RuleError
 from layerswap.formula import Formula
 from layerswap.kinds import Kind, all_kinds
+from layerswap.layers.attributes import hide_options, show_options
 from layerswap.layers.base import Settings, Swapped, settings_of
 from layerswap.layers.classes import add_mixin, remove_mixin
 from layerswap.layers.extras import Exchange, Extra, add_extras, check_extras, remove_extras, template_of
@@ -24,8 +25,9 @@ def check(module: nn.Module, settings: Settings) -> None:
     """Raise if `convert` could not give `module` these settings. Changes nothing."""
     formula, kind = settings.binding.formula, settings.binding.kind
     if not kind.accepts(module):
+        why = f": {kind.requirement}" if isinstance(module, tuple(kind.layers)) else ""
         raise RuleError(
-            f"{formula.name} is a {formula.kind} formula, and does not fit {type(module).__name__}"
+            f"{formula.name} is a {formula.kind} formula, and does not fit {type(module).__name__}{why}"
         )
     if "options" in {*vars(module), *module._modules, *module._parameters, *module._buffers}:
         raise RuleError(f"{type(module).__name__} has an attribute 'options', which a swapped layer needs")
@@ -40,9 +42,14 @@ def convert(module: nn.Module, settings: Settings) -> list[Exchange]:
     formula, kind = settings.binding.formula, settings.binding.kind
     leaving, coming = _extra_changes(module, kind, formula)
     exchanged = remove_extras(module, leaving) + kind.convert(module, formula)
+    hide_options(module)
+    recipe = getattr(module, "_layerswap_recipe", None)
+    if recipe and (recipe.formula.name, recipe.formula.defaults) != (formula.name, formula.defaults):
+        remove_mixin(module, Swapped)  # its class stands for another formula
     exchanged += add_extras(module, coming, template_of(module))
-    add_mixin(module, _mixin_for(module, kind))
+    add_mixin(module, kind.mixin_for(type(module)))
     vars(module)["_layerswap"] = settings
+    show_options(module)
     return exchanged
 
 
@@ -59,6 +66,7 @@ def revert(module: Any) -> list[Exchange]:
         return []
     check_revert(module)
     exchanged = remove_extras(module, module._own_extras())
+    hide_options(module)
     remove_mixin(module, Swapped)
     exchanged += settings.binding.kind.convert(module, None)
     del vars(module)["_layerswap"]
@@ -73,14 +81,10 @@ def adapt_stock_state(module: nn.Module, prefix: str, state_dict: MutableMapping
             state_dict.setdefault(prefix + extra.name, getattr(module, extra.name).detach())
 
 
-def _mixin_for(module: nn.Module, kind: Kind) -> Any:
-    return next(mixin for stock, mixin in kind.layers.items() if isinstance(module, stock))
-
-
-def _extra_changes(module: nn.Module, kind: Kind, formula: Formula) -> tuple[list[Extra], list[Extra]]:
+def _extra_changes(module: Any, kind: Kind, formula: Formula) -> tuple[list[Extra], list[Extra]]:
     """The tensors to remove and to add. Swapping the same formula in again keeps what they have learned."""
-    new = _mixin_for(module, kind)._extras(module, formula)
-    if not isinstance(module, Swapped):
+    new = kind.mixin_for(type(module))._extras(module, formula)
+    if settings_of(module) is None:
         return [], new
     old, same_name = module._own_extras(), formula.name == module._layerswap.binding.formula.name
     layouts = [[(extra.name, extra.shape, extra.is_buffer) for extra in extras] for extras in (old, new)]

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import chain
 
 import torch
 from torch import Tensor, nn
 
-from layerswap.errors import FormulaError, RuleError
+from layerswap.errors import FormulaError, LayerSwapError, RuleError
 from layerswap.formula import Formula, Param
+from layerswap.layers.attributes import shown_options
 
 Exchange = tuple[nn.Parameter | None, nn.Parameter | None]
 
@@ -62,7 +63,7 @@ def check_extras(
     module: nn.Module, formula: Formula, extras: Iterable[Extra], leaving: Iterable[Extra]
 ) -> None:
     """Raise unless `add_extras` will work once the tensors in `leaving` are gone."""
-    freed = {extra.name for extra in leaving}
+    freed = {*(extra.name for extra in leaving), *shown_options(module)}
     for extra in extras:
         if extra.name not in freed and hasattr(module, extra.name):
             raise RuleError(
@@ -76,6 +77,21 @@ def check_extras(
             raise FormulaError(
                 f"{formula.where}: the init of {extra.name!r} failed on shape {list(extra.shape)}: {error}"
             ) from error
+
+
+class _WidthError(LayerSwapError, RuntimeError):
+    """The stock layers raise RuntimeError for a tensor of the wrong width."""
+
+
+def check_widths(formula: Formula, tensors: Mapping[str, Tensor], width: int, axis: int = 0) -> None:
+    """Pruning tools know the stock tensors only, and leave the added ones as wide as they were."""
+    for name, param in chain(formula.params.items(), formula.buffers.items()):
+        if tensors[name].dim() == len(param.lead) + 1 and tensors[name].shape[axis] != width:
+            raise _WidthError(
+                f"{name!r}, which {formula.name} adds to the layer, is {tensors[name].shape[axis]} wide, but "
+                f"the layer is now {width} wide. If it was pruned, cut {name!r} along axis {axis} with the "
+                "same indices. Or prune the stock model and then swap; ls.restore gives it back."
+            )
 
 
 def add_extras(module: nn.Module, extras: Iterable[Extra], like: Tensor) -> list[Exchange]:

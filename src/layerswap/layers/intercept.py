@@ -21,7 +21,7 @@ from torch.overrides import TorchFunctionMode
 
 from layerswap import torch_private
 from layerswap.backends.vmap import in_formula
-from layerswap.errors import LayerSwapError, LayerSwapWarning
+from layerswap.errors import FormulaError, FormulaLostWarning, LayerSwapError
 from layerswap.layers.base import Swapped
 from layerswap.layers.calls import (
     CALLABLE,
@@ -145,7 +145,14 @@ class _Interceptor(TorchFunctionMode):
         if not labels and isinstance(self.host, Swapped) and kinds[0] == kind:
             return 0
         if not labels and kind in kinds:
-            _warn_of_stray(type(self.host).__name__, kind)
+            message = (
+                f"a formula did not run in a {kind} call of {type(self.host).__name__}, since its weight is "
+                "not computed from a layer's parameters and buffers alone, within this forward."
+            )
+            for at, layer in enumerate(self.layers):
+                if kinds[at] == kind and layer._layerswap.binding.strict:
+                    raise FormulaError(f"{message} strict=True forbids the stock maths there.")
+            _warn_of_stray(message)
         for label in labels or ():
             if label not in (None, _UNSWAPPED) and kinds[label] == kind:
                 return label  # type: ignore[no-any-return]
@@ -178,27 +185,23 @@ class _Interceptor(TorchFunctionMode):
             idle = label not in self.ran and binding.calls == self.counts[label]
             if idle and label in self.lineage.used and overrides().counting and self._is_real():
                 name = next(name for name, module in self.host.named_modules() if module is layer)
-                warnings.warn(
+                message = (
                     f"{type(self.host).__name__} used the weights of {name or 'its own layer'}, but "
                     f"{binding.formula.name} did not run: they went to code other than the layer and the "
-                    "stock function, such as a fused extension. Turn that path off.",
-                    LayerSwapWarning,
-                    stacklevel=2,
+                    "stock function, such as a fused extension. Turn that path off."
                 )
+                if binding.strict:
+                    raise FormulaError(message)
+                warnings.warn(message, FormulaLostWarning, stacklevel=2)
 
     def _is_real(self) -> bool:
         return not (torch_private.dispatch_modes() or any(tensor.is_meta for tensor in self.lineage.given))
 
 
 @torch_private.constant_when_compiled
-def _warn_of_stray(host: str, kind: str) -> None:
+def _warn_of_stray(message: str) -> None:
     if overrides().counting:
-        warnings.warn(
-            f"a formula did not run in a {kind} call of {host}, since its weight is not computed from a "
-            "layer's parameters and buffers alone, within this forward. The stock maths ran there.",
-            LayerSwapWarning,
-            stacklevel=2,
-        )
+        warnings.warn(f"{message} The stock maths ran there.", FormulaLostWarning, stacklevel=2)
 
 
 def _key(tensor: Any) -> Any:

@@ -19,6 +19,8 @@ import torch
 from torch import nn
 
 from layerswap.kinds import all_kinds
+from layerswap.layers.base import Swapped
+from layerswap.layers.classes import LayerClass, without
 
 _NAMES = {name: kind.name for kind in all_kinds() for name in kind.function_names}
 # Called as `nn.BatchNorm2d.forward(self, x)`, these go around the swapped class.
@@ -37,11 +39,11 @@ class Reach:
 
 
 def users_class(module: nn.Module) -> Any:
-    """The class that `module` had before any swap."""
-    parts = getattr(type(module), "_layerswap_parts", None)
-    while parts and hasattr(parts[0], "_layerswap_parts"):
-        parts = parts[0]._layerswap_parts
-    return parts[0] if parts else type(module)
+    """The class that `module` had before any swap, or would have without the formula it was built with."""
+    cls: Any = type(module)
+    while hasattr(cls, "_layerswap_parts"):
+        cls = cls._layerswap_parts[0]
+    return without(cls, Swapped) if isinstance(cls, LayerClass) else cls
 
 
 def reach_of(module: nn.Module) -> Reach:

@@ -9,6 +9,7 @@ from torch import Tensor, fx, nn
 
 from layerswap.errors import LayerSwapError
 from layerswap.formula import Formula
+from layerswap.layers.attributes import hide_options, show_options
 from layerswap.layers.base import Settings, Swapped, settings_of
 from layerswap.layers.calls import CALLABLE, STOCK_FUNCTIONS, name_arguments, tensors_in
 from layerswap.layers.extras import Exchange, Extra, add_extras, extras_for, remove_extras
@@ -45,6 +46,7 @@ class CallSite(Swapped):
     attributes: dict[str, Any]  # what a rule can test, named as on the stock layer
     anchors: tuple[str, ...]
     function: str | None  # the spelling of the function whose node it took
+    _is_call = True
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if self.function is None:  # a parent that runs all its children in turn
@@ -78,8 +80,10 @@ def configure(site: CallSite, settings: Settings, like: Tensor) -> list[Exchange
     before = settings_of(site)
     formula = settings.binding.formula
     exchanged: list[Exchange] = []
+    hide_options(site)
     if before is None or before.binding.formula is not formula:
         exchanged = remove_extras(site, site._own_extras()) if before else []
         exchanged += add_extras(site, site._extras(site, formula), like)
     vars(site)["_layerswap"] = settings
+    show_options(site)
     return exchanged

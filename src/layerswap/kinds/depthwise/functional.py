@@ -28,7 +28,8 @@ def depthwise_conv(
     padding_mode: str = "zeros",
 ) -> Tensor:
     """`steps` are the stride, the padding and the dilation."""
-    if input.dim() == weight.dim() - 1:
+    strides = weight.stride()
+    if input.dim() == len(strides) - 1:
         return depthwise_conv(owner, input[None], weight, bias, steps, padding_mode)[0]
     if (dtype := autocast_dtype(input)) is not None:
         input = input.to(dtype)
@@ -48,7 +49,15 @@ def depthwise_conv(
             input.dtype
         )  # autocast pads in float32
         steps = (steps[0], None, steps[2])
+    # As in the stock layer, a channels-last weight gives a channels-last result.
+    if len(strides) > 3 and strides[1] == 1 < strides[0] and tensors["x"].dim() == len(strides):
+        tensors["x"] = _channels_last(tensors["x"])
     return run(binding, tensors, owner.training, steps)[0]
+
+
+def _channels_last(x: Tensor) -> Tensor:
+    # Not `contiguous(memory_format=...)`, which vmap refuses.
+    return x if x.stride(1) == 1 else x.movedim(1, -1).contiguous().movedim(-1, 1)
 
 
 class ConvFunctions(StockFunctions):

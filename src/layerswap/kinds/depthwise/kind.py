@@ -13,7 +13,7 @@ from layerswap.kinds import Kind, Operand
 from layerswap.kinds.depthwise.functional import ConvFunctions
 from layerswap.kinds.depthwise.geometry import Geometry, Window, geometry_of
 from layerswap.kinds.depthwise.layers import Conv1d, Conv2d, Conv3d
-from layerswap.layers.extras import template_of, tensors_present
+from layerswap.layers.extras import check_widths, template_of, tensors_present
 from layerswap.runtime import Binding
 from layerswap.runtime.call import Call, Spec, Tensors, expect_shapes, format_of
 from layerswap.trace.view import View
@@ -33,6 +33,7 @@ class DepthwiseKind(Kind):
     functions = ConvFunctions()
     hooks_forward = False
     absorbs_norm = True
+    requirement = "it must be depthwise, with groups=in_channels and more than one channel"
 
     def operands(self, formula: Formula) -> list[Operand]:
         return [
@@ -53,6 +54,7 @@ class DepthwiseKind(Kind):
     def geometry(self, binding: Binding, tensors: Tensors, *settings: Any) -> Geometry:
         formula, filters = binding.formula, tensors["weight"].shape[0]
         geometry = geometry_of(formula, tensors["x"], tensors["weight"], *settings)
+        check_widths(formula, tensors, filters)
         shapes = {name: (filters, *param.lead) for name, param in formula.params.items()}
         expect_shapes(formula.name, tensors, {"bias": (filters,), **shapes})
         return geometry

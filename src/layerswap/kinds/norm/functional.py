@@ -85,6 +85,14 @@ def batch_norm(
     return output
 
 
+def check_eps(eps: float, training: bool) -> None:
+    """As `F.batch_norm` does."""
+    if training and eps <= 0:
+        raise ValueError(f"batch_norm eps must be positive during training, but got {eps}")
+    if eps < 0:
+        raise ValueError(f"batch_norm eps must be non-negative, but got {eps}")
+
+
 def _sync_group(settings: Settings, owner: nn.Module) -> Any:
     wanted = isinstance(owner, nn.SyncBatchNorm) if settings.sync is None else settings.sync
     if not (wanted and owner.training and dist.is_available() and dist.is_initialized()):
@@ -159,6 +167,8 @@ class NormFunctions(StockFunctions):
         input, training, momentum = arguments["input"], arguments["training"], arguments["momentum"]
         if input.dim() < 2:
             raise ValueError(f"expected at least 2D input (got {input.dim()}D input)")
+        if "cudnn_enabled" not in arguments:  # torch.batch_norm takes any
+            check_eps(arguments["eps"], training)
         # A subclass's forward has counted one batch and worked out its momentum, but knows nothing of chunks.
         count, chunked = None, owner._layerswap.binding.formula.chunk_size is not None
         if (chunked or momentum is None) and training and isinstance(owner, _BatchNorm):

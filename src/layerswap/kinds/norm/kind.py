@@ -13,10 +13,10 @@ from torch.nn.modules.instancenorm import _InstanceNorm
 from layerswap.formula import Formula
 from layerswap.ir import Ref, Role
 from layerswap.kinds import Kind, Operand
-from layerswap.kinds.norm import geometry, layers, old_buffers, passes
+from layerswap.kinds.norm import conversion, geometry, layers, old_buffers, passes
 from layerswap.kinds.norm.functional import STOCK, NormFunctions, prepare
 from layerswap.kinds.norm.geometry import COUNT, MOMENTUM, Geometry
-from layerswap.layers.extras import template_of, tensors_present
+from layerswap.layers.extras import check_widths, template_of, tensors_present
 from layerswap.runtime import Binding
 from layerswap.runtime.call import Call, Spec, Tensors, expect_shapes, spec_of
 from layerswap.trace.program import Program
@@ -75,12 +75,12 @@ class BatchNormKind(Kind):
     def geometry(self, binding: Binding, tensors: Tensors, *settings: Any) -> Geometry:
         formula, (samples, channels, *positions) = binding.formula, tensors["x"].shape
         shapes: dict[str, tuple[int, ...]] = dict.fromkeys(formula.inputs, (samples, math.prod(positions)))
+        for name in STOCK:
+            if name in tensors and tensors[name].shape[0] != channels:  # the stock layer's error
+                raise RuntimeError(f"{name} should contain {channels} elements not {tensors[name].shape[0]}")
+        check_widths(formula, tensors, channels)
         for name in tensors:
             if name not in ("x", COUNT, *formula.inputs):
-                if tensors[name].shape[0] != channels:  # the stock layer's error
-                    raise RuntimeError(
-                        f"{name} should contain {channels} elements not {tensors[name].shape[0]}"
-                    )
                 declared = formula.params.get(name) or formula.buffers.get(name)
                 shapes[name] = (channels, *declared.lead) if declared else (channels,)
         expect_shapes(formula.name, tensors, shapes)
@@ -110,6 +110,9 @@ class BatchNormKind(Kind):
 
     def commits_in_kernel(self, program: Program) -> bool:
         return program.reads.isdisjoint(program.outputs)
+
+    def is_conversion(self, old: nn.Module, new: nn.Module) -> bool:
+        return conversion.is_synchronised_copy(old, new)
 
     def is_named(self, class_names: str, module: nn.Module) -> bool:
         return "BatchNorm" in class_names and "Conv" not in class_names

@@ -8,7 +8,7 @@ from torch import Tensor, fx, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from layerswap.formula import Formula
-from layerswap.kinds.norm.functional import batch_norm
+from layerswap.kinds.norm.functional import batch_norm, check_eps
 from layerswap.layers.base import Swapped
 from layerswap.layers.extras import Extra, extras_for
 
@@ -22,8 +22,10 @@ class BatchNorm(Swapped, _BatchNorm):
         track = training and self.track_running_stats
         count = self.num_batches_tracked if track else None
         training = training or (mean is None and var is None)
+        if (eps := self.eps) <= 0:
+            check_eps(eps, training)
         return batch_norm(
-            self, input, self.weight, self.bias, mean, var, training, self.momentum, self.eps, track, count
+            self, input, self.weight, self.bias, mean, var, training, self.momentum, eps, track, count
         )
 
     _run = forward

@@ -18,7 +18,7 @@ from layerswap.kinds.recurrent import gates, passes
 from layerswap.kinds.recurrent.geometry import BATCH_SIZES, Geometry
 from layerswap.kinds.recurrent.layers import LSTM, LSTMCell
 from layerswap.kinds.recurrent.passes import BIASES, TERMS, WEIGHTS, separate_gate_terms
-from layerswap.layers.extras import Exchange, template_of
+from layerswap.layers.extras import Exchange, check_widths, template_of
 from layerswap.runtime import Binding
 from layerswap.runtime.call import Call, Spec, Tensors, expect_shapes
 from layerswap.trace.program import Program
@@ -109,6 +109,7 @@ class LSTMKind(Kind):
         shapes |= dict.fromkeys(BIASES, (width,)) | dict.fromkeys(formula.inputs, (rows,))
         shapes |= dict.fromkeys(formula.states, (batch, hidden))
         shapes |= {name: (*param.lead, hidden) for name, param in formula.params.items()}
+        check_widths(formula, tensors, hidden, axis=-1)
         expect_shapes(formula.name, tensors, shapes)
         return Geometry(*settings)
 

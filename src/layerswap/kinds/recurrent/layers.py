@@ -97,7 +97,8 @@ class _Recurrent(Swapped):
             if weight.dtype != x.dtype:
                 if autocast_dtype(x) is None:
                     raise ValueError(
-                        f"RNN input dtype ({x.dtype}) does not match weight dtype ({weight.dtype})"
+                        f"RNN input dtype ({x.dtype}) does not match weight dtype ({weight.dtype}). Convert "
+                        f"input: input.to({weight.dtype}), or convert model: model.to({x.dtype})"
                     )
                 tensors[name] = weight.to(x.dtype)
         for name in ("bias_ih", "bias_hh", *formula.params) if self.bias else formula.params:
@@ -220,7 +221,10 @@ class LSTMCell(_Recurrent, nn.LSTMCell):
             raise ValueError(f"LSTMCell: Expected input to be 1D or 2D, got {input.dim()}D instead")
         x = input if (dtype := autocast_dtype(input)) is None else input.to(dtype)
         batch = tuple(x.shape[:-1])
-        start = self._start(hx, x, batch, self.hidden_size)
+        try:
+            start = self._start(hx, x, batch, self.hidden_size)
+        except RuntimeError as error:
+            raise self._stock_error(x, hx) or error from None
         if not batch:
             x, start = x[None], [tensor[None] for tensor in start]
         fed = self._fed(x)
@@ -233,6 +237,28 @@ class LSTMCell(_Recurrent, nn.LSTMCell):
         return self._finish(final if batch else [tensor[0] for tensor in final])
 
     _run = forward
+
+    def _stock_error(self, x: Tensor, hx: Any) -> Exception | None:
+        """The stock cell words its errors unlike `nn.LSTM`, and has another type for a state's rank."""
+        states = list(enumerate(hx)) if isinstance(hx, (tuple, list, State)) else []
+        for at, state in states:
+            if state.dim() not in (1, 2):
+                return ValueError(f"LSTMCell: Expected hx[{at}] to be 1D or 2D, got {state.dim()}D instead")
+        if x.shape[-1] != self.input_size:
+            return RuntimeError(
+                f"input has inconsistent input_size: got {x.shape[-1]} expected {self.input_size}"
+            )
+        for at, state in states:
+            if state.dim() == x.dim() == 2 and len(state) != len(x):
+                return RuntimeError(
+                    f"Input batch size {len(x)} doesn't match hidden{at} batch size {len(state)}"
+                )
+            if state.shape[-1] != self.hidden_size:
+                return RuntimeError(
+                    f"hidden{at} has inconsistent hidden_size: got {state.shape[-1]}, "
+                    f"expected {self.hidden_size}"
+                )
+        return None
 
 
 def _reads(binding: Binding, noise: str, training: bool) -> bool:

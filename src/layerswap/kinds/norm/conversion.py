@@ -1,0 +1,29 @@
+"""`convert_sync_batchnorm` builds a new layer around the old one's tensors. The formula goes with them."""
+
+from __future__ import annotations
+
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.module import register_module_buffer_registration_hook
+
+from layerswap import torch_private
+from layerswap.kinds.norm.functional import STOCK
+from layerswap.layers.displacement import hand_on
+
+
+def is_synchronised_copy(old: nn.Module, new: nn.Module) -> bool:
+    if not (isinstance(old, _BatchNorm) and isinstance(new, nn.SyncBatchNorm)):
+        return False
+    same_tensors = all(getattr(old, name) is getattr(new, name) for name in STOCK)
+    return same_tensors and old.num_features == new.num_features
+
+
+def _on_buffer(module: nn.Module, name: str, buffer: object) -> None:
+    """A layer that is converted alone is never registered in its old place. The count is copied last."""
+    if name == "num_batches_tracked" and isinstance(module, nn.SyncBatchNorm) and name in module._buffers:
+        old = torch_private.norm_being_converted()
+        if isinstance(old, nn.Module):
+            hand_on(old, module)
+
+
+register_module_buffer_registration_hook(_on_buffer)

@@ -1,0 +1,82 @@
+"""What happens when another module is registered in the place of a swapped layer."""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+
+from layerswap.errors import FormulaLostWarning, RuleError
+from layerswap.layers.attributes import show_options
+from layerswap.layers.base import settings_of
+from layerswap.layers.classes import add_mixin
+from layerswap.text import printable
+
+_RECORD = "_layerswap_record"  # by which `report` knows the layer that was swapped
+
+
+def on_registration(parent: nn.Module, name: str, new: nn.Module | None) -> None:
+    """torch's module registration hook. It runs before the old child is dropped."""
+    old = parent._modules.get(name)
+    if old is None or old is new or (new is not None and hand_on(old, new)):
+        return
+    swapped = {path: layer for path, layer in old.named_modules() if settings_of(layer)}
+    if not swapped:
+        return
+    # A wrapper holds the layer, a copy has its formula, and one with two names keeps the other.
+    after = dict(new.named_modules()) if new is not None else {}
+    siblings = [child for key, child in parent._modules.items() if key != name]
+    kept = {id(module) for module in (*after.values(), *siblings)}
+    lost = [
+        path
+        for path, layer in swapped.items()
+        if kept.isdisjoint((id(layer), id(old))) and _formula_of(after.get(path)) != _formula_of(layer)
+    ]
+    if lost:
+        formulas = ", ".join(dict.fromkeys(str(_formula_of(swapped[path])) for path in lost))
+        warnings.warn(
+            printable(
+                f"{'None' if new is None else type(new).__name__} takes the place of "
+                f"{type(parent).__name__}.{name}, so {formulas} no longer runs there. Make this change "
+                "before the swap, or call ls.restore on that part first if the formula is meant to go."
+            ),
+            FormulaLostWarning,
+            stacklevel=3,
+        )
+
+
+def _formula_of(module: nn.Module | None) -> str | None:
+    settings = None if module is None else settings_of(module)
+    return settings.binding.formula.name if settings else None
+
+
+def hand_on(old: Any, new: nn.Module) -> bool:
+    """If `new` is the swapped `old` in another stock class, give it the formula and the added tensors."""
+    settings = settings_of(old)
+    if settings is None or settings_of(new) or not settings.binding.kind.is_conversion(old, new):
+        return False
+    # These need every kind, and the kinds import this package.
+    from layerswap.layers.intercept import Intercepting
+    from layerswap.layers.routing import needs_interception
+
+    kind, extras = settings.binding.kind, old._own_extras()
+    try:
+        intercepts = needs_interception(type(new), kind)
+    except RuleError:
+        return False
+    own = {**old._parameters, **old._buffers}
+    if any(extra.name not in own or hasattr(new, extra.name) for extra in extras):
+        return False
+    for extra in extras:
+        (new.register_buffer if extra.is_buffer else new.register_parameter)(extra.name, own[extra.name])
+    # Against `sync: false`, the conversion is the later wish.
+    vars(new)["_layerswap"] = replace(settings, sync=None) if settings.sync is False else settings
+    if _RECORD in vars(old):
+        vars(new)[_RECORD] = vars(old)[_RECORD]
+    add_mixin(new, kind.mixin_for(type(new)))
+    if intercepts:
+        add_mixin(new, Intercepting)
+    show_options(new)
+    return True
