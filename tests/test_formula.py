@@ -114,3 +114,17 @@ def test_importable_formulas_pickle_by_reference_and_others_by_value():
 def test_a_formula_that_has_gone_is_named():
     with pytest.raises(ls.FormulaError, match="l9_norm, which is no longer there"):
         pickle.loads(pickle.dumps(l1_norm).replace(b"l1_norm", b"l9_norm"))
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda huge: ls.builtin.l1_norm.option("scale", huge),
+        lambda huge: ls.Param(init=huge),
+        lambda huge: ls.depthwise_conv(pad_value=huge),
+        lambda huge: ls.batch_norm(inputs={"mask": huge})(lambda x, layer: x),
+    ],
+)
+def test_an_integer_too_large_for_a_float(use):
+    with pytest.raises(ls.FormulaError, match=r"too large|number"):
+        use(10**400)

@@ -34,7 +34,7 @@ class Param:
         if not callable(init):
             try:
                 torch.tensor(init, dtype=torch.float64, device="cpu").expand(lead)
-            except (TypeError, ValueError, RuntimeError):
+            except (TypeError, ValueError, RuntimeError, OverflowError):
                 raise FormulaError(
                     f"Param's init={init!r} is not a number or a list of shape {lead}"
                 ) from None
@@ -111,6 +111,8 @@ class Formula:
         if getattr(value, "ndim", None) == 0:  # a NumPy or torch scalar, as schedules tend to give
             value = value.item()  # type: ignore[attr-defined]
         if wanted is float and isinstance(value, int | float) and not isinstance(value, bool):
+            if not is_number(value):
+                raise FormulaError(f"option {name!r} of {self.name} is too large for a float")
             return float(value)
         if type(value) is not wanted:
             raise FormulaError(
@@ -146,6 +148,11 @@ def is_count(value: object) -> bool:
     return isinstance(value, int) and not isinstance(value, bool) and value > 0
 
 
+def is_number(value: object) -> bool:
+    """Whether `value` is a float, or an int that can become one."""
+    return isinstance(value, float) or (isinstance(value, int) and abs(value) <= sys.float_info.max)
+
+
 def _where(fn: Maths) -> str:
     code = getattr(inspect.unwrap(fn), "__code__", None)
     return f"{code.co_filename}:{code.co_firstlineno}" if code else repr(fn)
@@ -179,7 +186,7 @@ def _check_declared(kind: Kind, fn: Maths, tables: Mapping[str, Mapping[str, Any
                 raise FormulaError(f"{_where(fn)}: {name!r} in {argument}= cannot be read as layer.<name>")
             if name in taken:
                 raise FormulaError(f"{_where(fn)}: the name {name!r} in {argument}= is taken; choose another")
-            if not isinstance(value, types.get(argument, int | float)):
+            if not (isinstance(value, types[argument]) if argument in types else is_number(value)):
                 wanted = f"an ls.{types[argument].__name__}" if argument in types else "a number"
                 raise FormulaError(f"{_where(fn)}: {argument}[{name!r}] must be {wanted}, not {value!r}")
             taken.add(name)

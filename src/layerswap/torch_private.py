@@ -114,10 +114,11 @@ def symbolic_sizes(hints: Mapping[str, int]) -> tuple[Any, dict[str, Any]]:
     return mode, dict(zip(hints, mode.from_tensor(example, static_shapes=False).shape, strict=True))
 
 
-def forget_symbolic_sizes() -> None:
-    """`ShapeEnv` caches its methods on the class, which would keep each trace's sizes alive for ever."""
+def forget_symbolic_sizes(shape_env: Any) -> None:
+    """Its caches lie on the class or lead back to it through C++, and would keep it alive for ever."""
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
+    shape_env.fake_tensor_cache.clear()
     for method in vars(ShapeEnv).values():
         if hasattr(method, "cache_clear"):
             method.cache_clear()

@@ -9,6 +9,7 @@ import sys
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from threading import Lock
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -118,6 +119,14 @@ def test_a_read_only_or_full_cache_gives_way_to_a_temporary_one(monkeypatch, fol
 
     monkeypatch.setattr(os, "replace", replace)
     with pytest.warns(ls.LayerSwapWarning, match=f"{os.strerror(code)}.*set LAYERSWAP_CACHE"):
+        assert answer() == 42
+    assert not list(folder.iterdir())
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's mount flags")
+def test_a_noexec_cache_gives_way_to_a_temporary_one(monkeypatch, folder):
+    monkeypatch.setattr(os, "statvfs", lambda path: SimpleNamespace(f_flag=os.ST_NOEXEC))
+    with pytest.warns(ls.LayerSwapWarning, match="mounted noexec.*set LAYERSWAP_CACHE"):
         assert answer() == 42
     assert not list(folder.iterdir())
 

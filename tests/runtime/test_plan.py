@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import layerswap as ls
@@ -249,3 +250,23 @@ def test_no_kind_is_named_outside_its_family():
     compared = re.compile(rf"""(==|!=|\bin) *[({{\[]?"({names})"|"({names})" *(==|!=|in\b|not in\b|:)""")
     files = [path for path in package.rglob("*.py") if path.relative_to(package).parts[0] != "kinds"]
     assert [path.name for path in files if compared.search(path.read_text())] == []
+
+
+def test_a_norm_that_ends_a_checkpoint_tracks_as_the_stock_one_does():
+    stock, ours, x = pair("norm", "cpp")
+    for layer in (stock, ours):
+        checkpoint(layer, x.requires_grad_(), use_reentrant=False).square().sum().backward()
+    torch.testing.assert_close(ours.state_dict(), stock.state_dict())
+
+
+@each_case
+def test_batched_gradients_through_every_output(case):
+    stock, ours, x = pair(case, "cpp")
+    for at in range(len(tensors_of(stock(x)))):
+        jacobians = [
+            torch.autograd.functional.jacobian(
+                lambda x, layer=layer, at=at: tensors_of(layer(x))[at].flatten()[:5], x, vectorize=True
+            )
+            for layer in (ours, stock)
+        ]
+        torch.testing.assert_close(*jacobians)

@@ -2,6 +2,7 @@
 
 import code
 import dataclasses
+import gc
 import pickle
 import warnings
 import weakref
@@ -14,6 +15,8 @@ from torch import nn
 import layerswap as ls
 from layerswap import runtime
 from layerswap.backends.cpp import build
+from layerswap.checks.samples import Sample
+from layerswap.checks.steps import tensors_of
 from tests.trace.interpreted import define, program_of
 
 pytestmark = pytest.mark.filterwarnings("error::layerswap.LayerSwapWarning")
@@ -173,3 +176,34 @@ def test_a_swap_keeps_no_unrelated_global_alive():
     layer = ls.swap_layers(torch.nn.BatchNorm1d(3), ls.batch_norm(scope["same"]), backend="eager")
     data = weakref.ref(scope.pop("data"))
     assert data() is None and layer(torch.ones(2, 3)).sum() == 6
+
+
+@pytest.mark.parametrize(
+    ("body", "warns"),
+    [
+        ("x - (x.mean() if layer.training else layer.running_mean)", True),
+        ("x - layer.running_mean", False),
+        (
+            "layer.track(running_mean=x.mean()); x - (x.mean() if layer.training else layer.running_mean)",
+            False,
+        ),
+    ],
+)
+def test_a_buffer_that_only_eval_reads_and_nothing_tracks(body, warns, recwarn):
+    ls.swap_layers(nn.BatchNorm1d(3), define("batch_norm", body), backend="eager")
+    said = [str(one.message) for one in recwarn if one.category is ls.LayerSwapWarning]
+    assert ["reads running_mean in eval mode, but training never" in text for text in said] == [True] * warns
+
+
+@pytest.mark.parametrize("name", ["l1_norm", "funnel", "peephole"])
+def test_a_fresh_formula_leaves_nothing_behind(name):
+    sample = Sample(ls.builtin.FORMULAS[name], (3, 4, 5) if name == "peephole" else (3, 4, 5, 5))
+
+    def objects_after_a_run():
+        fresh = dataclasses.replace(sample, formula=dataclasses.replace(sample.formula))
+        tensors_of(fresh.swapped("cpu")(sample.input("cpu")))[0].sum().backward()
+        gc.collect()
+        return len(gc.get_objects())
+
+    counts = [objects_after_a_run() for _ in range(4)]
+    assert counts[3] - counts[1] < 2 * 200

@@ -7,6 +7,7 @@ import hashlib
 import os
 import re
 import shutil
+import sys
 import tempfile
 import warnings
 from functools import cache
@@ -37,6 +38,8 @@ def directory() -> Path:
             status = folder.lstat()
             if os.name == "posix" and (status.st_uid != _user() or status.st_mode & 0o022):
                 raise PermissionError("others can write to it")
+            if sys.platform == "linux" and os.statvfs(folder).f_flag & os.ST_NOEXEC:
+                raise PermissionError("it is mounted noexec")
             return folder
         except OSError as error:
             _give_up(folder, error)
@@ -56,7 +59,7 @@ def _give_up(folder: Path, error: OSError) -> None:
     _unusable.add(folder)
     warnings.warn(
         f"the kernel cache {folder} cannot be used ({error}), so kernels will be compiled again in each "
-        "process; set LAYERSWAP_CACHE to a writable folder",
+        "process; set LAYERSWAP_CACHE to a writable folder that allows execution",
         LayerSwapWarning,
         stacklevel=3,
     )

@@ -216,9 +216,8 @@ def _buffers(call: Call) -> list[str]:
 
 
 def _with_leaves(call: Call) -> Call:
-    return call.with_tensors(
-        {name: t.detach().requires_grad_(name in call.learning) for name, t in call.tensors.items()}
-    )
+    plain = {name: t.clone() if t.is_inference() else t.detach() for name, t in call.tensors.items()}
+    return call.with_tensors({name: t.requires_grad_(name in call.learning) for name, t in plain.items()})
 
 
 def _widened(call: Call, dtype: torch.dtype) -> Call:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Iterable
 from functools import reduce
 
@@ -59,7 +60,10 @@ def push_sums(trace: Trace) -> Trace:
             return node
         if (node, axes) not in pushed:
             outer, inner = _factor(graph, node, axes)
-            pushed[node, axes] = graph("mul", outer, push_into(inner, axes))
+            # Innermost first, as autograd has them: 1 / s² overflows where d / s / s does not.
+            pushed[node, axes] = reduce(
+                lambda total, step: graph(step[0], total, step[1]), outer[::-1], push_into(inner, axes)
+            )
         return pushed[node, axes]
 
     def push_into(node: Node, axes: frozenset[str]) -> Node:
@@ -111,24 +115,24 @@ def is_linear(node: Node) -> bool:
     return True
 
 
-def _factor(graph: Graph, node: Node, axes: frozenset[str]) -> tuple[Node, Node]:
-    """`node` as a factor that is the same along `axes`, times the rest."""
-    outer, above, below = graph.const(1), [], []
-    stack = [node]
-    while stack:
-        part = stack.pop()
+def _factor(graph: Graph, node: Node, axes: frozenset[str]) -> tuple[list[tuple[str, Node]], Node]:
+    """The factors and divisors of `node` that are the same along `axes`, outermost first, and the rest."""
+    outer, above, below = [], [], []
+    queue = deque([node])
+    while queue:
+        part = queue.popleft()
         if not part.axes & axes:
-            outer = graph("mul", outer, part)
+            outer.append(("mul", part))
         elif part.op == "mul":
-            stack.extend(part.args)
+            queue.extend(part.args)
         elif part.op == "neg":
-            stack.extend((graph.const(-1), part.args[0]))
+            queue.extend((graph.const(-1), part.args[0]))
         elif part.op == "div":
-            stack.append(part.args[0])
+            queue.append(part.args[0])
             if part.args[1].axes & axes:
                 below.append(part.args[1])
             else:
-                outer = graph("div", outer, part.args[1])
+                outer.append(("div", part.args[1]))
         else:
             above.append(part)
     # Factors that vary least go first, so that their product can be taken outside the inner loop.

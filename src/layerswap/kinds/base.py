@@ -89,7 +89,7 @@ class Kind(ABC):
     # One call.
 
     numbers: ClassVar[tuple[str, ...]] = ()  # the run-time numbers that a layer passes
-    on_host: ClassVar[tuple[str, ...]] = ()  # operands that stay on the CPU
+    on_host: ClassVar[tuple[str, ...]] = ()  # operands that may lie on the CPU
 
     @abstractmethod
     def geometry(self, binding: Binding, tensors: Tensors, *settings: Any) -> Any:

@@ -70,7 +70,9 @@ class Spec(NamedTuple):
 
 def is_channels_last(x: Tensor) -> bool:
     """Whether results keep the channels innermost, as those of the stock layers would."""
-    return x.ndim > 3 and x.stride(1) == 1 and not x.is_contiguous()
+    if x.ndim < 4 or x.stride(1) != 1 or x.is_contiguous():
+        return False
+    return x.shape[1] > 1 and x.shape[2:].numel() > 1  # or else a dense copy would be contiguous too
 
 
 def format_of(like: Tensor) -> torch.memory_format:

@@ -10,6 +10,7 @@ from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from layerswap import torch_private
 from layerswap.backends import eager
@@ -100,8 +101,11 @@ def _guard(tensors: Sequence[Tensor], switches: Mapping[Callable[[], Any], Any])
 
 
 def record_backward(kernel: Kernel, needs: Sequence[str], stages: Stages) -> list[Value]:
-    found = kernel.backward(stages, needs)
-    return [found[name] for name in needs]
+    found, grads = kernel.backward(stages, needs), list[Value]()
+    for name in needs:
+        # Two operands may have equal gradients, but a step that scales one must leave the other.
+        grads.append(stages.add(Tensor.clone, found[name]) if found[name] in grads else found[name])
+    return grads
 
 
 class CallPlan:
@@ -200,6 +204,8 @@ class _Fused(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         plan, numbers = ctx.work
+        if is_dynamo_compiling():  # a compiled step calls `backward()`
+            return None, *torch.compiler.disable(plan._backward)(ctx.saved_tensors, grads, numbers)
         return None, *plan._backward(ctx.saved_tensors, grads, numbers)
 
 

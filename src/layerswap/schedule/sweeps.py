@@ -7,7 +7,7 @@ result of each reduction.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from layerswap.ir import REDUCTIONS, Graph, Node, Ref, Trace, walk
@@ -31,6 +31,7 @@ _CHEAP = {
     "not",
     "where",
 }
+_SERIES = 20  # instructions for a function such as exp
 
 
 @dataclass(frozen=True)
@@ -102,6 +103,12 @@ def plan_pass(
         sweeps.append(Sweep(uniforms, here, terms, stored))
     slots = (*given, *(reduction for sweep in sweeps for reduction in sweep.reductions))
     return Pass(slots, len(given), tuple(sweeps), stores, results, frozenset(exact))
+
+
+def instructions(roots: Iterable[Node], given: Container[Node]) -> int:
+    """About how many it takes to compute `roots`."""
+    nodes = [node for node in walk(roots, stop=given) if node not in given and node.op != "const"]
+    return sum(1 if node.op in _CHEAP or node.op in ("div", "sqrt") else _SERIES for node in nodes)
 
 
 def costly_repeats(plan: Pass, elements: Sequence[Node]) -> list[tuple[Node, ...]]:

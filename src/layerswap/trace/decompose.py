@@ -24,14 +24,26 @@ def _mean(x: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: Any = Non
     return x.sum(dim, keepdim, dtype=dtype) / _count(x, dim)
 
 
-def _var(x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Tensor:
+def _var(
+    x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False, scale: float = 1
+) -> Tensor:
     centred = x - _mean(x, dim, True)
+    centred = centred if scale == 1 else centred * scale
     freedom: Tensor = x.new_full((), _count(x, dim)) - (1 if correction is None else correction)
     return torch.div((centred * centred).sum(dim, keepdim), freedom.clamp(min=0))
 
 
 def _var_mean(x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Any:
     return _var(x, dim, correction=correction, keepdim=keepdim), _mean(x, dim, keepdim)
+
+
+def _std(x: Tensor, dim: Any = None, **how: Any) -> Tensor:
+    """torch sums the squares of float32 values in float64. Scaled sums, in the same sweep, reach as far."""
+    std = _var(x, dim, **how).sqrt()
+    if x.dtype != torch.float32:
+        return std
+    tiny, huge = (_var(x, dim, scale=scale, **how).sqrt() / scale for scale in (2.0**75, 2.0**-75))
+    return torch.where(std < 2.0**-50, tiny, torch.where(std > 2.0**50, huge, std))
 
 
 def _softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
@@ -98,6 +110,11 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
         aten.mean.dim: _mean,
         aten.var.correction: _var,
         aten.var_mean.correction: _var_mean,
+        aten.std.correction: _std,
+        aten.std_mean.correction: lambda x, dim=None, **how: (
+            _std(x, dim, **how),
+            _mean(x, dim, how.get("keepdim", False)),
+        ),
         aten._softmax.default: _softmax,
         aten._log_softmax.default: _log_softmax,
         aten.native_layer_norm.default: _layer_norm,

@@ -65,8 +65,21 @@ def _elu(g: Graph, x: Scalar, alpha: Scalar = 1, scale: Scalar = 1, input_scale:
     return g("mul", g("where", g("lt", 0, x), x, below), scale)
 
 
+def _half_exp(g: Graph, x: Scalar) -> Node:
+    """e^|x| / 2, which is finite a little further than e^|x|."""
+    root = g("exp", g("mul", g("abs", x), 0.5))
+    return g("mul", g("mul", root, 0.5), root)
+
+
 def _sinh(g: Graph, x: Scalar) -> Node:
-    return g("mul", g("sub", g("expm1", x), g("expm1", g("neg", x))), 0.5)
+    excess = g("expm1", g("abs", x))
+    near = g("mul", g("add", excess, g("div", excess, g("add", excess, 1))), 0.5)
+    size = g("where", g("lt", g("abs", x), 20), near, _half_exp(g, x))
+    return g("where", g("lt", x, 0), g("neg", size), size)
+
+
+def _cosh(g: Graph, x: Scalar) -> Node:
+    return g("add", _half_exp(g, x), g("div", 0.25, _half_exp(g, x)))
 
 
 def _asinh(g: Graph, x: Scalar) -> Node:
@@ -188,7 +201,7 @@ RULES: dict[str, Callable[..., Node]] = {
     "log10": lambda g, x: g("div", g("log", x), math.log(10)),
     "tan": lambda g, x: g("div", g("sin", x), g("cos", x)),
     "sinh": _sinh,
-    "cosh": lambda g, x: g("mul", g("add", g("exp", x), g("exp", g("neg", x))), 0.5),
+    "cosh": _cosh,
     "asinh": _asinh,
     "atanh": lambda g, x: g("mul", g("sub", g("log1p", x), g("log1p", g("neg", x))), 0.5),
     "asin": lambda g, x: g("atan", g("div", x, _cosine_of(g, x))),

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import hashlib
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
-from functools import cache, cached_property
-from typing import Any
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property, wraps
+from typing import Any, TypeVar
 
 from layerswap.errors import FormulaError, LayerSwapError, LayerSwapWarning
 from layerswap.formula import Formula, Option
@@ -19,6 +19,7 @@ from layerswap.kinds import Kind, kind_named
 from layerswap.trace.freeze import freeze
 from layerswap.trace.view import Signature
 
+T = TypeVar("T")
 _WARN_AFTER = 4  # distinct values of an option that tracing needs as a number
 _PROGRAMS: dict[str, Program] = {}
 _sources: ContextVar[dict[Formula, Source] | None] = ContextVar("sources", default=None)
@@ -36,7 +37,8 @@ class Program:
     reason: str | None = None
     as_tensors: tuple[str, ...] = ()  # the options that the formula expects as tensors when it runs eagerly
     kernels: dict[Any, Any] = field(default_factory=dict)  # for the back ends to cache in
-    replays: dict[Any, Any] = field(default_factory=dict)  # and for the registered ops
+    derived: dict[Any, Any] = field(default_factory=dict)  # for `per_program`
+    replays: dict[Any, Any] = field(default_factory=dict)  # for the registered ops
 
     @cached_property
     def key(self) -> str:
@@ -78,6 +80,18 @@ class Program:
         return self.kind.learns(self)
 
 
+def per_program(derive: Callable[[Program], T]) -> Callable[[Program], T]:
+    """Like `functools.cache`, but the result goes when its program does."""
+
+    @wraps(derive, updated=())
+    def cached(program: Program) -> T:
+        if derive not in program.derived:
+            program.derived.setdefault(derive, derive(program))
+        return program.derived[derive]  # type: ignore[no-any-return]
+
+    return cached
+
+
 def program_for(key: str) -> Program:
     if key not in _PROGRAMS:
         raise LayerSwapError(
@@ -116,7 +130,7 @@ class Source:
             self._programs[self._identity(signature, options)] = program
             if program.trace:  # an exported graph may ask for it, even after its layers are gone
                 _PROGRAMS.setdefault(program.key, program)
-            self._review(program)
+            self._review(program, options)
         return self._programs[self._identity(signature, options)]
 
     def _identity(self, signature: Signature, options: Mapping[str, Option]) -> tuple[Any, ...]:
@@ -158,7 +172,7 @@ class Source:
         reason = f"{result.where or self.formula.where}: {self.formula.name} cannot run as a kernel: {result}"
         return Program(self.frozen, signature, fixed, self.runtime, None, reason, as_tensors)
 
-    def _review(self, program: Program) -> None:
+    def _review(self, program: Program, options: Mapping[str, Option]) -> None:
         formula = self.formula
         for name, value in program.fixed.items():
             seen = {other.fixed.get(name, value) for other in self._programs.values()}
@@ -176,6 +190,20 @@ class Source:
                 f"{formula.where}: in {formula.name}, {' and '.join(dead)} can get no gradient and will "
                 f"never learn. If the cause is round, sign or a comparison, {cure}"
             )
+        mode = replace(program.signature, training=not program.signature.training)
+        other = self._programs.get(self._identity(mode, options))
+        if other and program.trace and other.trace and (stale := _never_tracked(program, other)):
+            self.warn(
+                f"{formula.where}: {formula.name} reads {' and '.join(stale)} in eval mode, but training "
+                f"never moves {'it' if len(stale) == 1 else 'them'}. Call layer.track({stale[0]}=...) there"
+            )
+
+
+def _never_tracked(*programs: Program) -> list[str]:
+    """One that training reads too is taken to be frozen on purpose."""
+    evaluating, training = sorted(programs, key=lambda program: program.signature.training)
+    buffers = training.kind.buffers(training.formula)
+    return [name for name in buffers if name in evaluating.reads - training.reads - set(training.outputs)]
 
 
 def _without_gradient(program: Program) -> list[str]:

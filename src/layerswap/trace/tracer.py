@@ -53,10 +53,7 @@ def trace(
             present = [one for one in operands if one.name not in signature.absent]
             return _trace(formula, signature, options, [*present, *numbers], read)
 
-        try:
-            return kind.trace(formula, signature, attempt)
-        finally:
-            torch_private.forget_symbolic_sizes()
+        return kind.trace(formula, signature, attempt)
 
     return torch_private.isolated(trace_in_isolation)
 
@@ -124,6 +121,8 @@ def _trace(
         except Exception as error:
             names = {str(symbol): axis for axis, symbol in symbols.items()}
             raise _explained(error, formula, watch.where, names) from None
+        finally:
+            torch_private.forget_symbolic_sizes(mode.shape_env)
     _check_guards(mode.shape_env, watch.first_guard or formula.where)
     if any(node.op == "get_attr" and not _is_literal(node) for node in module.graph.nodes):
         raise FormulaError(f"{formula.where}: the backward of {formula.name} {CAPTURED}")

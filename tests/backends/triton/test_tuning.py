@@ -1,7 +1,10 @@
+import copy
+
 import pytest
 import torch
 from triton.runtime.errors import OutOfResources
 
+import layerswap as ls
 from layerswap.backends.triton import first_use
 from layerswap.runtime.stages import LaunchRefused
 from tests.backends.triton.test_first_use import Planted, call_of, choose, last_element, raising
@@ -103,3 +106,11 @@ def test_real_kernels_are_timed_on_the_device_without_changing_an_operand(name, 
     before = {key: tensor.clone() for key, tensor in call.tensors.items()}
     assert list(first_use._measure(call, offered(call)[:1]).values()) == [0.25]
     torch.testing.assert_close(call.tensors, before, rtol=0, atol=0, equal_nan=True)
+
+
+def test_the_first_call_may_come_in_inference_mode():
+    stock = torch.nn.BatchNorm2d(8).cuda().eval()
+    norm = ls.swap_layers(copy.deepcopy(stock), "stock", strict=True)
+    with torch.inference_mode():
+        x = torch.randn(2, 8, 4, 4, device="cuda")
+        torch.testing.assert_close(norm(x), stock(x))

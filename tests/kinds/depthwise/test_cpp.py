@@ -2,7 +2,11 @@ import pytest
 import torch
 
 import layerswap as ls
+from layerswap.backends import cpp
+from layerswap.checks.recording import first_call
+from layerswap.checks.samples import Sample
 from tests.backends.agreement import CONVS, check_conv
+from tests.trace.interpreted import define
 
 LAYOUTS = pytest.mark.parametrize("channels_last", [False, True])
 
@@ -71,3 +75,14 @@ def test_parameters_with_equal_gradients_accumulate_apart():
     for _ in range(2):
         conv(torch.randn(1, 4, 2)).sum().backward()
     assert conv.bias.grad.tolist() == conv.shift.grad.tolist() == [2.0] * 4
+
+
+def test_long_maths_is_called_and_not_copied_for_each_tap():
+    steps = "; ".join(f"z = z + 0.1 * (z * {1 + at / 10}).tanh()" for at in range(8))
+    formula = define("depthwise_conv", f"z = x * layer.weight; {steps}; z.sum()")
+    check_conv(formula, "cpp")
+    for each, called in ((formula, True), (ls.builtin.funnel, False)):
+        sample = Sample(each, (1, 4, 5, 5))
+        assert (
+            "NOINLINE void element" in cpp.source(first_call(sample.swapped("cpu"), sample.input("cpu")))
+        ) == called

@@ -13,6 +13,7 @@ from tests import mock_gpu
 from tests.backends import agreement
 from tests.backends.agreement import CONVS, assert_agrees
 from tests.backends.triton.variants import each_variant, kernels, offered, only, sampled
+from tests.trace.interpreted import define
 
 pytestmark = pytest.mark.gpu
 layouts = pytest.mark.parametrize("last", [False, True], ids=["contiguous", "channels_last"])
@@ -148,3 +149,10 @@ def test_a_stride_too_long_to_compile_is_refused():
         convolve(
             "triton", torch.randn(1, 2, 800, device="cuda"), torch.randn(2, 1, 400, device="cuda"), stride=160
         )
+
+
+def test_long_maths_is_not_unrolled_over_strips(check):
+    steps = "; ".join(f"z = z + 0.1 * (z * {1 + at / 10}).tanh()" for at in range(8))
+    assert each_variant(check, define("depthwise_conv", f"z = x * layer.weight; {steps}; z.sum()")) == [
+        "scalar"
+    ]

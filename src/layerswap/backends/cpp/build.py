@@ -126,8 +126,15 @@ def _build(entry: str, name: str, source: str, command: list[str]) -> ctypes.CDL
                 detail = said[0].strip() if said else f"exit status {done.returncode}"
                 raise BackendError(f"{command[0]} failed on {path} ({detail}); {_CURE}")
             data = output.read_bytes()
-        return ctypes.CDLL(str(disk.put(f"{entry}.so", data + hashlib.sha256(data).digest())))
     except OSError as error:
         raise BackendError(
             f"the kernel for {name} could not be built or loaded ({error}); {_CURE}"
         ) from error
+    library = disk.put(f"{entry}.so", data + hashlib.sha256(data).digest())
+    try:
+        return ctypes.CDLL(str(library))
+    except OSError as error:
+        cure = (
+            "set LAYERSWAP_CACHE to a folder that allows execution" if "map segment" in str(error) else _CURE
+        )
+        raise BackendError(f"the kernel for {name} could not be built or loaded ({error}); {cure}") from error

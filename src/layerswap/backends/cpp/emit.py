@@ -12,10 +12,11 @@ import torch
 
 from layerswap.backends.cpp.structs import Struct
 from layerswap.ir import POINTWISE, Node, walk
-from layerswap.schedule import Pass
+from layerswap.schedule import Pass, instructions
 
 _TEMPLATES = Path(__file__).with_name("templates")
 _TYPES = {torch.float32: "float", torch.float64: "double", torch.float16: "Half", torch.bfloat16: "BFloat16"}
+_INLINED = 3000  # instructions in all copies of a function: more would take long to compile, and gain little
 _OPS = {op: f"v_{op}({{all}})" for op in POINTWISE} | {
     "neg": "-{0}",
     "add": "{0} + {1}",
@@ -56,6 +57,7 @@ def _function(
     given: Mapping[str, Sequence[Node]],
     found: Mapping[str, Sequence[Node]],
     exact: Collection[Node],
+    copies: int,
 ) -> list[str]:
     """A function from the arrays `given` to the arrays `found`. Truth values cross as their bits."""
     known = {node: f"{array}[{at}]" for array, nodes in given.items() for at, node in enumerate(nodes)}
@@ -78,7 +80,9 @@ def _function(
             f"  {array}[{at}] = {'(vec)' * node.boolean}{names[node]};" for at, node in enumerate(nodes)
         ]
     parameters = [*(f"const vec* {array}" for array in given), *(f"vec* {array}" for array in found)]
-    return [f"static INLINE void {name}({', '.join(parameters)}) {{", *lines, "}"]
+    size = instructions((node for nodes in found.values() for node in nodes), known)
+    inlining = "INLINE" if size * copies <= _INLINED else "NOINLINE"
+    return [f"static {inlining} void {name}({', '.join(parameters)}) {{", *lines, "}"]
 
 
 def _struct(head: str, members: Iterable[str]) -> str:
@@ -92,15 +96,19 @@ def emit_pass(
     elements: Sequence[Node],
     extra: Sequence[str] = (),
     carried: Sequence[Sequence[Node]] = (),
+    copies: tuple[int, int] = (1, 8),
 ) -> str:
     """The struct that `sweep.h` describes. `elements` are what a sweep may read at one element.
 
-    `carried` holds, for each sweep, the values that it hands to later ones.
+    `carried` holds, for each sweep, the values that it hands to later ones. `copies` are how often the
+    template calls the outer functions, and `element`, once its loops are unrolled.
     """
     counts = {"given": plan.given, "slots": len(plan.slots), "sweeps": len(plan.sweeps)}
     members = [integers(**counts, stores=len(plan.stores), results=len(plan.results)), *extra]
     members += ["template <int> struct Sweep;"]
-    members += _function("finish", {"slot": plan.slots}, {"result": [*plan.results.values()]}, plan.exact)
+    members += _function(
+        "finish", {"slot": plan.slots}, {"result": [*plan.results.values()]}, plan.exact, copies[0]
+    )
     parts, first = [_struct(f"struct {name}", members)], plan.given
     for index, sweep in enumerate(plan.sweeps):
         read = set(walk([*sweep.terms, *sweep.stores], stop={*sweep.uniforms, *elements}))
@@ -121,8 +129,8 @@ def emit_pass(
                 "reads",
                 [node in read for node in elements] + [False] * sum(map(len, carried[index:])),
             ),
-            *_function("prepare", {"slot": plan.slots[:first]}, {"u": sweep.uniforms}, plan.exact),
-            *_function("element", given, found, plan.exact),
+            *_function("prepare", {"slot": plan.slots[:first]}, {"u": sweep.uniforms}, plan.exact, copies[0]),
+            *_function("element", given, found, plan.exact, copies[1]),
         ]
         parts.append(_struct(f"template <> struct {name}::Sweep<{index}>", members))
         first, elements = first + len(sweep.reductions), (*elements, *carries)

@@ -194,10 +194,9 @@ def _measure(call: Call, variants: Sequence[Variant]) -> dict[str, float]:
         for variant in variants:
             try:
                 steps[variant.name] = compare.training_step(workload, _Alone(variant))
-            except (
-                OutOfResources,
-                LaunchRefused,
-            ):  # these sizes took another kernel or grid than the check's
+            except torch.OutOfMemoryError:
+                raise
+            except Exception:  # these sizes may take another kernel or grid than the check's
                 continue
         seconds = timing.in_turns(steps, seconds=0, device=call.x.device, on_device=True)
     except torch.OutOfMemoryError:

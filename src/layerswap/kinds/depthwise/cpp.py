@@ -23,6 +23,7 @@ from layerswap.trace.program import Program
 T = TypeVar("T")
 Steps = tuple[int, ...]
 _TEMPLATES = Path(__file__).with_name("templates")
+_TILED = 7 + 3 + 1  # the outputs of the tiles in `each_tile`
 _MOST_LANES = 16  # ring.h needs a whole vector of channels; fewer take the way through contiguous copies
 
 
@@ -85,10 +86,11 @@ def source(program: Program, dtype: torch.dtype, channels_last: bool, stride: St
         emit.array("int", "pick", (node.attr for node in schedule.picks)),
         emit.array("int", "placed", placed),
     ]
+    copies = _TILED, _TILED * min(program.signature.kernel_size[-1], 7)
     elements = (schedule.x, *schedule.tables)
     passes = [
-        emit.emit_pass("Forward", schedule.forward, elements),
-        emit.emit_pass("Backward", backward, elements),
+        emit.emit_pass("Forward", schedule.forward, elements, copies=copies),
+        emit.emit_pass("Backward", backward, elements, copies=copies),
     ]
     return emit.assemble(
         _TEMPLATES / ("ring.h" if channels_last else "bands.h"),

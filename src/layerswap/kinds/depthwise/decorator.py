@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Literal, overload
 
 from layerswap.errors import FormulaError
-from layerswap.formula import Formula, Maths, Param, define
+from layerswap.formula import Formula, Maths, Param, define, is_number
 
 
 @overload
@@ -30,7 +30,7 @@ def depthwise_conv(
     """Define a depthwise convolution: `fn(x, layer)` maps the taps under one output, `[K]`, to a number."""
     if padding not in (None, "causal"):
         raise FormulaError(f"padding= takes 'causal' or None (the layer's own), not {padding!r}")
-    if not isinstance(pad_value, int | float) or math.isnan(pad_value):
+    if not is_number(pad_value) or math.isnan(pad_value):
         raise FormulaError(f"pad_value is a number, not {pad_value!r}")
     settings = {"pad_value": float(pad_value), "padding": padding}
     return define("depthwise_conv", fn, {"params": params}, **settings)  # type: ignore[no-any-return]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
 
 import torch
 from torch import Tensor
@@ -15,7 +14,7 @@ from layerswap.ir.rewrite import exact_nodes, invert_divisors, push_sums
 from layerswap.runtime.call import Call, stacked
 from layerswap.runtime.stages import Stages, Value
 from layerswap.schedule import Pass, plan_pass
-from layerswap.trace.program import Program
+from layerswap.trace.program import Program, per_program
 
 
 @dataclass(frozen=True)
@@ -120,7 +119,7 @@ def _peel(graph: Graph, node: Node) -> tuple[Node, dict[int, Node]]:
     return node, {}
 
 
-@cache
+@per_program
 def schedule_of(program: Program) -> DepthwiseSchedule:
     trace = invert_divisors(push_sums(program.ir), "K")
     graph = trace.graph

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from layerswap.ir import Node, Ref, gradient
 from layerswap.kinds.depthwise.triton_source import Maths, Tiling, source
 from layerswap.runtime.call import Call, Spec, format_of, is_channels_last, spec_of
 from layerswap.runtime.stages import Stages, Value
+from layerswap.trace.program import per_program
 
 _WARPS = 4
 _PROGRAMS = 8  # for each processor, where programs sum over many tiles
@@ -26,7 +27,7 @@ _HELD = 64  # registers that a thread may spend on the sums of the taps
 _UNROLLED = 4096  # pairs of a tap and a column: more would take minutes to compile
 _ROOM = {"maxnreg": 255}  # or ptxas spills a few values of a large kernel, to fit one more program
 
-_maths = cache(Maths)
+_maths = per_program(Maths)
 
 
 @dataclass(eq=False)
@@ -35,7 +36,7 @@ class Depthwise(Variant):
     maths: Maths
     tiling: Tiling
 
-    @property
+    @cached_property
     def source(self) -> str:
         return source(self.maths, self.tiling)
 
@@ -52,7 +53,8 @@ class Depthwise(Variant):
         registers = (
             len(maths.tapped) * tiling.groups * tiling.group * tiling.across * maths.dtype.itemsize // 4
         )
-        held = 0 if not (learns and maths.tapped) else tiling.groups if registers <= _HELD else 1
+        all_held = registers <= _HELD and not maths.is_long
+        held = 0 if not (learns and maths.tapped) else tiling.groups if all_held else 1
         # Where each group of taps has programs of its own, they should not all repeat the sweeps.
         staged = 0 < held < tiling.groups and bool(schedule.backward.reductions)
         count = len(maths.fields) if staged else maths.gathered if "x" in needs else 0
@@ -183,7 +185,7 @@ def variant_key(call: Call) -> Hashable:
 
 def variants(call: Call) -> list[Variant]:
     names: dict[Tiling, str] = {}
-    for name in ("vector", "long", "scalar"):
+    for name in ("scalar",) if _maths(call.program).is_long else ("vector", "long", "scalar"):
         tiling = _tiling(call, name)
         if tiling.group * tiling.strip * tiling.windows[-1].stride <= _UNROLLED:
             names.setdefault(tiling, name)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from functools import cache
 from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
@@ -15,9 +14,11 @@ from layerswap.backends.triton import emit, load
 from layerswap.ir import Node, Ref, walk
 from layerswap.kinds.depthwise.geometry import Window
 from layerswap.kinds.depthwise.schedule import schedule_of
+from layerswap.schedule import instructions
 from layerswap.trace.program import Program
 
 _TEMPLATES = [Path(__file__).with_name("templates") / name for name in ("depthwise.py", "strips.py")]
+_LONG = 150  # instructions at one tap
 _LONGEST_GROUP = 11  # taps that are unrolled together
 
 
@@ -67,6 +68,10 @@ class Maths:
         self.placed = {ref.at: node for ref, node in backward.results.items() if ref.name == "x_at"}
         self.spread = backward.stores[Ref("x")]
 
+        sweeps, tap = (*schedule.forward.sweeps, *backward.sweeps), {schedule.x, *schedule.tables}
+        # Unrolled over strips and taps, long maths would take minutes to compile, and gain little.
+        self.is_long = any(instructions([*s.terms, *s.stores], {*s.uniforms, *tap}) > _LONG for s in sweeps)
+
         # The fields that the gradient of x reads come first: often no others need to be written.
         varying = [node for node in backward.sweeps[-1].uniforms if "P" in node.axes]
         read = set(walk([self.spread], stop=varying))
@@ -115,7 +120,6 @@ class Maths:
         ]
 
 
-@cache
 def source(maths: Maths, tiling: Tiling) -> str:
     windows = (Window(1, 1, 0, 0, 1),) * (3 - len(tiling.windows)) + tiling.windows
     _, rows, along = windows
@@ -154,7 +158,7 @@ def source(maths: Maths, tiling: Tiling) -> str:
         GROUP=tiling.group,
         ROW_GROUPS=cdiv(along.size, tiling.group),
         GROUPS=tiling.groups,
-        UNROLL=tiling.groups if maths.schedule.taps <= 9 else 1,
+        UNROLL=tiling.groups if maths.schedule.taps <= 9 and not maths.is_long else 1,
         PICKS=[divmod(tap // along.size, rows.size) for tap in picks],
         PLACED=[divmod(tap // along.size, rows.size) for tap in maths.placed],
         PICK_COUNT=len(picks),

@@ -32,6 +32,7 @@ class BatchNormKind(Kind):
     optional = {name: name for name in STOCK}
     sums_parameter_terms = False
     numbers = ("eps", MOMENTUM.name)
+    on_host = (COUNT,)  # where `load_state_dict(assign=True)` leaves it, if a checkpoint has none
     layers = {nn.SyncBatchNorm: layers.SyncBatchNorm, _BatchNorm: layers.BatchNorm}
     spellings = ("batchnorm", "batchnormalization", "batchnormalisation", "bn")
     switches = ("sync", "fold")

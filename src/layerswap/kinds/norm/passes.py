@@ -5,23 +5,23 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
-from functools import cache
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from layerswap.ir import Ref, Role, Trace, saved
 from layerswap.kinds.norm.geometry import COUNT, Update, commit
 from layerswap.runtime.call import Call, Spec
 from layerswap.runtime.stages import Stages, Value
 from layerswap.schedule import Schedule, schedule
-from layerswap.trace.program import Program
+from layerswap.trace.program import Program, per_program
 
 OF_CHUNK, OF_SAMPLE = saved("of_chunk"), saved("of_sample")  # the forward's reductions: [rows, reductions, C]
 Native = Callable[[torch.dtype], torch.dtype]  # the dtype in which a kernel can write a tensor of this one
 
 
-@cache
+@per_program
 def schedule_of(program: Program) -> Schedule:
     """The slots start with the sizes of `N` and `S`. A slot whose axes hold `N` has a value for each sample.
 
@@ -68,7 +68,12 @@ def forward(
     geometry, tensors, real = call.geometry, call.tensors, call.program.signature.dtype
     specs = call.program.kind.outputs(call)
     tracked = list(specs)[1:]
-    countable = COUNT not in tensors or (tensors[COUNT].dtype == torch.int64 and not geometry.counted)
+    count = tensors.get(COUNT)
+    countable = count is None or (count.dtype, count.device, geometry.counted) == (
+        torch.int64,
+        call.x.device,
+        0,
+    )
     writable = all(stages.is_ready(Ref(name), native(tensors[name].dtype)) for name in tracked)
     results.in_place = (
         geometry.update == Update.EXPONENTIAL and not geometry.chunk_size and countable and writable
@@ -94,7 +99,11 @@ def forward(
             kept[ref] = stages.empty(spec)
             results.tensors[ref.name, Role.SAVED] = kept[ref], real
     outputs = {"y": launch(kept, results)}
-    if not results.in_place:
+    if results.in_place:  # so that autograd notices if it had saved them
+        stages.add(
+            increment_version, [stages.inputs[Ref(name)] for name in (*tracked, COUNT) if name in tensors]
+        )
+    else:
         outputs |= {name: results.tensors[name, Role.OPERAND][0] for name in tracked}
         if geometry.update or COUNT in tensors:
             stages.add(commit, stages.live_call(), outputs)

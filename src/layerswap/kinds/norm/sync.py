@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from functools import cache
 from typing import Any
 
 import torch
@@ -13,12 +12,16 @@ from torch import Tensor
 
 from layerswap.backends import eager
 from layerswap.errors import LayerSwapError
-from layerswap.ir import REDUCTIONS, Node, Ref, Role
+from layerswap.ir import REDUCTIONS, Node, Ref, Role, Trace
 from layerswap.ir.interpret import evaluate
 from layerswap.ir.rewrite import push_sums
 from layerswap.runtime.call import Call, Tensors, dense, stacked
+from layerswap.trace.program import Program, per_program
 
-_pushed = cache(push_sums)
+
+@per_program
+def _pushed(program: Program) -> Trace:
+    return push_sums(program.ir)
 
 
 def synchronised(group: Any, call: Call, gather: bool) -> Tensors:
@@ -32,7 +35,7 @@ def synchronised(group: Any, call: Call, gather: bool) -> Tensors:
 class _Reduced(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Call, group: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
-        x, trace = call.tensors["x"], _pushed(call.program.ir)
+        x, trace = call.tensors["x"], _pushed(call.program)
         sizes = torch.tensor([x.shape[0], x.shape[0] * math.prod(x.shape[2:])], device=x.device)
         dist.all_reduce(sizes, group=group)
         samples, elements = sizes.to(call.program.signature.dtype)
@@ -64,7 +67,7 @@ class _Reduced(torch.autograd.Function):
             again = torch.autograd.grad(y, [*leaves.values()], grad, create_graph=True, allow_unused=True)
             return None, None, *map(dict(zip(leaves, again, strict=True)).get, ctx.names)
         call = ctx.call.with_tensors(tensors)
-        x, roots = call.tensors["x"], _pushed(call.program.ir).grads
+        x, roots = call.tensors["x"], _pushed(call.program).grads
         found = dict(
             zip(roots, _evaluate(call, roots.values(), dict(ctx.values), ctx.group, grad), strict=True)
         )

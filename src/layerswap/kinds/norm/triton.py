@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Hashable, Iterator
 from dataclasses import dataclass
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,7 +21,7 @@ from layerswap.kinds.norm.geometry import MOMENTUM
 from layerswap.kinds.norm.passes import OF_CHUNK, OF_SAMPLE, Results, entries_of, schedule_of
 from layerswap.runtime.call import Call, Spec, is_channels_last, spec_of
 from layerswap.runtime.stages import Stages, Value
-from layerswap.trace.program import Program
+from layerswap.trace.program import Program, per_program
 
 _TEMPLATE = Path(__file__).with_name("templates") / "norm.py"
 _SMALL = 1 << 19  # bytes that one program sweeps in about the time of a launch
@@ -80,7 +80,7 @@ class Maths:
         )
 
 
-_maths = cache(Maths)
+_maths = per_program(Maths)
 
 
 class Cut(NamedTuple):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Collection, Iterable, Mapping
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +30,7 @@ from layerswap.kinds.recurrent.passes import (
 from layerswap.runtime.call import Call, Spec
 from layerswap.runtime.stages import Stages, Value
 from layerswap.schedule import Schedule, costly_repeats
-from layerswap.trace.program import Program
+from layerswap.trace.program import Program, per_program
 
 _TEMPLATE = Path(__file__).with_name("templates") / "lstm.h"
 _PRIVATE_WEIGHTS = 1 << 16  # up to this many, each thread's cache can hold all recurrent weights
@@ -77,7 +77,7 @@ def specialisation(call: Call) -> tuple[torch.dtype]:
     return (call.x.dtype if "h" in call.program.reads else call.program.signature.dtype,)
 
 
-@cache
+@per_program
 def _schedule(program: Program) -> Schedule:
     """Here the cell also adds the biases, sums their gradient, and saves the states that it started from."""
     trace, graph = passes.wired(program), program.ir.graph

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -12,7 +11,7 @@ from layerswap.ir import Node, Ref, Trace, gradient, saved, walk
 from layerswap.runtime.call import Call, Spec
 from layerswap.runtime.stages import Stages, Value
 from layerswap.schedule import Schedule, schedule
-from layerswap.trace.program import Program
+from layerswap.trace.program import Program, per_program
 
 TERMS = ("from_input", "from_hidden", "bias")  # whose sum is the gates
 WEIGHTS = ("weight_ih", "weight_hh", "weight_hr")
@@ -41,7 +40,7 @@ def substituted(values: Mapping[Ref, Node], trace: Trace, inputs: Mapping[Node, 
     return {ref: done[node] for ref, node in values.items()}
 
 
-@cache
+@per_program
 def wired(program: Program) -> Trace:
     """The cell's trace, with every output and gradient that a recurrence needs but, maybe, that of `h`."""
     trace, graph = program.ir, program.ir.graph
@@ -62,7 +61,7 @@ def scheduled(trace: Trace) -> Schedule:
     return schedule(trace, "H", "H", lambda ref: True)
 
 
-@cache
+@per_program
 def schedule_of(program: Program) -> Schedule:
     return scheduled(wired(program))
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from functools import cache, cached_property
+from functools import cached_property
 
 from layerswap.backends.triton import emit
 from layerswap.ir import REDUCTIONS, Node, Ref, gradient, option
 from layerswap.kinds.recurrent.passes import NEW_H, product_terms, schedule_of, separate_gate_terms
-from layerswap.trace.program import Program
+from layerswap.trace.program import Program, per_program
 
 
 class _Rows(emit.Body):
@@ -100,4 +100,4 @@ def _refs(counts: Mapping[str, int]) -> list[Ref]:
     return [Ref(name, at) for name, count in counts.items() for at in range(count)]
 
 
-cell_of = cache(Cell)
+cell_of = per_program(Cell)

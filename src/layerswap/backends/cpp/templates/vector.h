@@ -110,9 +110,10 @@ INLINE V load(const T* from, int count = lanes) {
   } else {
     words bits = __builtin_convertvector(read_lanes<shorts>(from, count), words);
     if constexpr (std::is_same_v<T, BFloat16>) return (V)(bits << 16);
-    // Shifted into place, a half is a float that is 2^112 too small, subnormal or not.
+    // Shifted into place, its exponent is 112 too small. No subnormal float is formed, as those may be flushed.
     words size = (bits & 0x7fff) << 13, sign = (bits & 0x8000) << 16;
-    return (V)(sign | (size >= 0x0f800000 ? size | 0x7f800000 : (words)((V)size * 0x1p112f)));
+    words tiny = (words)((V)(size + (113 << 23)) - 0x1p-14f);
+    return (V)(sign | (size >= 0x0f800000 ? size | 0x7f800000 : size < (1 << 23) ? tiny : size + (112 << 23)));
   }
 }
 
