@@ -3,8 +3,6 @@ import gc
 import inspect
 import io
 import pickle
-import subprocess
-import sys
 import weakref
 from functools import partial
 
@@ -181,26 +179,6 @@ def test_a_class_of_a_local_formula_pickles_and_is_freed():
     del other
     gc.collect()
     assert alive() is None
-
-
-SAVE = """
-import torch, layerswap as ls
-@ls.batch_norm
-def scaled(x, layer, *, gain=1.0):
-    return x * gain
-Scaled = ls.layer_class(torch.nn.BatchNorm1d, scaled, backend="eager")
-"""
-
-
-def test_a_new_process_loads_a_layer_and_its_class(tmp_path):
-    scope = {"__name__": "__main__"}
-    exec(SAVE, scope)
-    torch.save((scope["Scaled"](2, gain=3.0), scope["Scaled"]), tmp_path / "saved.pt")
-    script = (
-        "import torch; layer, cls = torch.load('saved.pt', weights_only=False); x = torch.ones(2, 2)\n"
-        "assert type(layer) is cls and layer.gain == layer(x).mean() == 3 and cls(2, gain=5)(x).mean() == 5"
-    )
-    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
 
 
 def torchvision_resnet(**kwargs):

@@ -74,6 +74,12 @@ def test_anything_else_in_a_swapped_layers_place_is_warned_of(path, new, lost):
     assert [warning.filename for warning in caught] == [__file__]
 
 
+def test_so_is_the_loss_of_a_module_that_a_rule_put_there():
+    model = swap(nn.Sequential(nn.ReLU()), {"match": {"type": "ReLU"}, "use": nn.GELU})
+    with pytest.warns(ls.FormulaLostWarning, match="so GELU no longer runs"):
+        model[0] = nn.ReLU()
+
+
 def test_a_wrapper_a_copy_and_layerswaps_own_changes_are_not_warned_of():
     model = network()
     model[0][0] = nn.Sequential(model[0][0])

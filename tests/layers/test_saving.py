@@ -34,12 +34,17 @@ rules = [
 ]
 model = nn.Sequential(*(nn.BatchNorm1d(2) for _ in rules))
 torch.save(ls.swap_layers(model, rules, backend="eager"), "model.pt")
+Shifted = ls.layer_class(nn.BatchNorm1d, shifted, backend="eager")
+torch.save((Shifted(2, scale=2.0), Shifted), "built.pt")
 """
 
 LOAD = """
 import torch
 model, lstm = (torch.load(name, weights_only=False) for name in ("model.pt", "lstm.pt"))
 y = torch.compile(lstm, fullgraph=True, backend="eager")(torch.ones(3, 2))[0]
+built, cls = torch.load("built.pt", weights_only=False)
+assert type(built) is cls and built.scale == 2
+assert [layer(torch.ones(3, 2)).mean() for layer in (built, cls(2, scale=5))] == [3 * 2 + 1, 3 * 5 + 1]
 
 import layerswap as ls
 ls.swap_layers(torch.nn.BatchNorm1d(7), "l1_norm")

@@ -110,3 +110,10 @@ def test_a_channels_last_weight_gives_the_stock_layout(stock, shape, backend):
     x = torch.randn(shape)
     found, expected = ls.swap_layers(copy.deepcopy(stock), "stock", backend=backend)(x), stock(x)
     assert_close(found, expected, check_stride=True)
+
+
+def test_a_channels_last_weight_compiles_and_maps():
+    stock, x = nn.Conv2d(4, 4, 3, groups=4).to(memory_format=torch.channels_last), torch.randn(2, 4, 5, 5)
+    layer = ls.swap_layers(copy.deepcopy(stock), "stock")
+    assert_close(torch.compile(layer, fullgraph=True, backend="eager")(x), stock(x), check_stride=True)
+    assert_close(torch.vmap(layer)(x), stock(x))

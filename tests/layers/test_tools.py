@@ -65,18 +65,15 @@ def test_opacus_takes_a_convolutions_gradients_from_its_formula():
     assert_close(layer.weight.grad_sample, torch.stack(expected))
 
 
-@pytest.mark.parametrize("order", ["opacus, layerswap.layers", "layerswap.layers, opacus"])
-def test_opacus_refuses_whichever_is_imported_first(order):
+def test_opacus_refuses_if_it_is_imported_first_too(tmp_path):
+    """The tests above import it after layerswap."""
     pytest.importorskip("opacus")
+    torch.save(swap(nn.BatchNorm1d(2), "l1_norm"), tmp_path / "norm.pt")
     script = (
-        f"import torch, {order}\n"
-        "from layerswap.layers.classes import swapped_class\n"
-        "from layerswap.kinds.norm.layers import BatchNorm\n"
-        "layer = torch.nn.BatchNorm1d(2)\n"
-        "layer.__class__ = swapped_class(type(layer), BatchNorm)\n"  # a swap would only add seconds of tracing
+        "import opacus, torch; layer = torch.load('norm.pt', weights_only=False)\n"
         "assert not opacus.validators.ModuleValidator.is_valid(layer)"
     )
-    subprocess.run([sys.executable, "-c", script], check=True)
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
 
 
 def narrow(layer, names, width, axis=0):

@@ -14,7 +14,8 @@ from layerswap.layers.base import settings_of
 from layerswap.layers.classes import add_mixin
 from layerswap.text import printable
 
-_RECORD = "_layerswap_record"  # by which `report` knows the layer that was swapped
+# What a swap leaves on a module: the record by which `report` knows it, and what it replaced by whose means.
+_RECORD, _REPLACED = "_layerswap_record", "_layerswap_replaced"
 
 
 def on_registration(parent: nn.Module, name: str, new: nn.Module | None) -> None:
@@ -22,7 +23,7 @@ def on_registration(parent: nn.Module, name: str, new: nn.Module | None) -> None
     old = parent._modules.get(name)
     if old is None or old is new or (new is not None and hand_on(old, new)):
         return
-    swapped = {path: layer for path, layer in old.named_modules() if settings_of(layer)}
+    swapped = {path: layer for path, layer in old.named_modules() if _formula_of(layer)}
     if not swapped:
         return
     # A wrapper holds the layer, a copy has its formula, and one with two names keeps the other.
@@ -48,8 +49,11 @@ def on_registration(parent: nn.Module, name: str, new: nn.Module | None) -> None
 
 
 def _formula_of(module: nn.Module | None) -> str | None:
-    settings = None if module is None else settings_of(module)
-    return settings.binding.formula.name if settings else None
+    """The name of its formula, or of the class or factory by which a rule put it there."""
+    if module is None:
+        return None
+    settings = settings_of(module)
+    return settings.binding.formula.name if settings else vars(module).get(_REPLACED, (None, None))[1]
 
 
 def hand_on(old: Any, new: nn.Module) -> bool:

@@ -79,7 +79,7 @@ def check_extras(
             ) from error
 
 
-class _WidthError(LayerSwapError, RuntimeError):
+class WidthError(LayerSwapError, RuntimeError):
     """The stock layers raise RuntimeError for a tensor of the wrong width."""
 
 
@@ -87,7 +87,7 @@ def check_widths(formula: Formula, tensors: Mapping[str, Tensor], width: int, ax
     """Pruning tools know the stock tensors only, and leave the added ones as wide as they were."""
     for name, param in chain(formula.params.items(), formula.buffers.items()):
         if tensors[name].dim() == len(param.lead) + 1 and tensors[name].shape[axis] != width:
-            raise _WidthError(
+            raise WidthError(
                 f"{name!r}, which {formula.name} adds to the layer, is {tensors[name].shape[axis]} wide, but "
                 f"the layer is now {width} wide. If it was pruned, cut {name!r} along axis {axis} with the "
                 "same indices. Or prune the stock model and then swap; ls.restore gives it back."

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from layerswap import torch_private
 from layerswap.kinds.base import Arguments, StockFunctions
 from layerswap.kinds.depthwise.geometry import geometry_of
 from layerswap.layers.base import autocast_dtype, empty_result
@@ -56,8 +57,9 @@ def depthwise_conv(
 
 
 def _channels_last(x: Tensor) -> Tensor:
-    # Not `contiguous(memory_format=...)`, which vmap refuses.
-    return x if x.stride(1) == 1 else x.movedim(1, -1).contiguous().movedim(-1, 1)
+    if torch_private.func_transforms_active():  # vmap knows no memory formats
+        return x
+    return x.contiguous(memory_format=torch.channels_last if x.dim() == 4 else torch.channels_last_3d)
 
 
 class ConvFunctions(StockFunctions):
