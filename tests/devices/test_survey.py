@@ -244,7 +244,7 @@ def test_a_recurrent_layer_that_accelerate_offloads_has_nothing_to_fix(layer):
     accelerate = pytest.importorskip("accelerate")
     model = accelerate.cpu_offload(nn.Sequential(layer(4, 8)).eval(), "cpu")
     for _ in range(2):
-        assert not problems(model) and "4 offloaded" in ls.placement(model).verdict
+        assert not problems(model) and ls.placement(model).verdict.startswith("All offloaded (4 tensors")
         model(torch.randn(3, 2, 4))
 
 

@@ -138,6 +138,18 @@ def hooked():
     return layer
 
 
+class Activated(nn.Linear):
+    """It keeps no argument under its own name."""
+
+    def __init__(self, in_features, out_features, gamma=1.0, act_layer=nn.ReLU, squash=torch.tanh):
+        super().__init__(in_features, out_features)
+        self.scale, self.act, self.last = 2 * gamma, act_layer(), squash
+
+
+class Heir(Activated):
+    pass
+
+
 class Unstrided(nn.Conv2d):
     def __init__(self, in_channels, out_channels, kernel_size):
         super().__init__(in_channels, out_channels, kernel_size)
@@ -160,6 +172,14 @@ class Unstrided(nn.Conv2d):
         (partial(nn.LeakyReLU, 0.3), nn.ReLU, {}, "negative_slope=0.3"),
         (partial(nn.MaxPool2d, 3), nn.Identity, {}, "kernel_size=3"),
         (lambda: swap(nn.BatchNorm2d(4), shifted_norm), MyNorm, {}, "tensor shift, and the formula shifted"),
+        (partial(Activated, 4, 4, 3.0, nn.SiLU), Heir, {}, r"scale=6.0 \(now 2.0\), act=SiLU \(now ReLU"),
+        (partial(Activated, 4, 4, squash=torch.sin), Heir, {}, r"last='sin' \(now 'tanh'"),
+        (
+            partial(Activated, 4, 4, act_layer=partial(nn.ELU, 0.5)),
+            Heir,
+            {"with": {"act_layer": nn.ELU}},
+            r"setting act.alpha=0.5 \(now 1.0",
+        ),
         (hooked, nn.GELU, {}, "drops the hooks"),
     ],
 )
@@ -242,6 +262,7 @@ def test_a_lazy_layer_has_nothing_to_inherit():
         ({"use": "l1_norm", "then": ["funnel"]}, "only for a module class or factory"),
         (rule("ReLU", nn.GELU, inherit="always"), "true or false"),
         (rule("ReLU", nn.GELU, inherits=True), "Did you mean 'inherit'"),
+        (rule("ReLU", nn.GELU, then=None), "has no rules"),
         (rule("ReLU", nn.GELU, then="l1_nrom"), "Did you mean 'l1_norm'"),
         (rule("ReLU", nn.GELU, then="l1_norm"), "matches no layer"),
     ],
@@ -279,7 +300,8 @@ def test_a_replaced_activation_still_folds():
     assert ls.plan(graph, {"use": shifted_norm, "fold": True})[1].formula == "shifted_norm+gelu"
 
 
-@pytest.mark.filterwarnings("ignore::layerswap.LayerSwapWarning")
 def test_a_replacement_that_something_overwrote_is_lost():
-    model = nn.SyncBatchNorm.convert_sync_batchnorm(swap(block(), rule("BatchNorm2d", MyNorm)))
+    model = swap(block(), rule("BatchNorm2d", MyNorm))
+    with pytest.warns(ls.LayerSwapWarning, match="MyNorm no longer runs"):
+        nn.SyncBatchNorm.convert_sync_batchnorm(model)
     assert names(ls.report(model), lost=True) == ["1"]

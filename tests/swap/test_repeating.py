@@ -9,7 +9,6 @@ from torch import nn
 from torch.testing import assert_close
 
 import layerswap as ls
-from layerswap.swap import rules_of
 from tests.swap.models import Functional, Mixer, block, doubled_conv, image, shifted_norm, swap
 
 pytestmark = pytest.mark.filterwarnings("error::layerswap.LayerSwapWarning")
@@ -25,13 +24,13 @@ def wrap(module, slope=0.1):
 
 def assert_repeats(build, model, x, folder, **kwargs):
     """Through a file of each format, into a fresh model that then takes the checkpoint strictly."""
-    rules = rules_of(model)
+    rules = ls.rules_of(model)
     for name, dump in (("rules.json", json.dumps), ("rules.yaml", yaml.safe_dump)):
         (folder / name).write_text(dump(rules))
         again = swap(build(), folder / name, **kwargs)
         again.load_state_dict(model.state_dict())
         assert_close(again(x), copy.deepcopy(model)(x))
-        assert str(again) == str(model) and rules_of(again) == rules
+        assert str(again) == str(model) and ls.rules_of(again) == rules
     return rules
 
 
@@ -81,19 +80,19 @@ def test_folds(tmp_path):
 
     model = swap(build(), {"use": "l1_norm", "fold": True})
     assert assert_repeats(build, model, image(), tmp_path)[0]["fold"]
-    assert rules_of(pickle.loads(pickle.dumps(model))) == rules_of(model)
+    assert ls.rules_of(pickle.loads(pickle.dumps(model))) == ls.rules_of(model)
 
 
 def test_replacements_and_what_was_swapped_in_them_before_or_after(tmp_path):
     model, x = swap(block(), doubled_conv), image()
     wrapping = {"match": {"type": "Conv2d"}, "use": wrap, "with": {"slope": 0.5}}
     swap(model, [wrapping, {"match": {"type": "BatchNorm2d"}, "use": MyNorm}, "frelu"], example_inputs=x)
-    assert ["then" in rule for rule in rules_of(model)] == [True, False, False]
+    assert ["then" in rule for rule in ls.rules_of(model)] == [True, False, False]
     swap(model, shifted_norm)
     rules = assert_repeats(block, model, x, tmp_path, example_inputs=x)
     assert [[inner["match"]["name"] for inner in rule["then"]] for rule in rules] == [["0"], [""], ["norm"]]
     assert [row.name for row in ls.plan(block(), rules, example_inputs=x)][:4] == ["0", "0.0", "1", "1"]
-    assert rules_of(pickle.loads(pickle.dumps(model))) == rules
+    assert ls.rules_of(pickle.loads(pickle.dumps(model))) == rules
 
 
 def test_a_file_is_named_so_that_any_folder_finds_it(tmp_path, monkeypatch):
@@ -110,14 +109,14 @@ def test_a_file_is_named_so_that_any_folder_finds_it(tmp_path, monkeypatch):
 def test_what_has_no_name_is_given_as_itself():
     local = ls.batch_norm(lambda x, layer: 2 * x)
     model = swap(block(), [local, {"match": {"type": "ReLU"}, "use": lambda: nn.Tanh()}])
-    again, x = swap(block(), rules_of(model)), image()
+    again, x = swap(block(), ls.rules_of(model)), image()
     again.load_state_dict(model.state_dict())
     assert_close(again(x), torch.tanh(2 * model[0](x)))
     with pytest.raises(ls.LayerSwapError, match="2 was built by <lambda>"):
-        rules_of(pickle.loads(pickle.dumps(model)))
+        ls.rules_of(pickle.loads(pickle.dumps(model)))
 
 
 def test_a_model_that_lacks_one_of_the_layers_is_an_error():
-    assert rules_of(block()) == []
+    assert ls.rules_of(block()) == []
     with pytest.raises(ls.RuleError, match="matches no layer"):
-        swap(odd_names()[:3], rules_of(swap(odd_names(), "l1_norm")))
+        swap(odd_names()[:3], ls.rules_of(swap(odd_names(), "l1_norm")))

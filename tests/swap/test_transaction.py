@@ -6,7 +6,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import layerswap as ls
-from layerswap.swap import optimizers, rules_of
+from layerswap.swap import optimizers
 from tests.swap.models import Functional, block, doubled_conv, image, shifted_norm, swap
 
 
@@ -44,7 +44,7 @@ def everything(model, optimizer):
     ]
     tensors = [(name, id(tensor)) for name, tensor in model.state_dict(keep_vars=True).items()]
     trained = [*map(id, optimizer.param_groups[0]["params"]), *map(id, optimizer.state)]
-    return modules, tensors, trained, model.graph.code, str(ls.report(model)), rules_of(model)
+    return modules, tensors, trained, model.graph.code, str(ls.report(model)), ls.rules_of(model)
 
 
 @pytest.mark.parametrize("restoring", [False, True])

@@ -215,6 +215,8 @@ class RuleParser:
         rules = self.entry.get("then")
         if rules is not None and isinstance(use, Formula | Keep):
             self._complain(self.entry, "then", "then: is only for a module class or factory")
+        elif "then" in self.entry and not rules:
+            self._complain(self.entry, "then", "then: has no rules; indent them under it")
         return rules if isinstance(rules, list | tuple) else [] if rules is None else [rules]
 
 

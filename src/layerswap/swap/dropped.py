@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import reprlib
 from collections.abc import Iterator
 from inspect import Parameter
@@ -24,7 +25,7 @@ def warning(old: nn.Module, new: nn.Module, rule: Rule, arguments: Arguments, in
     """One line on all that is dropped when `new`, built by `rule`, takes the place of `old`."""
     kept = set(new.modules())
     gone = [module for module in old.modules() if module not in kept]
-    tensors, settings = _tensors(old, new), [] if old in kept else list(_settings(old, new, arguments))
+    tensors, settings = _tensors(old, new), [] if old in kept else _settings(old, new, arguments)
     formulas = sorted(_formulas(gone) - _formulas(list(kept)))
     lists = {"tensor": tensors, "setting": settings, "formula": formulas}
     parts = [f"the {noun}{'s' * (len(items) > 1)} {_some(items)}" for noun, items in lists.items() if items]
@@ -32,9 +33,11 @@ def warning(old: nn.Module, new: nn.Module, rule: Rule, arguments: Arguments, in
     parts += ["the hooks"] * any(map(users_hooks, gone))
     if not parts:
         return None
-    cure = (
-        "; `inherit: true` keeps those that it has by name" if (tensors or settings) and not inherit else ""
-    )
+    cure = ""
+    if (tensors or settings) and not inherit:
+        cure = "; `inherit: true` keeps those that it has by name"
+    elif settings:
+        cure = "; give the constructor what it lacks in `with:`"
     return f"{name_of_factory(rule.use)} drops {', and '.join(parts)} of {class_of(old).__name__}{cure}"
 
 
@@ -82,7 +85,43 @@ def _is_copy(name: str, tensor: Tensor, other_name: str, other: Tensor) -> bool:
     return name.rpartition(".")[2] == other_name.rpartition(".")[2] or bool((values != values[:1]).any())
 
 
-def _settings(old: nn.Module, new: nn.Module, arguments: Arguments) -> Iterator[str]:
+def _settings(old: nn.Module, new: nn.Module, arguments: Arguments) -> list[str]:
+    found = dict(_arguments(old, new, arguments))
+    if set(class_of(old).__mro__) & set(type(new).__mro__) - set(nn.Module.__mro__):
+        found |= {
+            name: text for name, text in _attributes(old, new) if name not in {*found, *arguments.chosen}
+        }
+    return [f"{name}={text}" for name, text in found.items()]
+
+
+def _attributes(old: nn.Module, new: nn.Module, prefix: str = "") -> Iterator[tuple[str, str]]:
+    """Where related modules differ. A constructor may keep an argument under another name, or as a child."""
+    for name, value in vars(old).items():
+        if name.startswith("_") or name in (*_NO_MATHS, "training") or name not in vars(new):
+            continue
+        before, after = _comparable(value), _comparable(vars(new)[name])
+        if _is_plain(before) and not _same(before, after):
+            yield prefix + name, _change(before, after)
+    for name, child in old.named_children():
+        if (other := new._modules.get(name)) is child or name == "parametrizations":
+            continue
+        if other is not None and isinstance(other, class_of(child)):
+            yield from _attributes(child, other, f"{prefix}{name}.")
+        elif other is not None or not isinstance(child, nn.Identity):
+            now = None if other is None else class_of(other).__name__
+            yield prefix + name, f"{class_of(child).__name__} (now {now})"
+
+
+def _comparable(value: object) -> object:
+    """A function by its name, since each instance may make its own."""
+    return value.__name__ if inspect.isroutine(value) or inspect.isclass(value) else value
+
+
+def _change(before: object, after: object) -> str:
+    return f"{reprlib.repr(before)} (now {reprlib.repr(after)})"
+
+
+def _arguments(old: nn.Module, new: nn.Module, arguments: Arguments) -> Iterator[tuple[str, str]]:
     """The arguments of the old layer's constructor that `new` has otherwise, or not at all."""
     was_handed_over = any(value is old for value in arguments.known.values())
     has_tensors = bool(inheriting.tensors_of(old))
@@ -94,12 +133,12 @@ def _settings(old: nn.Module, new: nn.Module, arguments: Arguments) -> Iterator[
         values = [setting(module, parameter) for module in new.modules() if has_setting(module, name)]
         if has_setting(new, name) and _is_plain(values[0]):
             if not _same(value, values[0]):
-                yield f"{name}={reprlib.repr(value)} (now {reprlib.repr(values[0])})"
+                yield name, _change(value, values[0])
         elif not (was_handed_over or name in arguments.known or any(_same(value, one) for one in values)):
             # A default says nothing of this layer, and its sizes go with its tensors.
             is_required = parameter.default is Parameter.empty
             if not (has_tensors if is_required else _same(value, parameter.default)):
-                yield f"{name}={reprlib.repr(value)}"
+                yield name, reprlib.repr(value)
 
 
 def _is_plain(value: object) -> bool:
