@@ -327,7 +327,7 @@ def before_loading(callback: Callable[[Any, Any], None]) -> None:
             callback(self, state_dict)
         return stock(self, state_dict, prefix, *args, **kwargs)
 
-    torch.nn.Module._load_from_state_dict = _load_from_state_dict  # type: ignore[method-assign, assignment]
+    torch.nn.Module._load_from_state_dict = _load_from_state_dict  # type: ignore[method-assign]
 
 
 def size_hint(size: Any) -> int:
