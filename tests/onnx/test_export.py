@@ -146,16 +146,6 @@ def test_a_graph_module(path):
     assert ls.export_onnx(model, torch.randn(3, 2), path).ops == {"l1_norm": 1}
 
 
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("way", ["module", "legacy", "program"])
-def test_plain_export_names_export_onnx(path, way):
-    model, x = nn.Sequential(swapped(nn.BatchNorm1d(4), builtin.l1_norm)).eval(), torch.randn(2, 4)
-    model = torch.export.export(model, (x,)) if way == "program" else model
-    with pytest.raises(Exception, match="export_onnx"):
-        torch.onnx.export(model, (x,), path, dynamo=way != "legacy", verbose=False)
-    assert not path.exists()
-
-
 def test_cuda_is_never_claimed_where_it_does_not_run(path):
     if not runtime._cuda_problem():
         pytest.skip("CUDA works here")
@@ -191,6 +181,7 @@ def test_bad_arguments(path):
     for arguments, keywords, message in (
         ((model, x, path), {"provider": "gpu"}, "'auto', 'cpu' or 'cuda'"),
         ((model, x, path), {"tolerance": -1}, "zero or more"),
+        ((model, x, path), {"custom_translation_table": {"me::op": abs}}, "dict from ops"),
         ((model, x, path.parent), {}, "not a regular file"),
         ((model, x, path / "deeper.onnx"), {}, "no folder"),
         ((model, torch.randn(3), path), {}, "fails on the example inputs"),

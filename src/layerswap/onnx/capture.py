@@ -1,4 +1,4 @@
-"""Run torch's exporter with a bare node for each swapped layer, then attach the ops' definitions.
+"""Run torch's exporter with a bare node for each custom op, then attach the ops' definitions.
 
 They come last because the exporter would inline them.
 """
@@ -9,34 +9,38 @@ import io
 import logging
 import re
 import warnings
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, redirect_stderr
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import onnx
 import onnx_ir
 import torch
 from onnx_ir.passes.common import InlinePass
-from torch import Tensor, nn
+from torch import nn
 
 from layerswap import layers, runtime, torch_private
 from layerswap.backends import eager
 from layerswap.builtin import stock_lstm
-from layerswap.errors import ExportError, LayerSwapError, LayerSwapWarning
+from layerswap.errors import ExportError, LayerSwapWarning
 from layerswap.onnx.body import OPSET
-from layerswap.onnx.custom_op import DOMAIN, VERSION
+from layerswap.onnx.custom_op import DOMAIN, VERSION, bare_node
+from layerswap.onnx.failures import explained
+from layerswap.onnx.module_ops import ModuleOps
 from layerswap.onnx.packing import Packing
 from layerswap.runtime.call import Call, Tensors
 
-_DEBUGGING = r"\n(?:\n|Exception raised from)"  # where torch's messages turn to torch's own workings
 _UNSWAPPED = replace(stock_lstm, name="_unswapped_lstm")
 
 
 class _Recorder:
     """Stands in for every layer call during the export."""
 
-    def __init__(self) -> None:
+    def __init__(self, for_cpu: bool) -> None:
+        self.for_cpu = for_cpu
         self.packing = Packing()
         self.functions: dict[str, onnx.FunctionProto] = {}
         self.attributes: list[dict[str, Any]] = []  # for each node; the exporter cannot carry tensors
@@ -52,17 +56,13 @@ class _Recorder:
 
     def _node(self, call: Call, shapes: Mapping[str, Any]) -> Tensors:
         x, op = call.x, call.program.kind.part("onnx").Op(call)
+        op.for_cpu = self.for_cpu
         name = self._named(op.function(op.outputs()), call.program.formula.name)
         self.attributes.append(op.attributes)
-        results = torch.onnx.ops.symbolic_multi_out(
-            f"{DOMAIN}::{name}",
-            [call.tensors[name] for name in op.inputs],
-            {"number": len(self.attributes) - 1},
-            dtypes=[x.dtype] * len(shapes),
-            shapes=list(shapes.values()),
-            version=VERSION,
-        )
-        return {name: _on(result, x.device) for name, result in zip(shapes, results, strict=True)}
+        inputs, number = [call.tensors[name] for name in op.inputs], len(self.attributes) - 1
+        outputs = [(shape, x.dtype, x.device) for shape in shapes.values()]
+        results = bare_node(f"{DOMAIN}::{name}", inputs, {"number": number}, outputs)
+        return dict(zip(shapes, results, strict=True))
 
     def _named(self, function: onnx.FunctionProto, formula: str) -> str:
         text = function.SerializeToString()
@@ -74,7 +74,7 @@ class _Recorder:
         return self._names[text]
 
     def attach(self, model: onnx_ir.Model) -> None:
-        for node in custom_nodes(model):
+        for node in [node for node in model.graph.all_nodes() if node.domain == DOMAIN]:
             for key, value in self.attributes[node.attributes.pop("number").as_int()].items():
                 node.attributes[key] = onnx_ir.serde.deserialize_attribute(
                     onnx.helper.make_attribute(key, value)
@@ -86,37 +86,43 @@ class _Recorder:
         InlinePass(lambda function: function.name.startswith(_UNSWAPPED.name))(model)
 
 
-def _on(tensor: Tensor, device: torch.device) -> Tensor:
-    return tensor if tensor.device == device else tensor.to(device)  # a symbolic op's results are on the CPU
+def custom_ops(model: onnx_ir.Model) -> dict[str, int]:
+    """The number of nodes of each. One that is not a formula's is named with its domain."""
+    nodes = (node for node in model.graph.all_nodes() if node.op_identifier() in model.functions)
+    return dict(Counter(f"{node.domain}::{node.op_type}".removeprefix(f"{DOMAIN}::") for node in nodes))
 
 
-def custom_nodes(model: onnx_ir.Model) -> list[onnx_ir.Node]:
-    return [node for node in model.graph.all_nodes() if node.domain == DOMAIN]
-
-
-def capture(model: nn.Module, args: Any, kwargs: Any, **options: Any) -> torch.onnx.ONNXProgram:
-    """`torch.onnx.export` with `options`, and with custom ops for the swapped layers."""
-    recorder = _Recorder()
-    try:
-        with _stock_lstms_taken_over(model), _recording(model, recorder), _quiet():
-            program = torch.onnx.export(
-                model, args, kwargs=kwargs, dynamo=True, opset_version=OPSET, verbose=False, **options
-            )
-    except Exception as error:
-        cause: BaseException = error
-        while isinstance(cause, torch.onnx.OnnxExporterError) and cause.__cause__:
-            cause = cause.__cause__
-        named = "" if isinstance(cause, LayerSwapError) else f"{type(cause).__name__}: "
-        said = named + re.split(_DEBUGGING, str(cause).strip())[0]
-        hints = "".join(f"\nA likely cause: {reason}" for reason in recorder.untraced)
-        if "data-dependent" in said:
-            hints += "\nforward must not read a tensor's values, as .tolist() or `if tensor:` do"
-        raise ExportError(f"torch cannot export this model: {said}{hints}") from error
-    assert program is not None
-    recorder.attach(program.model)
+def capture(
+    model: nn.Module, args: Any, kwargs: Any, translations: Any, for_cpu: bool, **options: Any
+) -> torch.onnx.ONNXProgram:
+    """`torch.onnx.export` with `options`, and with custom ops for swapped layers and modules that ask."""
+    recorder = _Recorder(for_cpu)
+    program = _export(recorder, ModuleOps(), translations, model, args, kwargs, **options)
     for reason in recorder.untraced:
         message = f"{reason}. It is exported as the operations that it runs, without a custom op."
         warnings.warn(message, LayerSwapWarning, stacklevel=3)
+    return program
+
+
+def _export(
+    recorder: _Recorder,
+    modules: ModuleOps,
+    translations: Any,
+    model: nn.Module,
+    args: Any,
+    kwargs: Any,
+    **options: Any,
+) -> torch.onnx.ONNXProgram:
+    options |= {"opset_version": OPSET, "custom_translation_table": translations}
+    with _stock_lstms_taken_over(model), modules.standing_in(model):
+        try:
+            with _recording(model, recorder), _quiet():
+                program = torch.onnx.export(model, args, kwargs=kwargs, dynamo=True, verbose=False, **options)
+        except Exception as error:
+            raise ExportError(explained(error, recorder.untraced)) from error
+    assert program is not None
+    recorder.attach(program.model)
+    modules.attach(program.model, partial(_export, recorder, modules, translations))
     return program
 
 

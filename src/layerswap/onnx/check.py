@@ -19,6 +19,11 @@ from layerswap.onnx.result import Run
 # The allowed error, as a share of an output's largest magnitude, by the coarsest float in the model.
 TOLERANCES = {torch.float16: 2e-2, torch.float32: 1e-3, torch.float64: 1e-7}
 _SMALLEST = 1e-2  # an output below this may be all rounding error, as the mean of a normalised tensor is
+_CURES = {
+    "NOT_IMPLEMENTED": "Some ops run only in float32; try model.float().",
+    "is not a registered function/op": "An op in your own domain needs a definition; set onnx_op on the "
+    "module that calls it, and translate the op to standard ones.",
+}
 
 
 def check(
@@ -44,8 +49,7 @@ def check(
             break
         except Exception as error:
             if provider == providers[-1]:
-                lacks = "NOT_IMPLEMENTED" in str(error)
-                hint = "\nSome ops run only in float32; try model.float()." if lacks else ""
+                hint = "".join(f"\n{cure}" for sign, cure in _CURES.items() if sign in str(error))
                 raise ExportError(
                     f"ONNX Runtime cannot run the exported model on {provider}: {error}{hint}"
                 ) from error
@@ -83,6 +87,7 @@ def _error(what: str, found: Tensor, wanted: Tensor, tolerance: float) -> float:
         raise ExportError(
             f"{what} differs from PyTorch's by {error:.2e}, where {allowed:.2e} is allowed. Either forward "
             "depends on something that the export froze, such as a Python value or a branch on a size, or "
-            "the maths magnifies rounding, as round() does; for the latter, raise the tolerance"
+            "a translation or an onnx_definition has other maths than the code that it stands for, or the "
+            "maths magnifies rounding, as round() does; for the last, raise the tolerance"
         )
     return error

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from onnx import AttributeProto, FunctionProto, helper, numpy_helper
+from torch import Tensor
 
 from layerswap.ir import Ref, Role
 from layerswap.onnx.body import OPSET, TYPES, Body, Passed
@@ -20,10 +21,26 @@ LENGTHS = "sequence.lengths"  # no formula can declare a name with a dot
 AddNode = Callable[[Call, Mapping[str, Any]], Tensors]  # takes the shapes of the node's outputs
 
 
+def bare_node(
+    op: str,
+    inputs: Sequence[Tensor],
+    attributes: dict[str, Any],
+    outputs: Sequence[tuple[Any, torch.dtype, torch.device]],
+) -> list[Tensor]:
+    """Put a node into the exporter's trace. `outputs` gives the shape, dtype and device of each."""
+    shapes, dtypes, devices = zip(*outputs, strict=True)
+    results = torch.onnx.ops.symbolic_multi_out(
+        op, list(inputs), attributes, dtypes=dtypes, shapes=shapes, version=VERSION
+    )
+    # A symbolic op's results are on the CPU.
+    return [t if t.device == device else t.to(device) for t, device in zip(results, devices, strict=True)]
+
+
 class CustomOp:
     """Emitters read the inputs through it. `attributes` are those that do not come from `call.numbers`."""
 
     stock: ClassVar[tuple[str, ...]]  # the stock layer's tensors, in the order of the op's inputs
+    for_cpu = False  # the definition may loop over tiles that fit the cache, which would slow a GPU
 
     @staticmethod
     def export(call: Call, add_node: AddNode, packing: Packing) -> Tensors:
@@ -49,6 +66,10 @@ class CustomOp:
             self._keys[ref] = key
             # A float attribute has only 32 bits.
             self.attributes[key] = numpy_helper.from_array(np.array(value)) if self.double else float(value)
+
+    def outputs(self) -> dict[str, str]:
+        """Emit the maths into `body`, and return the value of each output."""
+        raise NotImplementedError
 
     @property
     def double(self) -> bool:

@@ -5,8 +5,7 @@ from __future__ import annotations
 import inspect
 import os
 import tempfile
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from importlib import import_module
 from pathlib import Path
@@ -43,12 +42,14 @@ def export_onnx(
     tolerance: float | None = None,
     input_names: Sequence[str] | None = None,
     output_names: Sequence[str] | None = None,
+    custom_translation_table: Mapping[Any, Callable[..., Any]] | None = None,
 ) -> Export:
     """Write `model` in eval mode to `path`, once ONNX Runtime has given the same results as PyTorch.
 
-    Each swapped layer is a custom op that carries its definition; `inline` leaves standard ops only.
-    `dynamic_shapes` and the names are as for `torch.onnx.export`. `provider` is "auto", "cpu" or "cuda".
-    `tolerance` is the allowed error as a share of each output's largest magnitude.
+    Each swapped layer, and each module with an `onnx_op`, is a custom op that carries its definition;
+    `inline` leaves standard ops only. `dynamic_shapes`, the names and `custom_translation_table` are as for
+    `torch.onnx.export`. `provider` is "auto", "cpu" or "cuda". `tolerance` is the allowed error as a share
+    of each output's largest magnitude.
     On an `ExportError`, nothing has been written. The model is left as it was.
     """
     require_extra()
@@ -69,6 +70,11 @@ def export_onnx(
         )
     elif not tolerance >= 0:
         raise ExportError(f"tolerance must be zero or more, not {tolerance!r}")
+    table = custom_translation_table or {}
+    if not isinstance(table, Mapping) or not all(map(callable, (*table, *table.values()))):
+        raise ExportError(
+            "custom_translation_table is a dict from ops, such as torch.ops.mine.op.default, to functions"
+        )
 
     with preserved(model), _without_autocast():
         model.eval()
@@ -79,12 +85,14 @@ def export_onnx(
         if output_names is None:
             output_names = ["output"] if count == 1 else [f"output_{at}" for at in range(count)]
         names = {"input_names": input_names, "output_names": output_names}
-        program = capture.capture(model, *probes.copied(arguments), dynamic_shapes=dynamic_shapes, **names)
+        args, kwargs = probes.copied(arguments)
+        for_cpu = runtime.expects_cpu(providers)
+        program = capture.capture(model, args, kwargs, table, for_cpu, dynamic_shapes=dynamic_shapes, **names)
         noisy = any(node.op_type in noise.RANDOM_OPS for node in program.model.graph)
         trials = probes.cases(model, arguments, program, dynamic_shapes, noisy)
     if inline:
         program.optimize()
-    ops = Counter(node.op_type for node in capture.custom_nodes(program.model))
+    ops = capture.custom_ops(program.model)
     try:
         with tempfile.TemporaryDirectory(prefix=".layerswap-", dir=target.parent) as folder:
             draft = Path(folder) / "model.onnx"
@@ -93,7 +101,7 @@ def export_onnx(
             _publish(draft, data, target)
     except OSError as error:
         raise ExportError(f"cannot write {printable(path)}: {error.strerror or error}") from error
-    return Export(Path(path), ran, runs, dict(ops), data and target.with_name(data.name), passed_over)
+    return Export(Path(path), ran, runs, ops, data and target.with_name(data.name), passed_over)
 
 
 def require_extra() -> None:

@@ -42,7 +42,8 @@ class Export:
 
     def __str__(self) -> str:
         weights = f", with its weights in {self.external_data}" if self.external_data else ""
-        ops = table(("custom op", "nodes"), [(f"layerswap::{name}", n) for name, n in self.ops.items()])
+        rows = [(name if "::" in name else f"layerswap::{name}", count) for name, count in self.ops.items()]
+        ops = table(("custom op", "nodes"), rows)
         parts = (
             printable(f"Wrote {self.path}{weights}"),
             ops if self.ops else "It holds standard ops only.",

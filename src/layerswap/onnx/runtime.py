@@ -28,6 +28,10 @@ def providers(wanted: str) -> list[str]:
     return _NAMES[wanted]
 
 
+def expects_cpu(providers: list[str]) -> bool:
+    return providers[0] == CPU or _cuda_problem() is not None
+
+
 def require(provider: str) -> None:
     if provider == CUDA and _cuda_problem():
         raise ExportError(f"ONNX Runtime cannot use CUDA here: {_cuda_problem()}")

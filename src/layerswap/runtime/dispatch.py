@@ -13,7 +13,7 @@ from layerswap import torch_private
 from layerswap.backends import eager
 from layerswap.errors import LayerSwapError, PlacementError
 from layerswap.ir import Ref, Role
-from layerswap.runtime import library
+from layerswap.runtime import library, plain_onnx
 from layerswap.runtime.binding import Binding
 from layerswap.runtime.call import Call, Tensors
 from layerswap.runtime.overrides import NO_OVERRIDES, count, overrides
@@ -112,8 +112,10 @@ def _run_cold(
     if interceptor := overrides().interceptor:
         return _committed(binding, call, interceptor(binding, call))
     plain = all(type(tensor) in PLAIN for tensor in tensors.values()) and not x.is_meta
-    if not plain or torch_private.jit_tracing():
-        library.refuse_plain_onnx(binding.formula.name)
+    if (not plain or torch_private.jit_tracing()) and torch.onnx.is_in_onnx_export():
+        y = plain_onnx.output(call, elsewhere is not None)
+        count(binding if plain else None, "eager")  # or a parent would report the formula as bypassed
+        return (y,)
 
     only_eager = only_eager or program.trace is None
     transformed = torch_private.func_transforms_active() or torch_private.forward_ad_active()

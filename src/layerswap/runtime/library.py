@@ -15,9 +15,11 @@ from torch import Tensor
 
 from layerswap import backends, compat, torch_private
 from layerswap.backends import eager
-from layerswap.errors import BackendError, ExportError
+from layerswap.errors import BackendError
 from layerswap.ir import Ref, Role, gradient, option
 from layerswap.kinds import FAMILIES
+from layerswap.layers.importing import when_imported
+from layerswap.runtime import flops, plain_onnx
 from layerswap.runtime.binding import BINDINGS, Binding, members_of
 from layerswap.runtime.call import Call, Tensors, dense, spec_of
 from layerswap.runtime.options import as_bits, from_bits
@@ -119,15 +121,6 @@ def _constant_bits(layer_id: int, name: str) -> int:
     return as_bits(BINDINGS[layer_id].options.floats[name])
 
 
-def refuse_plain_onnx(formula: str) -> None:
-    """torch's exporters cannot translate the ops, and would freeze the length of an eager loop."""
-    if torch.onnx.is_in_onnx_export():
-        raise ExportError(
-            f"torch.onnx.export cannot translate the formula {formula}; "
-            "use layerswap.export_onnx(model, example_inputs, path) on the module instead"
-        )
-
-
 def choose(binding: Binding | None, call: Call) -> tuple[str, Kernel | None]:
     """The back end for `call`, with its kernel unless it is `eager`."""
     backend = overrides().backend or (binding.backend if binding else "auto")
@@ -180,15 +173,26 @@ def _empty_results(call: Call) -> list[Tensor]:
 
 def _fake_forward(*arguments: Any) -> list[Tensor]:
     call = Operation(*arguments).call(real=False)
-    refuse_plain_onnx(call.program.formula.name)
+    if torch.onnx.is_in_onnx_export():
+        plain_onnx.require(call)
     return _empty_results(call)
+
+
+def _functional_forward(mode: Any, op: Any, types: Any, arguments: Any, keywords: Any) -> Any:
+    """`torch.onnx.export` meets the op here if it is given an `ExportedProgram`, or traces with Dynamo."""
+    if not torch.onnx.is_in_onnx_export():
+        return mode.__torch_dispatch__(op, types, arguments, keywords)
+    call = Operation(*arguments).call()
+    with mode:
+        return [plain_onnx.output(call), *(unread.zero_() for unread in _empty_results(call)[1:])]
 
 
 def _backward(saved: list[Tensor], arriving: list[Tensor], needed: str, *arguments: Any) -> list[Tensor]:
     operation, needs = Operation(*arguments), needed.split(",")
     call = operation.call()
     grads = dict(zip(call.program.differentiable, arriving, strict=True))
-    kernel = choose(operation.binding(), call)[1]
+    # A layer that is gone may have run its forward eagerly, which saves nothing for a kernel.
+    kernel = choose(binding, call)[1] if (binding := operation.binding()) else None
     found: Sequence[Tensor]
     if kernel is None:
         with torch_private.autograd_inside_op():
@@ -205,7 +209,7 @@ def _backward(saved: list[Tensor], arriving: list[Tensor], needed: str, *argumen
     # An op's results may not share memory with each other or with its arguments.
     results: list[Tensor] = []
     for name, grad in zip(needs, found, strict=True):
-        shared = kernel is None or grad._base is not None or any(grad is other for other in results)
+        shared = kernel is None or grad.untyped_storage().nbytes() != grad.nbytes
         results.append(dense(grad.to(call.tensors[name].dtype, copy=shared), call.tensors[name]))
     return results
 
@@ -243,6 +247,7 @@ def _register(name: str, tags: tuple[torch.Tag, ...] = ()) -> None:
     define: Any = partial(torch.library.custom_op, mutates_args=(), tags=tags)
     forward = define(f"layerswap::{name}_forward", _forward, schema=f"({_SCHEMA}) -> Tensor[]")
     forward.register_fake(_fake_forward)
+    forward.register_torch_dispatch(torch_private.functional_mode(), _functional_forward)
     forward.register_autograd(partial(_differentiate, name), setup_context=_setup_context)
     schema = f"(Tensor[] saved, Tensor[] grads, str needs, {_SCHEMA}) -> Tensor[]"
     define(f"layerswap::{name}_backward", _backward, schema=schema).register_fake(_fake_backward)
@@ -251,4 +256,9 @@ def _register(name: str, tags: tuple[torch.Tag, ...] = ()) -> None:
 for _name in FAMILIES:
     _register(_name)
 _register("uncaptured", (torch.Tag.cudagraph_unsafe,))
+# Importing the counter would import Triton.
+when_imported(
+    "torch.utils.flop_counter",
+    partial(flops.register, (*FAMILIES, "uncaptured"), lambda *given: Operation(*given).call(real=False)),
+)
 compat.keep_old_ops(_old_ops := torch.library.Library("layerswap", "FRAGMENT"))

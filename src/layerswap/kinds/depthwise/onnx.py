@@ -3,22 +3,16 @@
 from __future__ import annotations
 
 import math
-from functools import cached_property, partial
+from functools import cached_property
 
-import numpy as np
 from onnx import AttributeProto
 
 from layerswap.ir import POINTWISE, REDUCTIONS, Node, Ref, walk
+from layerswap.kinds.depthwise.onnx_taps import Taps, Tiles, moves
 from layerswap.onnx.algebra import forward_of, is_input, linear
-from layerswap.onnx.body import END, REDUCE_OPS, Emitter, Passed
+from layerswap.onnx.body import REDUCE_OPS, Emitter, Passed
 from layerswap.onnx.custom_op import CustomOp
 from layerswap.runtime.call import Call
-
-_JOINS = {"sum": "Add", "amax": "Max", "amin": "Min"}
-
-
-def _moves(node: Node) -> bool:
-    return "P" in node.axes
 
 
 def _is_image(node: Node) -> bool:
@@ -47,34 +41,65 @@ class Op(CustomOp):
         self.graph, outputs = forward_of(call.program.ir, ["y"])
         self.y = outputs["y"]
         self.emit = Emitter(self.body, self._leaf, self._adds_bias)
-        self.at = [
-            Emitter(self.body, partial(self._tap, at=at), lambda node: node.axes != {"P", "K"})
-            for at in range(self.taps)
-        ]
+        self.pad = float(call.program.formula.pad_value)
 
     def outputs(self) -> dict[str, str]:
-        y = self.emit(self.y)
-        return {"y": y if _moves(self.y) else self.body("Expand", y, self.body("Shape", self._under(0)))}
+        tiled = self.for_cpu and any(map(self._is_unrolled, walk([self.y], stop=self._is_outside)))
+        y = self._tiled() if tiled else self.emit(self.y)
+        if not moves(self.y):
+            y = self.body("Expand", y, self.body("Shape", self._taps.under(0)))
+        return {"y": y}
+
+    def _is_unrolled(self, node: Node) -> bool:
+        """Whether `node` is a reduction over the windows that `Conv` cannot compute."""
+        if node.op != "sum" or not moves(node):
+            return node.op in REDUCTIONS and moves(node)
+        terms, _ = linear(self.graph, node.args[0], moves)
+        rest = [term for term in terms if not _is_image(term)]
+        # ONNX Runtime has no Conv in float64. Splitting terms could take one infinite padding from another.
+        finite = len(terms) == 1 or math.isfinite(self.pad)
+        return self.double or len(rest) == len(terms) or not finite or any("K" in term.axes for term in rest)
+
+    def _is_outside(self, node: Node) -> bool:
+        """Whether `node` is computed before the tiles, as work on the weights and a `Conv` are."""
+        return not moves(node) or (node.op == "sum" and not self._is_unrolled(node))
+
+    def _tiled(self) -> str:
+        tiles = Tiles(self.body, self._repeated, len(self.kernel))
+
+        def leaf(node: Node) -> str:
+            if self._is_outside(node):
+                return tiles.tile(self.emit(node), moves(node), node.boolean)
+            return taps.under(node.attr) if node.op == "tap" else taps.reduced(node)
+
+        def value(node: Node, at: int) -> str:
+            return tiles.tile(self._tap(node, at), False, node.boolean) if "K" in node.axes else inside(node)
+
+        inside = Emitter(tiles.step, leaf, self._is_outside)
+        taps = Taps(tiles.step, tiles.tile(self._repeated, True), self.windows, self.pad, value)
+        return tiles.joined(inside(self.y))
 
     def _adds_bias(self, node: Node) -> bool:
         if node.op != "add":
             return False
-        bias, total = sorted(node.args, key=_moves)
-        return total.op == "sum" and _moves(total) and not bias.axes
+        bias, total = sorted(node.args, key=moves)
+        return total.op == "sum" and not self._is_unrolled(total) and moves(total) and not bias.axes
 
     def _leaf(self, node: Node) -> str:
         body, ones = self.body, [1] * len(self.kernel)
         if node.op == "add":
-            bias, total = sorted(node.args, key=_moves)
+            bias, total = sorted(node.args, key=moves)
             return self._sum(total, bias)
         if node.op == "tap":
             return self._tap(node.args[0], node.attr)
         if node.op == "index":
             return body("Reshape", [float(at) for at in range(self.taps)], [-1, 1, *ones])
-        if node.op in REDUCTIONS and not _moves(node):
+        if node.op in REDUCTIONS and not moves(node):
             return body(REDUCE_OPS[node.op], self.emit(node.args[0]), [0])
         if node.op in REDUCTIONS:
-            return self._sum(node, self.graph.const(0)) if node.op == "sum" else self._unrolled(node)
+            return (
+                self._taps.reduced(node) if self._is_unrolled(node) else self._sum(node, self.graph.const(0))
+            )
         if node.attr == Ref("weight"):
             by_tap = body("Transpose", body("Flatten", self.read("weight")), perm=[1, 0])
             return body("Reshape", by_tap, [self.taps, -1, *ones])
@@ -83,24 +108,15 @@ class Op(CustomOp):
     def _tap(self, node: Node, at: int) -> str:
         if "K" not in node.axes:
             return self.emit(node)
-        return self._under(at) if _moves(node) else self.body("Slice", self.emit(node), [at], [at + 1], [0])
-
-    def _unrolled(self, reduction: Node) -> str:
-        total = self.at[0](reduction.args[0])
-        for emit in self.at[1:]:
-            total = self.body(_JOINS[reduction.op], total, emit(reduction.args[0]))
-        return total
+        return (
+            self._taps.under(at) if moves(node) else self.body("Slice", self.emit(node), [at], [at + 1], [0])
+        )
 
     def _sum(self, reduction: Node, bias: Node) -> str:
         graph, body = self.graph, self.body
-        terms, offset = linear(graph, reduction.args[0], _moves)
+        terms, offset = linear(graph, reduction.args[0], moves)
         images = [term for term in terms if _is_image(term)]
         rest = [term for term in terms if term not in images]
-        # ONNX Runtime has no Conv in float64. Splitting terms could take one infinite padding from another.
-        finite = len(terms) == 1 or math.isfinite(self.call.program.formula.pad_value)
-        if self.double or not images or not finite or any("K" in term.axes for term in rest):
-            total = self._unrolled(reduction)
-            return total if bias.holds(0) else body("Add", total, self.emit(bias))
         bias = graph("add", bias, graph.reduce("sum", offset, "K"))
         total = self._convolve(images[0], terms[images[0]], bias)
         for term in images[1:]:
@@ -123,10 +139,10 @@ class Op(CustomOp):
                 body("Expand", body("Reshape", self.emit(bias), [-1]), body("Shape", "weight", end=1))
             ]
         group = Passed("group", AttributeProto.INT)
-        if image.op == "input" and self.call.program.formula.pad_value == 0:
+        if image.op == "input" and self.pad == 0:
             return body("Conv", self.read("x"), *operands, group=group, pads=self.pads, **self.steps)
         whole = Emitter(
-            body, lambda node: self._padded if node.axes else self.emit(node), lambda node: not node.axes
+            body, lambda node: self._taps.padded if node.axes else self.emit(node), lambda node: not node.axes
         )
         groups = group if self.filters == self.channels else self.filters
         return body("Conv", whole(image), *operands, group=groups, **self.steps)
@@ -140,21 +156,5 @@ class Op(CustomOp):
         return self.body("Gather", self.read("x"), sources, axis=1)
 
     @cached_property
-    def _padded(self) -> str:
-        if not any(self.pads):
-            return self._repeated
-        rank, value = len(self.kernel), float(self.call.program.formula.pad_value)
-        return self.body("Pad", self._repeated, [0, 0, *self.pads[:rank], 0, 0, *self.pads[rank:]], value)
-
-    def _under(self, at: int) -> str:
-        """The input under tap `at`, for every output position."""
-        places = zip(np.unravel_index(at, self.kernel), self.windows, strict=True)
-        starts = [int(place) * window.dilation for place, window in places]
-        cuts = starts + [window.span - 1 - start for start, window in zip(starts, self.windows, strict=True)]
-        inside = [cut - pad for cut, pad in zip(cuts, self.pads, strict=True)]
-        source, cuts = (self._repeated, inside) if min(inside) >= 0 else (self._padded, cuts)
-        rank, strides = len(self.kernel), self.steps["strides"]
-        if not any(cuts) and max(strides) == 1:
-            return source
-        ends = [-cut or END for cut in cuts[rank:]]
-        return self.body("Slice", source, cuts[:rank], ends, list(range(2, 2 + rank)), strides)
+    def _taps(self) -> Taps:
+        return Taps(self.body, self._repeated, self.windows, self.pad, self._tap)
