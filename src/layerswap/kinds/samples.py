@@ -36,7 +36,7 @@ class Draws:
         return {
             name: (made[name] if name in made else self.uniform(real.shape) + 0.5).to(real.dtype)
             for name, real in call.tensors.items()
-            if name not in call.program.kind.on_host
+            if name in made or name not in call.program.kind.on_host
         }
 
     def image(self, like: Tensor, least: Sequence[int], chunks: int = 1) -> Tensor:
