@@ -21,7 +21,8 @@ FORMULAS = {
 
 @pytest.fixture(scope="module")
 def infos():
-    # Importing it forbids setting torch.backends' flags, which other tests do.
+    pytest.importorskip("expecttest")  # torch's test helpers need it
+    # Importing them forbids setting torch.backends' flags, which other tests do.
     flags = vars(torch.backends.m)
     allowed = flags["__allow_nonbracketed_mutation_flag"]
     try:

@@ -209,7 +209,7 @@ class LSTM(_Recurrent, nn.LSTM):
         """Nothing to do: only cuDNN wants the weights in one block."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        super().__setstate__(state)
         torch_private.allow_rnn()
 
 
