@@ -159,6 +159,18 @@ def test_a_registered_kernel_takes_over(path):
     assert ran == ["QuickGelu"] * 2
 
 
+@pytest.mark.filterwarnings("error::layerswap.LayerSwapWarning")
+def test_like_modules_share_a_definition_with_constants_and_noise(path):
+    class Odd(nn.Module):
+        onnx_op = "acme::Odd"
+
+        def forward(self, x):
+            return x, (x * 3 + 5) / 7 - 0.5 + torch.rand_like(x), torch.tensor([1.0, 2.0])
+
+    assert ls.export_onnx(Beside([Odd(), Odd(), Odd()]), torch.randn(3), path).ops == {"acme::Odd": 3}
+    assert len(onnx.load(path).functions) == 1
+
+
 def test_a_setting_that_a_kernel_cannot_see_gets_a_warning_and_inline_leaves_standard_ops(path):
     class Hidden(Swish):
         onnx_attributes = ()

@@ -88,7 +88,8 @@ def export_onnx(
         args, kwargs = probes.copied(arguments)
         for_cpu = runtime.expects_cpu(providers)
         program = capture.capture(model, args, kwargs, table, for_cpu, dynamic_shapes=dynamic_shapes, **names)
-        noisy = any(node.op_type in noise.RANDOM_OPS for node in program.model.graph)
+        scopes = (program.model.graph, *program.model.functions.values())
+        noisy = any(node.op_type in noise.RANDOM_OPS for scope in scopes for node in scope)
         trials = probes.cases(model, arguments, program, dynamic_shapes, noisy)
     if inline:
         program.optimize()

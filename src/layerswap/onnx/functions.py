@@ -16,13 +16,18 @@ def cut_out(
     part = onnx_ir.convenience.extract(graph, list(inputs.values()), outputs)
     results = [onnx_ir.node("Identity", [value]) for value in part.outputs]  # which may be inputs, or repeat
     part.extend(results)
-    for weight in list(part.initializers.values()):  # a function has none
-        assert weight.const_value is not None
-        constant = onnx_ir.node("Constant", [], {"value": onnx_ir.tensor(weight.const_value.numpy())})
-        weight.replace_all_uses_with(constant.outputs[0])
-        part.insert_before(part[0], constant)
+    part.outputs.clear()
+    weights = set(part.initializers.values())  # a function has none, and takes them in the order of use
+    for weight in dict.fromkeys(value for node in part.all_nodes() for value in node.inputs):
+        if weight is not None and weight.const_value is not None and weight in weights:
+            constant = onnx_ir.node("Constant", [], {"value": onnx_ir.tensor(weight.const_value.numpy())})
+            weight.replace_all_uses_with(constant.outputs[0])
+            part.insert_before(part[0], constant)
 
-    names = (f"_{number}" for number in itertools.count())
+    names = (f"_t{number}" for number in itertools.count())
+    for inner in part.subgraphs():
+        for named in (inner, *inner.inputs):
+            named.name = next(names)
     for node in part.all_nodes():
         node.name, node.doc_string = None, None
         node.metadata_props.clear()

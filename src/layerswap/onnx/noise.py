@@ -24,11 +24,9 @@ class HeldNoise(TorchFunctionMode):
         return result
 
 
-def with_held_noise(path: Path) -> Path:
-    """A copy of the file, beside it."""
-    model = onnx.load(path, load_external_data=False)
+def _hold(nodes: Any) -> None:
     body = Body(torch.float32)
-    for node in model.graph.node:
+    for node in nodes:
         body.nodes.append(node)
         if node.op_type in RANDOM_OPS:
             name = node.output[0]
@@ -37,9 +35,16 @@ def with_held_noise(path: Path) -> Path:
             pattern = body("Add", body("Mod", body("CumSum", rows, -1), 1.0, fmod=1), _START)
             body("CastLike", body("Squeeze", pattern, [0]), drawn)
             body.nodes[-1].output[0] = name
-    count = len(model.graph.node)
-    model.graph.node.extend(body.nodes)
-    del model.graph.node[:count]
+    count = len(nodes)
+    nodes.extend(body.nodes)
+    del nodes[:count]
+
+
+def with_held_noise(path: Path) -> Path:
+    """A copy of the file, beside it."""
+    model = onnx.load(path, load_external_data=False)
+    for scope in (model.graph, *model.functions):
+        _hold(scope.node)
     copy = path.with_name("held.onnx")
     onnx.save(model, copy)
     return copy

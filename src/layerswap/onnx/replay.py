@@ -32,11 +32,8 @@ def replay(op: CustomOp) -> Tensor:
         attributes = {one.name: _value(passed.get(one.ref_attr_name, one)) for one in node.attribute}
         inputs, (output,) = [values[name] for name in node.input], node.output
         if node.op_type == "Constant":
-            (literal,) = attributes.values()
-            kind = type(literal[0] if isinstance(literal, list) else literal)
-            dtype = {float: op.body.dtype, bool: torch.bool}.get(kind)
-            literals[output] = literal
-            values[output] = torch.tensor(literal, dtype=dtype, device=device) if dtype else literal
+            (literals[output],) = attributes.values()
+            values[output] = _constant(literals[output], op.body.dtype, device)
         elif node.op_type == "Pad":
             values[output] = _pad(inputs[0], inputs[1], literals[node.input[2]], *inputs[3:])
         elif node.op_type in ("Cast", "Range"):
@@ -49,6 +46,15 @@ def replay(op: CustomOp) -> Tensor:
 def _value(attribute: AttributeProto) -> Any:
     value = helper.get_attribute_value(attribute)
     return numpy_helper.to_array(value).tolist() if attribute.type == AttributeProto.TENSOR else value
+
+
+def _constant(value: Any, dtype: torch.dtype, device: torch.device) -> Any:
+    if not isinstance(value, float | bool):
+        return value
+    if isinstance(value, float) and dtype == torch.float64:  # the exporter would round a fill to 32 bits
+        return torch.tensor(value, dtype=dtype, device=device)
+    # torch 2.11 loses a tensor that is made from data while it decomposes a program.
+    return torch.full((), value, dtype=dtype if isinstance(value, float) else torch.bool, device=device)
 
 
 def _scalar(value: Any) -> Any:
@@ -75,7 +81,7 @@ def _gather(data: Any, index: Any, axis: int = 0) -> Any:
         return data[index]
     if isinstance(index, int):
         return data.select(axis, index)
-    return data.index_select(axis, torch.as_tensor(index, device=data.device))
+    return data.index_select(axis, index)
 
 
 def _slice(

@@ -93,7 +93,7 @@ class Op(CustomOp):
         if node.op == "tap":
             return self._tap(node.args[0], node.attr)
         if node.op == "index":
-            return body("Reshape", [float(at) for at in range(self.taps)], [-1, 1, *ones])
+            return body("Reshape", body.number(body("Range", 0, self.taps, 1)), [-1, 1, *ones])
         if node.op in REDUCTIONS and not moves(node):
             return body(REDUCE_OPS[node.op], self.emit(node.args[0]), [0])
         if node.op in REDUCTIONS:
@@ -152,7 +152,7 @@ class Op(CustomOp):
         """`x` with one channel for each filter."""
         if self.filters == self.channels:
             return self.read("x")
-        sources = [at * self.channels // self.filters for at in range(self.filters)]
+        sources = self.body("Div", self.body("Range", 0, self.filters, 1), self.filters // self.channels)
         return self.body("Gather", self.read("x"), sources, axis=1)
 
     @cached_property
