@@ -60,8 +60,7 @@ class PlainSnake(nn.Module):
 
 
 @pytest.mark.gpu
-def test_a_layer_on_its_own_kernel_is_swapped_in_trained_and_exported(tmp_path, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+def test_a_layer_on_its_own_kernel_is_swapped_in_trained_and_exported(tmp_path, without_tf32):
     onnx, runtime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
     with sys.modules["tests.mock_gpu.gpu"].watched() if mock_gpu.ACTIVE else nullcontext() as launches:
         model = own_kernel.main(tmp_path / "snake.onnx", "cuda", steps=4)

@@ -80,7 +80,8 @@ class OwnCell(nn.LSTMCell):
 
 
 def rebound(module, name="forward"):
-    setattr(module, name, module.forward)
+    stock = module.forward
+    setattr(module, name, stock if name != "forward" else lambda x: stock(x))
     return module
 
 
@@ -217,3 +218,14 @@ def test_the_plan_prints_as_a_table():
         "",
         "1 to keep, 1 to swap",
     ]
+
+
+def test_a_forward_that_removed_hooks_left_on_the_instance_is_swapped():
+    norm, x = nn.BatchNorm1d(4), torch.randn(3, 4)
+    norm.forward = norm.forward
+    torch.testing.assert_close(ls.swap_layers(norm, "mean_only_norm", backend="eager")(x), x - x.mean(0))
+
+
+def test_a_rule_does_not_take_an_option_for_an_attribute():
+    norm = ls.swap_layers(nn.BatchNorm1d(4), {"use": "l1_norm", "with": {"scale": 2.0}})
+    assert not ls.plan(norm, {"match": {"scale": 2.0}, "use": "mean_only_norm", "optional": True}).ok

@@ -83,3 +83,9 @@ def test_dynamo_does_not_trace_the_backward_of_an_uncompiled_layer():
     )
     assert not graphs
     torch.testing.assert_close(ours.weight.grad, stock.weight.grad)
+
+
+def test_vmap_takes_channels_last_images():
+    stock, ours = twins(nn.Conv2d(8, 8, 3, groups=8), "cpp")
+    x = torch.randn(3, 2, 5, 5, 8).movedim(-1, 2)
+    torch.testing.assert_close(torch.vmap(ours)(x), torch.vmap(stock)(x))

@@ -9,6 +9,7 @@ from torch import fx, nn
 
 from layerswap.find.calls import FunctionCall
 from layerswap.find.flow import Flow, Step
+from layerswap.layers import shown_options
 from layerswap.layers.site import CallSite
 
 
@@ -66,4 +67,6 @@ class Candidate:
                 return tensor.dtype
         if key in getattr(self.module, "parametrizations", ()):
             return True  # computing it could advance a spectral norm
+        if key in shown_options(self.module):  # a rule tests the layer, not its formula
+            raise AttributeError(key)
         return getattr(self.module, key)

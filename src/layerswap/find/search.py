@@ -12,6 +12,7 @@ from layerswap.find.candidate import Candidate
 from layerswap.find.inventory import Inventory
 from layerswap.find.strays import Strays
 from layerswap.find.trial import Trial
+from layerswap.layers import is_plain_forward
 from layerswap.layers.site import CallSite
 
 
@@ -46,14 +47,15 @@ def _refuse_stale_forwards(inventory: Inventory, found: list[Candidate]) -> None
     kept = {
         value.__self__
         for module in inventory.modules
-        for value in vars(module).values()
+        for name, value in vars(module).items()
         if isinstance(value, MethodType) and value.__name__ == "forward"
+        if not (name == "forward" and is_plain_forward(module, value))  # the swap drops it
     }
     for one in found:
         if not one.kind or one.refusal or one.doubt:
             continue
         for module in (one.site.host,) if one.site else (one.module, *one.hosts):
-            if "forward" in vars(module):
+            if "forward" in vars(module) and not is_plain_forward(module, module.forward):
                 cause = "was replaced on the instance"
             elif module in kept:
                 cause = "is kept in an attribute"

@@ -46,7 +46,7 @@ class Kind(ABC):
     cpp        specialisation(call), source(program, *specialisation) and Kernel(library, program)
     triton     variant_key(call) and variants(call)
     onnx       Op(call), a `CustomOp`
-    samples    SAMPLES, a `Samples`
+    samples    SAMPLES, a `Samples` by the name of each kind
     """
 
     name: ClassVar[str]

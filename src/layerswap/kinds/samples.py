@@ -52,7 +52,7 @@ class Draws:
 
 
 def samples_of(kind: str) -> Samples:
-    return kind_named(kind).part("samples").SAMPLES  # type: ignore[no-any-return]
+    return kind_named(kind).part("samples").SAMPLES[kind]  # type: ignore[no-any-return]
 
 
 class Samples(ABC):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import nullcontext, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,18 +37,27 @@ def copied(arguments: Arguments) -> Arguments:
 def reference(model: nn.Module, arguments: Arguments, hold_noise: bool = False) -> list[Tensor]:
     """The outputs by the formulas' own Python, which shares no fault with the IR, and needs no compiler."""
     args, kwargs = copied(arguments)
-    on_gpu = any(tensor.is_cuda for tensor in model.parameters())
     with (
         preserved(model),
         torch.no_grad(),
         runtime.uncounted(),
         runtime.forced("eager"),
         torch.compiler.set_stance("force_eager"),
-        torch.backends.cudnn.flags(enabled=False) if on_gpu else nullcontext(),  # it would use TF32
+        _without_cudnn(),
         HeldNoise() if hold_noise else nullcontext(),
     ):
         leaves = torch_private.tree_leaves(model(*args, **kwargs))
         return [_tensor(leaf) for leaf in leaves if isinstance(leaf, Tensor | int | float)]
+
+
+@contextmanager
+def _without_cudnn() -> Iterator[None]:
+    """It would use TF32. `cudnn.flags` raises once the user has set an `fp32_precision`."""
+    enabled, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.enabled = enabled
 
 
 def _tensor(leaf: Tensor | float) -> Tensor:

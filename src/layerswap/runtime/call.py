@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
+from layerswap import torch_private
 from layerswap.errors import LayerSwapError
 from layerswap.ir import Ref, option
 
@@ -87,6 +88,8 @@ def spec_of(like: Tensor) -> Spec:
 
 def dense(tensor: Tensor, like: Tensor) -> Tensor:
     """`tensor` without gaps, in the layout that the kernels use for `like`."""
+    if is_channels_last(like) and torch_private.func_transforms_active():  # vmap has no memory formats
+        return tensor.movedim(1, -1).contiguous().movedim(-1, 1)
     return tensor.contiguous(memory_format=format_of(like))
 
 

@@ -41,4 +41,4 @@ class DepthwiseSamples(Samples):
         return [call.with_tensors(draws.operands(call, made))]
 
 
-SAMPLES = DepthwiseSamples()
+SAMPLES = {"depthwise_conv": DepthwiseSamples()}

@@ -38,4 +38,4 @@ class NormSamples(Samples):
         return call._replace(geometry=Geometry(0))
 
 
-SAMPLES = NormSamples()
+SAMPLES = {"batch_norm": NormSamples()}

@@ -84,4 +84,4 @@ def _made_up(call: Call, draws: Draws, sizes: Sequence[int], reverse: bool = Fal
     return Call(call.program, tensors, call.numbers, call.geometry._replace(reverse=reverse))
 
 
-SAMPLES = LSTMSamples()
+SAMPLES = {"lstm": LSTMSamples()}
