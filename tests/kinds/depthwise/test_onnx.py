@@ -60,7 +60,7 @@ def test_tiles_change_no_value_and_are_only_for_the_cpu(tmp_path, monkeypatch):
     formulas, path = (builtin.dilation, peak_or_sum), tmp_path / "m.onnx"
     model = Beside(swapped(nn.Conv2d(7, 7, 3, padding=1, groups=7), formula) for formula in formulas)
     model[1].gain.data = torch.linspace(-1, 1, 7)
-    x = torch.randn(3, 7, 160, 160)  # 4 tiles do not divide its 21 planes
+    x = torch.randn(3, 7, 100, 100)  # 4 tiles do not divide its 21 planes
     x[0, 1, 5, 5], x[1, 2, 0, 0], x[2, 3, 9:12, 9:12] = math.nan, math.inf, -math.inf
     padded = nn.functional.pad(x, [1] * 4, value=-math.inf).unfold(2, 3, 1).unfold(3, 3, 1)
     wanted = (padded + model[0].weight[:, None]).amax((4, 5)) + model[0].bias[:, None, None]

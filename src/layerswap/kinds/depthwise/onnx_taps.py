@@ -14,7 +14,8 @@ from layerswap.kinds.depthwise.geometry import Window
 from layerswap.onnx.body import END, Body, Emitter
 
 _JOINS = {"sum": "Add", "amax": "Max", "amin": "Min"}  # ONNX Runtime's faster ReduceMax loses NaN
-_TILE = 1 << 17  # elements; the few tensors of a tile that are alive at once fit a core's cache
+# Elements. A tile's live tensors fit one core's cache, and ONNX Runtime splits no op on it between cores.
+_TILE = 1 << 16
 
 
 def moves(node: Node) -> bool:
@@ -100,7 +101,7 @@ class Tiles:
         # Tiles must be equal, so their number is the least divisor of the planes that makes them small.
         planes = body("ReduceProd", self._lead, keepdims=0)
         most = body("Max", planes, 1)
-        least = body("Clip", body("Div", body("Size", x), _TILE), 1, most)
+        least = body("Min", body("Add", body("Div", body("Size", x), _TILE), 1), most)
         counts = body("Range", least, body("Add", most, 1), 1)
         count = body("ReduceMin", body("Where", body("Equal", body("Mod", planes, counts), 0), counts, most))
         self._split = body("Concat", count, [1], body("Div", planes, count), axis=0)
