@@ -141,9 +141,14 @@ def test_a_failure_inside_vmap_names_the_formula_and_leaves_torch_usable(path):
     assert torch.randn(2).tolist()  # both fail inside vmap
 
 
-def test_a_graph_module(path):
+def test_a_graph_module_and_the_newer_tf32_switches(path, fp32_precision):
+    fp32_precision(conv="ieee", rnn="tf32")
     model = torch.fx.symbolic_trace(nn.Sequential(swapped(nn.BatchNorm1d(2), builtin.l1_norm)))
     assert ls.export_onnx(model, torch.randn(3, 2), path).ops == {"l1_norm": 1}
+    assert (torch.backends.cudnn.conv.fp32_precision, torch.backends.cudnn.rnn.fp32_precision) == (
+        "ieee",
+        "tf32",
+    )
 
 
 def test_cuda_is_never_claimed_where_it_does_not_run(path):

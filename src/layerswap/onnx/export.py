@@ -6,7 +6,7 @@ import inspect
 import os
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -76,7 +76,7 @@ def export_onnx(
             "custom_translation_table is a dict from ops, such as torch.ops.mine.op.default, to functions"
         )
 
-    with preserved(model), _without_autocast():
+    with preserved(model), _without_autocast(), _readable_tf32_flag():
         model.eval()
         try:
             count = len(probes.reference(model, arguments))
@@ -133,6 +133,22 @@ def _without_autocast() -> Iterator[None]:
         for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
             stack.enter_context(torch.autocast(device, enabled=False))
         yield
+
+
+@contextmanager
+def _readable_tf32_flag() -> Iterator[None]:
+    """`torch.export` reads cuDNN's old `allow_tf32`, which raises unless the newer switches agree with it."""
+    cudnn: Any = torch.backends.cudnn
+    before = cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision
+    try:
+        for precision in ("tf32", "ieee"):
+            with suppress(RuntimeError):
+                if cudnn.allow_tf32 is not None:
+                    break
+            cudnn.conv.fp32_precision = cudnn.rnn.fp32_precision = precision
+        yield
+    finally:
+        cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision = before
 
 
 def _arguments(model: nn.Module, example_inputs: object) -> Arguments:

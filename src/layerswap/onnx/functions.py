@@ -26,8 +26,9 @@ def cut_out(
 
     names = (f"_t{number}" for number in itertools.count())
     for inner in part.subgraphs():
-        for named in (inner, *inner.inputs):
-            named.name = next(names)
+        inner.name = next(names)
+        for value in inner.inputs:
+            value.name = next(names)
     for node in part.all_nodes():
         node.name, node.doc_string = None, None
         node.metadata_props.clear()
