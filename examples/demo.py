@@ -1,7 +1,6 @@
 """Swap a MobileNetV2 and an LSTM model, train each for a few steps, and time them beside the stock models."""
 
 import copy
-from collections import Counter
 
 import torch
 import torch.nn.functional as F
@@ -9,7 +8,6 @@ from torch import nn
 from torchvision.models import mobilenet_v2
 
 import layerswap as ls
-from layerswap.backends.timing import in_turns
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -25,53 +23,43 @@ class Tagger(nn.Module):
         return self.head(self.lstm(self.embed(tokens))[0]).transpose(1, 2)
 
 
-def trainer(model, x, target):
-    optimizer = torch.optim.Adam(model.parameters(), lr=3e-3, fused=True)
-
-    def step():
+def train(model, batch, steps, lr):
+    """The losses of `steps` steps, each on the inputs and targets that `batch()` gives."""
+    optimizer, losses = torch.optim.Adam(model.parameters(), lr=lr, fused=True), []
+    for _ in range(steps):
+        x, target = (tensor.to(DEVICE) for tensor in batch())
         optimizer.zero_grad()
         loss = F.cross_entropy(model(x), target)
         loss.backward()
         optimizer.step()
-        return loss.detach()
+        losses.append(loss.item())
+    return losses
 
-    return step
 
-
-def show(title, stock, rules, x, target, seconds=3.0):
+def show(title, stock, rules, batch, steps, lr, seconds=1.5):
     print(f"\n{title}, on {DEVICE}\n")
-    stock, x, target = stock.to(DEVICE), x.to(DEVICE), target.to(DEVICE)
-    model = ls.swap_layers(copy.deepcopy(stock), rules)
-    step = trainer(model, x, target)
-    print("loss:", *(f"{step().item():.3f}" for _ in range(6)), "\n")
+    model = ls.swap_layers(copy.deepcopy(stock.to(DEVICE)), rules)
+    losses = train(model, batch, steps, lr)
+    shown = [losses[(steps - 1) * at // 5] for at in range(6)]
+    print(f"loss over {steps} steps:", *(f"{loss:.3f}" for loss in shown), end="\n\n")
+    print(ls.report(model), end="\n\n")
+    print(ls.bench(stock, rules, batch()[0].to(DEVICE), eager=False, seconds=seconds))
+    return losses
 
-    report = ls.report(model)
-    lines = str(report).splitlines()
-    print(*(lines if len(lines) < 14 else [*lines[:8], "..."]), sep="\n")
-    for (formula, backend), count in Counter((row.formula, row.backend) for row in report).items():
-        print(f"{count} × {formula} on {backend}")
 
-    times = in_turns({"stock": trainer(stock, x, target), "swapped": step}, seconds=seconds, device=DEVICE)
-    ratio = times["swapped"] / times["stock"]
-    print(
-        f"\na step: stock {times['stock'] * 1e3:.1f} ms, "
-        f"swapped {times['swapped'] * 1e3:.1f} ms ({ratio:.2f}×)"
-    )
+def sentences(length=200):
+    """Each word's tag is the last digit of the word before it, so only a model with a memory can learn it."""
+    tokens = torch.randint(100, (8, length + 1))
+    return tokens[:, 1:], tokens[:, :-1] % 10
 
 
 def main():
     torch.manual_seed(0)
     images, classes = torch.randn(8, 3, 224, 224), torch.randint(10, (8,))
-    show(
-        "MobileNetV2 with l1_norm and funnel",
-        mobilenet_v2(num_classes=10),
-        ["l1_norm", "funnel"],
-        images,
-        classes,
-    )
-    tokens = torch.randint(100, (8, 200))
+    net, rules = mobilenet_v2(num_classes=10), ["l1_norm", "funnel"]
+    show("MobileNetV2 with l1_norm and funnel", net, rules, lambda: (images, classes), steps=6, lr=3e-3)
     rules = [{"use": "choice_lstm", "with": {"straight_through": True}}]
-    show("A tagger with choice_lstm", Tagger(), rules, tokens, tokens % 10)
+    show("A tagger with choice_lstm", Tagger(), rules, sentences, steps=60, lr=1e-2)
 
 
 if __name__ == "__main__":

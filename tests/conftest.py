@@ -50,3 +50,16 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU, or `python -m tests.mock_gpu`")
     if item.get_closest_marker("mock") and not mock_gpu.ACTIVE:
         pytest.skip("needs the mock GPU")
+
+
+@pytest.fixture
+def shell(tmp_path, monkeypatch):
+    """IPython, in this process."""
+    interactive = pytest.importorskip("IPython.core.interactiveshell").InteractiveShell
+    monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
+    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])  # which it replaces
+    running = interactive.instance()
+    yield running
+    running.history_manager.save_thread.stop()
+    running.restore_sys_module_state()
+    interactive.clear_instance()

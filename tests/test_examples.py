@@ -25,10 +25,10 @@ def test_training_on_kernels_follows_the_eager_formula(build, formula):
     assert accuracy > 0.6
 
 
-def test_the_demo_reports_the_kernel_that_ran(capsys):
-    tokens = torch.randint(100, (2, 5))
-    demo.show("A tagger", demo.Tagger(), "stock", tokens, tokens % 10, seconds=0.01)
-    assert f"1 × stock_lstm on {'triton' if demo.DEVICE == 'cuda' else 'cpp'}" in capsys.readouterr().out
+def test_the_demos_tagger_learns_on_a_kernel(capsys):
+    losses = demo.show("", demo.Tagger(), "stock", lambda: demo.sentences(50), steps=60, lr=1e-2, seconds=0)
+    assert losses[0] > 2.2 and losses[-1] < 0.5  # guessing gives ln 10
+    assert f"stock_lstm  {'triton' if demo.DEVICE == 'cuda' else 'cpp'}" in capsys.readouterr().out
 
 
 def test_the_example_rules_give_the_built_in_maths():

@@ -16,6 +16,8 @@ from layerswap.errors import (
 )
 
 if TYPE_CHECKING:
+    from layerswap.checks.bench import bench
+    from layerswap.checks.show import show
     from layerswap.checks.verify import verify
     from layerswap.devices import device_of, placement
     from layerswap.formula import Formula, Noise, Param
@@ -44,6 +46,7 @@ __all__ = [
     "RuleError",
     "State",
     "batch_norm",
+    "bench",
     "depthwise_conv",
     "device_of",
     "export_onnx",
@@ -56,12 +59,15 @@ __all__ = [
     "report",
     "restore",
     "rules_of",
+    "show",
     "swap_layers",
     "verify",
 ]
 
 # Imported on first use, so that `layerswap --help` does not wait for torch.
 _HOMES = {
+    "checks.bench": ("bench",),
+    "checks.show": ("show",),
     "checks.verify": ("verify",),
     "devices": ("device_of", "placement"),
     "formula": ("Formula", "Noise", "Param"),

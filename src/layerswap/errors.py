@@ -1,8 +1,18 @@
 """Everything layerswap raises or warns with."""
 
+import sys
+import traceback
+import warnings
+
+from layerswap.frames import is_users, short_traceback, with_cell_names
+
 
 class LayerSwapError(Exception):
     """Base of all errors raised by layerswap."""
+
+    def _render_traceback_(self) -> list[str]:
+        """IPython shows this in place of a dozen frames of ours. `%debug` still has them all."""
+        return short_traceback(self)
 
 
 class RuleError(LayerSwapError):
@@ -31,3 +41,10 @@ class LayerSwapWarning(UserWarning):
 
 class FormulaLostWarning(LayerSwapWarning):
     """Other maths runs in a formula's place, so the results are not the formula's."""
+
+
+def warn(message: str, category: type[LayerSwapWarning] = LayerSwapWarning) -> None:
+    """Warn at the user's line that led here, however many frames of ours and of torch lie between."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    level = next((at for at, frame in enumerate(frames, 1) if is_users(frame)), 2)
+    warnings.warn(with_cell_names(message), category, stacklevel=level)

@@ -164,7 +164,7 @@ def _read_options(kind: Kind, fn: Maths) -> dict[str, Option]:
     if len(positional) != len(kind.arguments):
         raise FormulaError(
             f"{_where(fn)}: a {kind.name} formula takes ({', '.join(kind.arguments)}), "
-            "then its options after a *"
+            f"then its options after a *{f'. {kind.otherwise}' if kind.otherwise else ''}"
         )
     options = {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY}
     for name, default in options.items():

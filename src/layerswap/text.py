@@ -4,9 +4,6 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Iterable, Sequence
-from typing import TypeVar
-
-T = TypeVar("T")
 
 
 def suggest(name: object, known: Iterable[str]) -> str:
@@ -26,11 +23,3 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     lines.insert(1, ["-" * width for width in widths])
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
-
-
-def progress(items: Sequence[T], doing: str) -> Iterable[T]:
-    from rich.console import Console
-    from rich.progress import track
-
-    # Without a thread that refreshes it, which would disturb timings.
-    return track(items, doing, console=Console(stderr=True), transient=True, auto_refresh=False)

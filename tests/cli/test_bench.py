@@ -20,10 +20,11 @@ def test_json_has_three_ways_for_each_kind_and_the_total():
     for row in found["rows"]:
         for figures in (row["seconds"], row["peak_bytes"]):
             assert list(figures) == ["stock", "swapped", "eager"] and min(figures.values()) > 0
+        assert all(0 < r["low"] <= r["median"] <= r["high"] for r in row["ratios"].values())
 
 
 def test_the_table_without_eager_in_eval_mode():
-    title, rows = run("l1_norm", "--mode", "eval", "--no-eager").split("\n\n")
+    title, rows, *_ = run("l1_norm", "--mode", "eval", "--no-eager").split("\n\n")
     assert title.startswith("Forward on ") and "eager" not in rows
     assert [line.split()[:2] for line in rows.splitlines()[2:]] == [["batch_norm", "1"], ["total", "1"]]
 

@@ -34,6 +34,12 @@ def test_it_prints_the_plan(plan, args, row):
     assert row in [" ".join(line.split()) for line in result.output.splitlines()]
 
 
+def test_all_lists_each_layer(plan):
+    folded, each = (plan("torchvision:mobilenet_v2", "funnel", *flag).stdout for flag in ([], ["--all"]))
+    assert len(folded.splitlines()) < 10 and "and 16 more" in folded
+    assert each.count(" swap ") == 17
+
+
 def test_a_swap_that_would_be_refused_exits_with_1(plan):
     result = plan("nets.py:lazy")
     assert result.exit_code == 1 and "run one forward first" in result.output

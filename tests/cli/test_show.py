@@ -56,6 +56,10 @@ def test_each_flag_changes_the_source():
     assert len({show("funnel", *flag.split()) for flag in flags}) == len(flags)
 
 
+def test_the_maths_alone():
+    assert show("l1_norm", "--maths").startswith("// l1_norm (batch_norm): training, float32\n")
+
+
 def test_a_formula_from_a_file(tmp_path):
     path = tmp_path / "mine.py"
     path.write_text(

@@ -130,7 +130,7 @@ def test_an_error_leaves_the_model_untouched(rules, kwargs, error, words):
 
 
 def test_a_model_without_such_layers_is_an_error():
-    with pytest.raises(ls.RuleError, match="has no BatchNorm"):
+    with pytest.raises(ls.RuleError, match="has no layer of any kind"):
         swap(nn.Linear(2, 2), "stock")
     with pytest.raises(ls.LayerSwapError, match=r"takes a torch\.nn\.Module"):
         swap(block().state_dict(), "stock")

@@ -130,6 +130,34 @@ def test_more_wrong_formulas(kind, body, message):
     refused(LAYERS[kind](), formula, ls.FormulaError, rf"<formula>:\d: .*{message}")
 
 
+@pytest.mark.parametrize(
+    ("kind", "body", "message"),
+    [
+        ("batch_norm", "x - x.mean([0, 2, 3])", r"sees one channel.*: x is \[N, S\]\.$"),
+        ("batch_norm", "x * layer.weight.view(1, -1, 1, 1)", r"x is \[N, S\], layer.weight is one number"),
+        (
+            "lstm",
+            "i, f, g, o = gates.chunk(4, 1); o * f, c",
+            r"chunk cuts the axis H.*is \[4, H\].*ls.unroll",
+        ),
+        ("lstm", "torch.cat([h, c], 1), c", r"no batch axis.*state is \(\[H\], \[H\]\).*ls.unroll"),
+        ("lstm", "linear(h), c", "tensor from outside.*ls.unroll"),
+        ("depthwise_conv", "x[:, :, 1]", r"x is \[3\]\.$"),
+    ],
+)
+def test_batched_code_is_told_what_a_formula_sees(kind, body, message):
+    formula = define(kind, body, names={"linear": nn.Linear(3, 3)})
+    refused(LAYERS[kind](), formula, ls.FormulaError, rf"(?s)^(?!.*(//|\bs\d)).*{message}")
+
+
+def test_a_formula_that_runs_eagerly_is_told_so_too():
+    formula = define("batch_norm", "x * len(x) - x.mean([0, 2, 3])")
+    layer = ls.swap_layers(nn.BatchNorm1d(3), formula, backend="eager")
+    with pytest.raises(IndexError) as caught:
+        layer(torch.ones(5, 3))
+    assert caught.value.__notes__[0].endswith("x is [5, 1].")
+
+
 def test_the_old_h_of_a_projected_layer():
     formula = define("lstm", "gates.sum(0) + h, c")
     refused(nn.LSTM(2, 4, proj_size=3), formula, ls.FormulaError, "reads the old h")

@@ -9,13 +9,12 @@ import re
 import shutil
 import sys
 import tempfile
-import warnings
 from functools import cache
 from pathlib import Path
 
 import torch
 
-from layerswap.errors import BackendError, LayerSwapWarning
+from layerswap.errors import BackendError, warn
 
 _unusable: set[Path] = set()
 
@@ -57,11 +56,9 @@ def _user() -> int:
 
 def _give_up(folder: Path, error: OSError) -> None:
     _unusable.add(folder)
-    warnings.warn(
+    warn(
         f"the kernel cache {folder} cannot be used ({error}), so kernels will be compiled again in each "
-        "process; set LAYERSWAP_CACHE to a writable folder that allows execution",
-        LayerSwapWarning,
-        stacklevel=3,
+        "process; set LAYERSWAP_CACHE to a writable folder that allows execution"
     )
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import statistics
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
 
@@ -16,6 +17,7 @@ Runs = Mapping[str, Callable[[], object]]
 _WARM_UPS = 3
 _FEWEST_TURNS = 5
 _TURNS = 20  # aimed at: enough for a median, and few enough that a turn holds many quick runs
+_ENOUGH_TURNS = 10  # for quartiles that chance seldom moves to one side of 1
 _HEAD_START = 500_000  # GPU cycles, about 0.3 ms, in which the host can queue a small layer's launches
 
 
@@ -68,10 +70,29 @@ def in_turns(runs: Runs, **how: Any) -> dict[str, float]:
     return {name: statistics.median(found) for name, found in turns(runs, **how).items()}
 
 
+@dataclass(frozen=True)
+class Ratio:
+    """The median of the ratios within each round, with their quartiles. Unless `distinct`, it may be 1."""
+
+    median: float
+    low: float
+    high: float
+    rounds: int
+    distinct: bool
+
+    @staticmethod
+    def of(times: Sequence[float], baseline: Sequence[float]) -> Ratio:
+        ratios = [a / b for a, b in zip(times, baseline, strict=True)]
+        low, median, high = statistics.quantiles(ratios)
+        least, most = (low, high) if len(ratios) >= _ENOUGH_TURNS else (min(ratios), max(ratios))
+        return Ratio(median, low, high, len(ratios), not round(least, 2) <= 1 <= round(most, 2))
+
+    def __str__(self) -> str:
+        return f"{self.median:.2f} ({self.low:.2f}–{self.high:.2f})"
+
+
 def ratio(times: Sequence[float], baseline: Sequence[float]) -> str:
-    """The median of the ratios within each round, with their quartiles."""
-    low, middle, high = statistics.quantiles([a / b for a, b in zip(times, baseline, strict=True)])
-    return f"{middle:.2f} ({low:.2f}–{high:.2f})"
+    return str(Ratio.of(times, baseline))
 
 
 def _wait(device: torch.device) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal, get_args
@@ -17,17 +17,18 @@ from layerswap.backends.compare import Difference, Part, Reference
 from layerswap.checks.drift import drift
 from layerswap.checks.recording import recorded
 from layerswap.checks.replacements import Comparison, compared
+from layerswap.display import Table
 from layerswap.errors import LayerSwapError
 from layerswap.inputs import as_call, preserved
 from layerswap.layers import settings_of
+from layerswap.progress import counted
 from layerswap.runtime.call import Call
 from layerswap.runtime.library import choose
 from layerswap.swap import factories
 from layerswap.swap.arguments import class_of
 from layerswap.swap.records import MODULE
 from layerswap.swap.reporting import ReportRow, report
-from layerswap.swap.tables import Rows, require_model, shown
-from layerswap.text import progress, table
+from layerswap.swap.tables import Rows, common_reason, first_of, gist, require_model
 
 Status = Literal["ok", "mismatch", "inconclusive", "eager", "replaced", "never ran", "lost"]
 _MOST = 0.5  # of a tensor: with more of it excused as rounding, a fault could hide
@@ -67,24 +68,36 @@ class Verification(Rows[VerifyRow]):
     def ok(self) -> bool:
         return all(row.ok for row in self)
 
-    def __str__(self) -> str:
+    def _parts(self, everything: bool) -> list[str | Table]:
         header = ("layer", "formula", "back end", *get_args(Part), "from stock", "result")
-        cells = [
-            (
-                shown(row.name),
-                row.formula,
-                row.backend or "-",
-                *("-" if e is None else f"{e:.0e}" for e in (row.outputs, row.gradients, row.buffers)),
-                "-" if row.from_stock is None else f"{row.from_stock:.1%}",
-                (row.status if row.status in _QUIET else row.status.upper())
-                + (f": {row.note}" if row.note else ""),
-            )
-            for row in self
-        ]
+        groups = self._groups(everything, _fold_key)
+        notes = self._folding_note(groups)
         statuses = [row.status for row in self]
         counts = [f"{statuses.count(status)} {status}" for status in get_args(Status) if status in statuses]
         verdict = "FAILED" if not self.ok else "INCONCLUSIVE" if "inconclusive" in statuses else "Passed"
-        return f"{table(header, cells)}\n\n{verdict}: {', '.join(counts)}."
+        notes += ["Their figures are the largest."] * len(notes)
+        return [Table(header, [*map(_cells, groups)]), " ".join([f"{verdict}: {', '.join(counts)}.", *notes])]
+
+
+def _fold_key(row: VerifyRow) -> Hashable:
+    return row.name if row.status == "mismatch" else (row.formula, row.backend, row.status, gist(row.note))
+
+
+def _cells(rows: list[VerifyRow]) -> tuple[str, ...]:
+    def largest(field: str, form: str) -> str:
+        found = [value for row in rows if (value := getattr(row, field)) is not None]
+        return format(max(found, key=lambda value: (math.isnan(value), value)), form) if found else "-"
+
+    first, note = rows[0], common_reason([row.note for row in rows])
+    status = first.status if first.status in _QUIET else first.status.upper()
+    return (
+        first_of([row.name for row in rows]),
+        first.formula,
+        first.backend or "-",
+        *(largest(part, ".0e") for part in get_args(Part)),
+        largest("from_stock", ".1%"),
+        f"{status}: {note}" if note else status,
+    )
 
 
 def verify(model: nn.Module, example_inputs: object, *, modes: Sequence[str] = ()) -> Verification:
@@ -120,7 +133,7 @@ def verify(model: nn.Module, example_inputs: object, *, modes: Sequence[str] = (
             for binding, call in found:
                 calls[binding].append(call)
         rows = []
-        for row in progress(swapped, "verifying"):
+        for row in counted(swapped, "verifying"):
             settings = None if row.lost else settings_of(model.get_submodule(row.name))
             if settings and settings.binding in calls:
                 rows.append(_check(row, settings.binding, calls[settings.binding]))

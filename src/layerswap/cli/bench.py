@@ -8,15 +8,16 @@ from typing import Annotated
 import typer
 
 from layerswap.cli import running
+from layerswap.cli.options import With, with_options
 from layerswap.cli.targets import Args, AsJson, Inputs, Rules, RulesOption, Target, Weights, one_of
 from layerswap.cli.weights import load_weights
-from layerswap.errors import LayerSwapError
 
 
 def bench(
     model: Target,
     rules: Rules = None,
     option: RulesOption = None,
+    options: With = None,
     inputs: Inputs = None,
     args: Args = None,
     weights: Weights = None,
@@ -31,23 +32,19 @@ def bench(
     """Time a model stock, swapped and with its formulas in eager: each kind of layer, and the whole."""
     import torch
 
-    from layerswap import swap
     from layerswap.checks.bench import bench
     from layerswap.checks.machine import usable_device
 
     rules, place = one_of(rules, option), usable_device(device)
     stock, example = running.load(model, args, inputs, place, channels_last)
-    if swap.report(stock):
-        raise LayerSwapError("the model is swapped already; name the stock model, and give the rules apart")
     if weights is not None:
         load_weights(stock, weights)
     with running.users_code(inputs):
         result = bench(
             stock,
-            rules or "stock",
+            with_options(rules or "stock", options),
             example,
-            device=place,
-            training=mode == "train",
+            mode=mode.value,
             autocast=getattr(torch, autocast) if autocast else None,
             eager=eager,
             seconds=seconds,

@@ -7,18 +7,36 @@ from contextlib import redirect_stdout
 
 import typer
 
-from layerswap.cli.targets import Args, Inputs, Rules, RulesOption, Target, load_model, make_inputs, one_of
+from layerswap.cli.options import With, with_options
+from layerswap.cli.targets import (
+    All,
+    Args,
+    Inputs,
+    Rules,
+    RulesOption,
+    Target,
+    load_model,
+    make_inputs,
+    one_of,
+)
 
 
 def plan(
-    model: Target, rules: Rules = None, option: RulesOption = None, args: Args = None, inputs: Inputs = None
+    model: Target,
+    rules: Rules = None,
+    option: RulesOption = None,
+    options: With = None,
+    args: Args = None,
+    inputs: Inputs = None,
+    everything: All = False,
 ) -> None:
     """List what would be swapped, what not, and why. Exits with 1 if the swap would be refused."""
     from layerswap import swap
 
     rules, example = one_of(rules, option), make_inputs(inputs) or None
     with redirect_stdout(sys.stderr):  # the model may print
-        planned = swap.plan(load_model(model, args), rules or "stock", example_inputs=example)
-    print(planned)
+        built = load_model(model, args)
+        planned = swap.plan(built, with_options(rules or "stock", options), example_inputs=example)
+    print(planned.format(all=everything))
     if not planned.ok:
         raise typer.Exit(1)

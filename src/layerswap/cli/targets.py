@@ -33,6 +33,7 @@ Args = Annotated[
         "--arg", metavar="NAME=VALUE", help="A constructor argument, as in num_classes=10. Repeatable."
     ),
 ]
+All = Annotated[bool, typer.Option("--all", help="A row for each layer, with like rows not folded.")]
 Weights = Annotated[Path | None, typer.Option("--weights", metavar="FILE", help="A state dict to load.")]
 Inputs = Annotated[
     list[str] | None,
@@ -68,13 +69,15 @@ def load_model(target: str, args: Sequence[str] | None = None) -> torch.nn.Modul
     return found
 
 
-def parse_args(args: Sequence[str] | None) -> dict[str, Any]:
+def parse_args(
+    args: Sequence[str] | None, usage: str = "--arg takes NAME=VALUE, as in num_classes=10"
+) -> dict[str, Any]:
     """`NAME=VALUE` pairs as keywords. A value is a Python literal where it reads as one, or else a string."""
     keywords: dict[str, Any] = {}
     for pair in args or ():
         name, equals, text = pair.partition("=")
         if not (equals and name.isidentifier()):
-            raise LayerSwapError(f"--arg takes NAME=VALUE, as in num_classes=10, not {pair!r}")
+            raise LayerSwapError(f"{usage}, not {pair!r}")
         try:
             keywords[name] = ast.literal_eval(text)
         except (ValueError, SyntaxError, TypeError):

@@ -10,7 +10,8 @@ from typing import Annotated
 import typer
 
 from layerswap.cli import running
-from layerswap.cli.targets import Args, AsJson, Inputs, Rules, RulesOption, Target, Weights, one_of
+from layerswap.cli.options import With, set_options, with_options
+from layerswap.cli.targets import All, Args, AsJson, Inputs, Rules, RulesOption, Target, Weights, one_of
 from layerswap.cli.weights import swap_and_load
 
 
@@ -18,6 +19,7 @@ def verify(
     model: Target,
     rules: Rules = None,
     option: RulesOption = None,
+    options: With = None,
     inputs: Inputs = None,
     args: Args = None,
     weights: Weights = None,
@@ -25,6 +27,7 @@ def verify(
     device: running.Device = None,
     autocast: running.Autocast = None,
     channels_last: running.ChannelsLast = False,
+    everything: All = False,
     as_json: AsJson = False,
 ) -> None:
     """Compare each swapped layer's kernel with its formula. Exits with 1 if one differs or never runs."""
@@ -39,8 +42,11 @@ def verify(
     with running.users_code(inputs):
         if mode:
             built.train(mode == "train")
-        default = None if swap.report(built) else "stock"  # a model may come swapped
-        swap_and_load(built, rules or default, weights, example)
+        if rules or not swap.report(built):
+            swap_and_load(built, with_options(rules or "stock", options), weights, example)
+        else:  # it came swapped
+            swap_and_load(built, None, weights, example)
+            set_options(built, options)
         dtype = getattr(torch, autocast) if autocast else None
         with torch.autocast(place.type, dtype, enabled=bool(autocast)):
             result = verify(built, example, modes=[mode] if mode else list(running.Mode))
@@ -48,7 +54,7 @@ def verify(
         layers = [{key: _plain(value) for key, value in asdict(row).items()} for row in result]
         print(json.dumps({"version": 1, "ok": result.ok, "layers": layers}))
     else:
-        print(result)
+        print(result.format(all=everything))
     if not result.ok:
         raise typer.Exit(1)
 

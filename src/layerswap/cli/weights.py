@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from layerswap.errors import LayerSwapError
+from layerswap.errors import FormulaLostWarning, LayerSwapError
 from layerswap.loading import describe, load_module
 from layerswap.text import printable
 
@@ -18,16 +19,16 @@ if TYPE_CHECKING:
 _STATE_KEYS = ("state_dict", "model_state_dict", "model", "module", "net")
 
 
-def swap_and_load(
-    model: torch.nn.Module, rules: str | None, path: Path | None, example: object = None
-) -> None:
+def swap_and_load(model: torch.nn.Module, rules: object, path: Path | None, example: object = None) -> None:
     """Apply `rules`, and load the weights on the side of the swap where they fit."""
+    from layerswap.layers.checkpoints import compare
     from layerswap.swap import swap_layers
 
     stock = None
     if path is not None and rules is not None:
-        with suppress(LayerSwapError):  # they may hold the formulas' own tensors
-            load_weights(model, path)
+        # They may hold the formulas' own tensors. Whether their maths is the model's shows after the swap.
+        with suppress(LayerSwapError), warnings.catch_warnings(action="ignore", category=FormulaLostWarning):
+            state = load_weights(model, path)
             stock = dict(model.named_parameters())
     if rules is not None:
         swap_layers(model, rules, example_inputs=example)
@@ -38,6 +39,8 @@ def swap_and_load(
             f"{printable(path)} fits both before and after the swap, which rearranges {printable(name)}; "
             "name a function that builds, swaps and loads in the right order"
         )
+    elif stock is not None:
+        compare(model, state)
 
 
 def _rearranged(before: Mapping[str, torch.Tensor], after: Mapping[str, torch.Tensor]) -> str | None:
@@ -49,7 +52,7 @@ def _rearranged(before: Mapping[str, torch.Tensor], after: Mapping[str, torch.Te
     )
 
 
-def load_weights(model: torch.nn.Module, path: Path) -> None:
+def load_weights(model: torch.nn.Module, path: Path) -> dict[str, Any]:
     state = _read_state(path)
     wanted = model.state_dict().keys()
     # DataParallel, torch.compile and Lightning each put a prefix on every key.
@@ -63,6 +66,7 @@ def load_weights(model: torch.nn.Module, path: Path) -> None:
         reason = " ".join(str(error).partition("\n")[2].split())
         cut = reason if len(reason) <= 300 else f"{reason[:300]}..."
         raise LayerSwapError(printable(f"the weights in {path} do not fit the model: {cut}")) from None
+    return state
 
 
 def _read_state(path: Path) -> dict[str, Any]:

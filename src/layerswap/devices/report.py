@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from layerswap.devices.rows import META, OFFLOADED, UNREGISTERED, Problem, TensorRow, parse_device
 from layerswap.devices.tree import Branch, branches, is_float, main_device
+from layerswap.display import Table, as_html
 from layerswap.errors import PlacementError
-from layerswap.text import printable, table
+from layerswap.text import printable
 
 if TYPE_CHECKING:
     import torch
@@ -103,27 +104,48 @@ class Placement:
     def __repr__(self) -> str:
         return self.format()
 
+    def _repr_html_(self) -> str:
+        parts: list[str | Table] = [self.verdict]
+        for section in _sections(self, False):
+            parts += [section.table] if isinstance(section, _Marked) else [text for text, _ in section]
+        return as_html(parts)
+
+
+@dataclass
+class _Marked:
+    """A table, and which of its rows are on an odd device."""
+
+    table: Table
+    odd: Sequence[bool]
+
+    def __iter__(self) -> Iterator[Line]:
+        for line, mark in zip(str(self.table).split("\n"), [False, False, *self.odd], strict=True):
+            yield line, "odd" if mark else None
+
 
 def lines(report: Placement, everything: bool) -> Iterator[Line]:
     """The lines of the report, each with the tone that a terminal may colour it in."""
     yield report.verdict, "bad" if report.problems else "good"
-    sections = [_problems(report, everything), _notes(report)]
-    if report.tensors:
-        sections[:0] = [_listing(report.tensors) if everything else _tree(report), _totals(report)]
-    for section in filter(None, sections):
+    for section in _sections(report, everything):
         yield "", None
         yield from section
 
 
-def _table(header: Sequence[str], rows: Sequence[Sequence[object]], odd: Sequence[bool] = ()) -> list[Line]:
+def _sections(report: Placement, everything: bool) -> list[_Marked | list[Line]]:
+    sections: list[_Marked | list[Line]] = [_problems(report, everything), _notes(report)]
+    if report.tensors:
+        sections[:0] = [_listing(report.tensors) if everything else _tree(report), _totals(report)]
+    return [section for section in sections if section]
+
+
+def _table(header: Sequence[str], rows: Sequence[Sequence[object]], odd: Sequence[bool] = ()) -> _Marked:
     """A table without its empty columns."""
     used = [index for index in range(len(header)) if any(row[index] for row in rows)]
-    text = table([header[i] for i in used], ([row[i] for i in used] for row in rows)).split("\n")
-    marks = [False, False, *(odd or [False] * len(rows))]
-    return [(line, "odd" if mark else None) for line, mark in zip(text, marks, strict=True)]
+    table = Table([header[i] for i in used], [[row[i] for i in used] for row in rows])
+    return _Marked(table, odd or [False] * len(rows))
 
 
-def _listing(rows: list[TensorRow]) -> list[Line]:
+def _listing(rows: list[TensorRow]) -> _Marked:
     header = ("name", "role", "device", "dtype", "shape", "size", "trains", "note")
     cells = [
         (
@@ -142,7 +164,7 @@ def _listing(rows: list[TensorRow]) -> list[Line]:
     return _table(header, cells, [row.device != home and not row.host for row in rows])
 
 
-def _tree(report: Placement) -> list[Line]:
+def _tree(report: Placement) -> _Marked:
     home = report.to or main_device(report.tensors)
     folded = branches(report.tensors)
     odd = [not b.open and any(row.device != home and not row.host for row in b.rows) for b in folded]
@@ -176,7 +198,7 @@ def _cells(branch: Branch, odd: bool) -> tuple[str, ...]:
     )
 
 
-def _totals(report: Placement) -> list[Line]:
+def _totals(report: Placement) -> _Marked | list[Line]:
     counts = Counter(row.device for row in report.tensors)
     if len(counts) == 1:
         return []  # the verdict has the total

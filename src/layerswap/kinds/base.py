@@ -57,6 +57,8 @@ class Kind(ABC):
     # What a formula sees.
 
     arguments: ClassVar[tuple[str, ...]]  # the function's positional ones
+    sees: ClassVar[str] = ""  # for messages: the part of the data that one call of a formula gets
+    otherwise: ClassVar[str] = ""  # for messages: the way to run code that no formula of this kind can hold
     reserved: ClassVar[tuple[str, ...]]  # names that it cannot declare
     optional: ClassVar[Mapping[str, str]]  # what a layer may lack, and the operand that shows it is there
     sums_parameter_terms: ClassVar[bool] = True  # a kernel sums terms that autograd would sum first

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterable, MutableMapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -10,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, fx, nn
 
-from layerswap.errors import FormulaError, LayerSwapError, LayerSwapWarning
+from layerswap.errors import FormulaError, LayerSwapError, warn
 from layerswap.formula import Formula, Option
 from layerswap.layers import checkpoints
 from layerswap.layers.attributes import show_options, shown_options
@@ -65,11 +64,9 @@ class Swapped(nn.Module):
             settings.binding.options[name] = value
             return
         if settings and name != "training" and name in settings.binding.options.current and _is_plain(value):
-            warnings.warn(
+            warn(
                 f"this sets the layer's own {name!r}. To set the option of {settings.binding.formula.name} "
-                f"that has the same name, assign to layer.options[{name!r}].",
-                LayerSwapWarning,
-                stacklevel=2,
+                f"that has the same name, assign to layer.options[{name!r}]."
             )
         super().__setattr__(name, value)
 

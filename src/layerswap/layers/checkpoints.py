@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
 from layerswap import torch_private
-from layerswap.errors import FormulaLostWarning
+from layerswap.errors import FormulaLostWarning, warn
 from layerswap.text import printable
 
 if TYPE_CHECKING:
@@ -53,12 +52,11 @@ def compare(model: nn.Module, state_dict: Mapping[str, Any]) -> None:
             lines.append(printable(f"{path or 'the layer'} was saved with {then}, and has {here}"))
     if lines:
         more = f"; and {len(lines) - _SHOWN} more" if len(lines) > _SHOWN else ""
-        warnings.warn(
+        warn(
             f"The checkpoint comes from other maths than this model's: {'; '.join(lines[:_SHOWN])}{more}. "
             "Loading sets no formula or option. Swap first, with the rules that ls.rules_of gives for the "
             "saved model.",
             FormulaLostWarning,
-            stacklevel=2,
         )
 
 

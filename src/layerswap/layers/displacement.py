@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import warnings
 from dataclasses import replace
 from typing import Any
 
 from torch import nn
 
-from layerswap.errors import FormulaLostWarning, RuleError
+from layerswap.errors import FormulaLostWarning, RuleError, warn
 from layerswap.layers.attributes import show_options
 from layerswap.layers.base import settings_of
 from layerswap.layers.classes import add_mixin
@@ -37,14 +36,13 @@ def on_registration(parent: nn.Module, name: str, new: nn.Module | None) -> None
     ]
     if lost:
         formulas = ", ".join(dict.fromkeys(str(_formula_of(swapped[path])) for path in lost))
-        warnings.warn(
+        warn(
             printable(
                 f"{'None' if new is None else type(new).__name__} takes the place of "
                 f"{type(parent).__name__}.{name}, so {formulas} no longer runs there. Make this change "
                 "before the swap, or call ls.restore on that part first if the formula is meant to go."
             ),
             FormulaLostWarning,
-            stacklevel=3,
         )
 
 

@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import functools
 import operator
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -21,7 +20,7 @@ from torch.overrides import TorchFunctionMode
 
 from layerswap import torch_private
 from layerswap.backends.vmap import in_formula
-from layerswap.errors import FormulaError, FormulaLostWarning, LayerSwapError
+from layerswap.errors import FormulaError, FormulaLostWarning, LayerSwapError, warn
 from layerswap.layers.base import Swapped
 from layerswap.layers.calls import (
     CALLABLE,
@@ -192,7 +191,7 @@ class _Interceptor(TorchFunctionMode):
                 )
                 if binding.strict:
                     raise FormulaError(message)
-                warnings.warn(message, FormulaLostWarning, stacklevel=2)
+                warn(message, FormulaLostWarning)
 
     def _is_real(self) -> bool:
         return not (torch_private.dispatch_modes() or any(tensor.is_meta for tensor in self.lineage.given))
@@ -201,7 +200,7 @@ class _Interceptor(TorchFunctionMode):
 @torch_private.constant_when_compiled
 def _warn_of_stray(message: str) -> None:
     if overrides().counting:
-        warnings.warn(f"{message} The stock maths ran there.", FormulaLostWarning, stacklevel=2)
+        warn(f"{message} The stock maths ran there.", FormulaLostWarning)
 
 
 def _key(tensor: Any) -> Any:

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import warnings
 from typing import Any
 
-from layerswap.errors import FormulaLostWarning
+from layerswap.errors import FormulaLostWarning, warn
 from layerswap.layers.base import Swapped
 
 
@@ -30,7 +29,7 @@ class _Fixers(_ByStockClass):
         def fix(layer: Swapped, **settings: Any) -> Any:
             formula = layer._layerswap.binding.formula.name
             message = f"Opacus replaces a {cls.__name__}, so {formula} no longer runs there"
-            warnings.warn(message, FormulaLostWarning, stacklevel=2)
+            warn(message, FormulaLostWarning)
             return stock_fix(layer, **settings)
 
         return fix

@@ -25,7 +25,7 @@ from torch import nn
 from layerswap import layers, runtime, torch_private
 from layerswap.backends import eager
 from layerswap.builtin import stock_lstm
-from layerswap.errors import ExportError, LayerSwapWarning
+from layerswap.errors import ExportError, warn
 from layerswap.onnx.body import OPSET
 from layerswap.onnx.custom_op import DOMAIN, VERSION, bare_node
 from layerswap.onnx.failures import explained
@@ -100,7 +100,7 @@ def capture(
     program = _export(recorder, ModuleOps(), translations, model, args, kwargs, **options)
     for reason in recorder.untraced:
         message = f"{reason}. It is exported as the operations that it runs, without a custom op."
-        warnings.warn(message, LayerSwapWarning, stacklevel=3)
+        warn(message)
     return program
 
 

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import inspect
 import re
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
@@ -23,7 +22,7 @@ from torch import Tensor, nn
 from torch.export import Dim
 
 from layerswap import torch_private
-from layerswap.errors import ExportError, LayerSwapWarning
+from layerswap.errors import ExportError, warn
 from layerswap.onnx.custom_op import DOMAIN, VERSION, bare_node
 from layerswap.onnx.functions import cut_out
 
@@ -189,12 +188,10 @@ class ModuleOps:
         overload = known.setdefault(function.SerializeToString(), str(len(known) + 1) if known else "")
         shapes = [(t.dtype, t.shape) for t in call.inputs.values()]
         if self._seen.setdefault(repr((call.op, shapes)), overload) != overload:
-            warnings.warn(
+            warn(
                 f"two nodes of {call.op} have like inputs and attributes but different definitions, so a "
                 "registered kernel cannot tell them apart. Name the setting in which the modules differ in "
-                f"{type(call.module).__name__}.onnx_attributes.",
-                LayerSwapWarning,
-                stacklevel=2,
+                f"{type(call.module).__name__}.onnx_attributes."
             )
         return overload
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from layerswap.text import printable, table
+from layerswap.display import Result, Table
 
 
 @dataclass(frozen=True)
@@ -21,8 +21,8 @@ class Run:
         return ", ".join(f"{name} {list(shape)}" for name, shape in self.shapes.items())
 
 
-@dataclass(frozen=True)
-class Export:
+@dataclass(frozen=True, repr=False)
+class Export(Result):
     """`provider` is the one that ran the check, and `ops` counts the nodes of each custom op.
 
     `passed_over` says why each provider that was tried first could not run it.
@@ -40,15 +40,13 @@ class Export:
         """The largest absolute difference from PyTorch in any run."""
         return max(run.max_error for run in self.runs)
 
-    def __str__(self) -> str:
+    def _parts(self, everything: bool) -> list[str | Table]:
         weights = f", with its weights in {self.external_data}" if self.external_data else ""
         rows = [(name if "::" in name else f"layerswap::{name}", count) for name, count in self.ops.items()]
-        ops = table(("custom op", "nodes"), rows)
-        parts = (
-            printable(f"Wrote {self.path}{weights}"),
-            ops if self.ops else "It holds standard ops only.",
-            table(("checked at", "largest error"), [(r.inputs, f"{r.max_error:.1e}") for r in self.runs]),
-            *(printable(f"Not checked on {provider}: {why}") for provider, why in self.passed_over.items()),
+        return [
+            f"Wrote {self.path}{weights}",
+            Table(("custom op", "nodes"), rows) if rows else "It holds standard ops only.",
+            Table(("checked at", "largest error"), [(r.inputs, f"{r.max_error:.1e}") for r in self.runs]),
+            *(f"Not checked on {provider}: {why}" for provider, why in self.passed_over.items()),
             f"Largest error against PyTorch: {self.max_error:.1e}, on {self.provider}",
-        )
-        return "\n\n".join(parts)
+        ]

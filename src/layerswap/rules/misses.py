@@ -2,9 +2,15 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from difflib import SequenceMatcher
 
+from layerswap.builtin import FORMULAS
+from layerswap.errors import RuleError
+from layerswap.kinds import FAMILIES, kind_named
+from layerswap.rules.load import load_rules
 from layerswap.rules.match import MATCH_KEYS, Candidate, Match
 from layerswap.rules.rule import Rule
 from layerswap.text import printable, suggest
@@ -20,15 +26,53 @@ def nearest_misses(rule: Rule, candidates: Iterable[Candidate]) -> str:
     alike = [layer for layer, reasons in failed if not reasons.keys() & {"kind", "type"}]
     lines = [f"{rule.where}: the rule {match} matches no layer."]
     if match.kind and not any(layer.kind == match.kind for layer in layers):
-        lines.append(f"The model has no {match.kind} layer.")
+        has = inventory(layers)
+        lines.append(f"The model has no {match.kind} layer.{f' It has {has}.' if has else ''}")
     elif failed:
         lines.append("Nearest misses:")
         for layer, reasons in failed[: min(_SHOWN, len(alike) or _SHOWN)]:
             why = "; ".join(reasons.values()) or "an earlier rule takes it"
             lines.append(f"  {layer.name or '(the model)'}: {why}")
         lines += _hints(match, layers, alike)
+    lines += _kind_hints(rule, layers)
     lines.append("If the rule need not match, give it `optional: true`.")
     return "\n".join(map(printable, lines))
+
+
+def inventory(layers: Iterable[Candidate]) -> str:
+    """How many layers there are of each kind."""
+    counts = Counter(layer.kind for layer in layers if layer.kind)
+    return ", ".join(f"{count} {kind}" for kind, count in counts.most_common())
+
+
+def _kind_hints(rule: Rule, layers: Sequence[Candidate]) -> Iterator[str]:
+    """For a rule that would fit some layers but for their kind."""
+    wanted, rest = rule.match.kind, replace(rule.match, kind=None)
+    fitting = [layer for layer in layers if rest.miss(layer) is None]
+    if wanted is None or any(layer.kind == wanted for layer in fitting):
+        return
+    kind = kind_named(wanted)
+    # Without a type, the rule can only have meant the kinds that are like its own.
+    meant = [one for one in fitting if rest.type or FAMILIES.get(one.kind or "") == FAMILIES[wanted]]
+    for (cls, own), _ in Counter((type(one.module), one.kind) for one in meant).most_common(_SHOWN):
+        if own:
+            yield f"{cls.__name__} is of the kind {own}: {_cure(rule, own)}."
+        elif not issubclass(cls, tuple(kind.layers)):
+            yield f"{cls.__name__} takes no formula, but a rule can replace it with another module."
+    near = (one.module for one in fitting if not one.kind and isinstance(one.module, tuple(kind.layers)))
+    if kind.requirement and (module := next(near, None)) is not None:
+        yield f"For a {type(module).__name__} to be a {wanted} layer, {kind.requirement}."
+    if kind.otherwise and not any(layer.kind == wanted for layer in layers):
+        yield f"{kind.otherwise}."
+
+
+def _cure(rule: Rule, kind: str) -> str:
+    try:
+        load_rules({"match": {"kind": kind}, "use": rule.use})
+    except RuleError:  # the formula cannot serve that kind
+        example = next((f", such as {f.name}" for f in FORMULAS.values() if f.kind == kind), "")
+        return f"it takes a formula made with @ls.{kind}{example}"
+    return f"write `kind: {kind}` in the rule's match"
 
 
 def _distance(match: Match, layer: Candidate, reasons: dict[str, str]) -> tuple[bool, bool, int, float]:

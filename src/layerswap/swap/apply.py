@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import TypeVar
@@ -11,15 +10,16 @@ import torch
 from torch import fx, nn
 
 from layerswap import layers
-from layerswap.errors import LayerSwapWarning, RuleError
+from layerswap.errors import RuleError, warn
 from layerswap.find import Candidate, Site
 from layerswap.layers.classes import add_mixin
 from layerswap.layers.extras import Exchange, template_of
 from layerswap.layers.intercept import Intercepting
 from layerswap.layers.site import CallSite, configure
+from layerswap.rules.misses import inventory
 from layerswap.rules.screenful import screenful
 from layerswap.swap import factories, fold, nodes, optimizers, records, ties
-from layerswap.swap.planning import Decision, decide, flattened
+from layerswap.swap.planning import NO_LAYERS, Decision, decide, flattened
 from layerswap.swap.tables import require_model, shown
 from layerswap.swap.transaction import transaction
 from layerswap.text import printable
@@ -52,7 +52,7 @@ def swap_layers(
     for line in _grouped(
         (d, f"{'not swapped: ' * (d.action == 'skip')}{d.warning}") for d in every if d.warning
     ):
-        warnings.warn(line, LayerSwapWarning, stacklevel=2)
+        warn(line)
 
     before = optimizers.owners(model)
     with transaction([model, *factories.originals(model)], optimizer):
@@ -85,7 +85,9 @@ def _raise_unless_sound(decisions: list[Decision]) -> None:
         )
     if not any(d.action in ("swap", "replace") for d in decisions):
         lines = _grouped((d, str(d.row.reason)) for d in decisions)
-        why = lines or ["The model has no BatchNorm, LSTM or depthwise convolution."]
+        why = lines or [NO_LAYERS]
+        if any(d.rule is None and d.action == "keep" for d in decisions):
+            why.insert(0, f"The model's layers are: {inventory(d.found for d in decisions)}.")
         raise RuleError("\n".join(["The rules swap nothing in this model.", *why]))
 
 

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import gc
-import warnings
 from typing import Any
 
 import torch
 from torch import nn
 
-from layerswap.errors import LayerSwapError, LayerSwapWarning
+from layerswap.errors import LayerSwapError, warn
 from layerswap.layers.extras import Exchange
 from layerswap.text import printable
 
@@ -48,7 +47,7 @@ def warn_of_others(
             f"{some}{more}: new or resized, so the {missed[0][1]} optimizer that was built earlier will not "
             f"train them. Pass it to {call} as optimizer=, or build it afterwards."
         )
-        warnings.warn(printable(message), LayerSwapWarning, stacklevel=3)
+        warn(printable(message))
 
 
 def _neighbours(name: str, before: dict[nn.Parameter, str]) -> set[nn.Parameter]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -11,9 +11,11 @@ import torch
 from torch import nn
 
 from layerswap import layers, runtime
+from layerswap.display import Table
 from layerswap.errors import RuleError
 from layerswap.find import Candidate, Trial, find, run_trial
 from layerswap.formula import Formula
+from layerswap.kinds import FAMILIES
 from layerswap.layers.calls import CALLABLE
 from layerswap.layers.extras import check_extras
 from layerswap.layers.reach import reach_of
@@ -21,11 +23,11 @@ from layerswap.layers.site import CallSite, site_extras
 from layerswap.rules import KEEP, Rule, load_rules, nearest_misses
 from layerswap.rules.screenful import screenful
 from layerswap.swap import factories, fold, ties
-from layerswap.swap.tables import Rows, require_model, shown
-from layerswap.text import table
+from layerswap.swap.tables import Rows, common_reason, first_of, gist, require_model
 
 Action = Literal["swap", "replace", "keep", "skip", "refuse"]
 _EXPLAINED = 8  # more would not fit a screen
+NO_LAYERS = f"The model has no layer of any kind that takes a formula: {', '.join(FAMILIES)}."
 
 
 @dataclass(frozen=True)
@@ -51,12 +53,25 @@ class Plan(Rows[PlanRow]):
         actions = {row.action for row in self}
         return "refuse" not in actions and bool(actions & {"swap", "replace"})
 
-    def __str__(self) -> str:
+    def _parts(self, everything: bool) -> list[str | Table]:
         if not self.rows:
-            return "The model has no BatchNorm, LSTM or depthwise convolution."
-        cells = [(shown(r.name), r.kind, r.type, r.action, r.formula or "-", r.reason or "") for r in self]
+            return [NO_LAYERS]
+        groups = self._groups(everything, _fold_key)
+        header = ("layer", "kind", "type", "action", "formula", "reason")
         totals = ", ".join(f"{n} to {action}" for action, n in Counter(row.action for row in self).items())
-        return f"{table(('layer', 'kind', 'type', 'action', 'formula', 'reason'), cells)}\n\n{totals}"
+        return [Table(header, [*map(_cells, groups)]), ". ".join([totals, *self._folding_note(groups)])]
+
+
+def _fold_key(row: PlanRow) -> Hashable:
+    # Each layer may miss the rules in its own way, and those rows must not hide the swaps.
+    reason = (row.reason or "").partition(":")[0] if row.action == "keep" else gist(row.reason)
+    return row.kind, row.type, row.action, row.formula, reason
+
+
+def _cells(rows: list[PlanRow]) -> tuple[str, ...]:
+    first, reason = rows[0], common_reason([row.reason for row in rows])
+    names = first_of([row.name for row in rows])
+    return names, first.kind, first.type, first.action, first.formula or "-", reason
 
 
 @dataclass

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from torch import nn
 
 from layerswap import layers
+from layerswap.display import Table
 from layerswap.swap import counting, factories, records
 from layerswap.swap.arguments import class_of
-from layerswap.swap.tables import Rows, require_model, shown
-from layerswap.text import table
+from layerswap.swap.tables import Rows, common_reason, first_of, gist, require_model
 
 
 @dataclass(frozen=True)
@@ -31,13 +31,21 @@ class ReportRow:
 
 
 class Report(Rows[ReportRow]):
-    def __str__(self) -> str:
+    def _parts(self, everything: bool) -> list[str | Table]:
         if not self.rows:
-            return "No layer is swapped."
+            return ["No layer is swapped."]
         header = ("layer", "kind", "formula", "back end", "calls", "note")
         width = len(header) - (not any(row.reason for row in self))
-        cells = [(shown(r.name), r.kind, r.formula, _backend(r), r.calls, r.reason or "") for r in self]
-        return table(header[:width], [row[:width] for row in cells])
+        groups = self._groups(everything, lambda r: (r.kind, r.formula, _backend(r), gist(r.reason)))
+        cells = [_cells(group)[:width] for group in groups]
+        return [Table(header[:width], cells), *self._folding_note(groups, ".format(all=True)")]
+
+
+def _cells(rows: list[ReportRow]) -> tuple[object, ...]:
+    first, calls = rows[0], sorted(row.calls for row in rows)
+    count = calls[0] if calls[0] == calls[-1] else f"{calls[0]} to {calls[-1]}"
+    note = common_reason([row.reason for row in rows])
+    return first_of([row.name for row in rows]), first.kind, first.formula, _backend(first), count, note
 
 
 def _backend(row: ReportRow) -> str:

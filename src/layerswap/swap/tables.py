@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, TypeVar, overload
 
 from torch import nn
 
+from layerswap.display import Result
 from layerswap.errors import LayerSwapError
 
 Row = TypeVar("Row")
+_FEWEST = 3  # like rows that are worth folding
 
 
-class Rows(Sequence[Row]):
+class Rows(Sequence[Row], Result):
     """Rows that show as a table, at a prompt too."""
 
     def __init__(self, rows: Iterable[Row]) -> None:
@@ -31,8 +34,32 @@ class Rows(Sequence[Row]):
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Rows | list | tuple) and self.rows == list(other)
 
-    def __repr__(self) -> str:
-        return str(self)
+    def _groups(self, everything: bool, key: Callable[[Row], Hashable]) -> list[list[Row]]:
+        """The rows of the table, in the model's order. Those with one key fold into the first of them."""
+        if everything:
+            return [[row] for row in self]
+        alike: dict[Hashable, list[int]] = {}
+        for at, row in enumerate(self):
+            alike.setdefault(key(row), []).append(at)
+        groups = [group for group in alike.values() if len(group) >= _FEWEST]
+        groups += ([at] for group in alike.values() if len(group) < _FEWEST for at in group)
+        return [[self.rows[at] for at in group] for group in sorted(groups)]
+
+    def _folding_note(self, groups: Sequence[object], ways: str = "--all or .format(all=True)") -> list[str]:
+        return [f"Like rows are folded; {ways} lists each."] * (len(groups) < len(self))
+
+
+def first_of(names: Sequence[str]) -> str:
+    return shown(names[0]) + (f" and {len(names) - 1:,} more" if names[1:] else "")
+
+
+def gist(reason: str | None) -> str:
+    """`reason` without the layers' names and the numbers, in which like rows differ."""
+    return re.sub(r"\w+(\.\w+)+|\d+", "", reason or "")
+
+
+def common_reason(reasons: Sequence[str | None]) -> str:
+    return (reasons[0] or "") + " (the others differ in detail)" * (len(set(reasons)) > 1)
 
 
 def shown(name: str) -> str:

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from layerswap.torch_private import core_decompositions
+from layerswap.trace.arrays import Unsupported
 
 aten = torch.ops.aten
 
@@ -96,8 +97,47 @@ def _rms_norm_of(input: Tensor, normalized_shape: Sequence[int], weight: Any = N
     return y if weight is None else y * weight
 
 
+def _standardised(x: Tensor, first: int, eps: Any) -> Any:
+    return _layer_norm(x, x.shape[first:], None, None, eps)[0]
+
+
+def _per_channel(y: Tensor, weight: Any, bias: Any) -> Tensor:
+    shape = (-1, *[1] * (y.ndim - 2))
+    y = y if weight is None else y * weight.reshape(shape)
+    return y if bias is None else y + bias.reshape(shape)
+
+
+def _group_norm_of(
+    input: Tensor, num_groups: int, weight: Any = None, bias: Any = None, eps: Any = 1e-5
+) -> Any:
+    grouped = input[:, None] if num_groups == 1 else input.unflatten(1, (num_groups, -1))
+    return _per_channel(_standardised(grouped, 2, eps).flatten(1, 2), weight, bias)
+
+
+def _instance_norm_of(input: Tensor, **how: Any) -> Any:
+    if input.ndim < 3 or how["running_mean"] is not None or not how["use_input_stats"]:
+        return F.instance_norm(input, **how)
+    return _per_channel(_standardised(input, 2, how["eps"]), how["weight"], how["bias"])
+
+
+def _batch_norm_of(input: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Only the calls that a norm's kind has not turned into plain maths get here."""
+    if input.ndim > 1 and isinstance(input.shape[1], torch.SymInt):
+        raise Unsupported(
+            "F.batch_norm takes axis 1 for the channels, and so normalises each entry along it apart; "
+            "for one channel, pass x[:, None]"
+        )
+    return F.batch_norm(input, *args, **kwargs)
+
+
 # ATen wants these functions' `eps` as a Python number, which `layer.eps` is not.
-WITH_TENSOR_EPS: dict[Any, Callable[..., Any]] = {F.layer_norm: _layer_norm_of, F.rms_norm: _rms_norm_of}
+WITH_TENSOR_EPS: dict[Any, Callable[..., Any]] = {
+    F.layer_norm: _layer_norm_of,
+    F.rms_norm: _rms_norm_of,
+    F.group_norm: _group_norm_of,
+    F.instance_norm: _instance_norm_of,
+    F.batch_norm: _batch_norm_of,
+}
 
 
 @cache

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -11,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, wraps
 from typing import Any, TypeVar
 
-from layerswap.errors import FormulaError, LayerSwapError, LayerSwapWarning
+from layerswap.errors import FormulaError, LayerSwapError, warn
 from layerswap.formula import Formula, Option
 from layerswap.ir import Ref, Role, Trace
 from layerswap.ir.rewrite import is_zero
@@ -122,7 +121,7 @@ class Source:
         """Warn once for each topic."""
         if (topic or message) not in self._warned:
             self._warned.add(topic or message)
-            warnings.warn(message, LayerSwapWarning, stacklevel=2)
+            warn(message)
 
     def program(self, signature: Signature, options: Mapping[str, Option]) -> Program:
         if self._identity(signature, options) not in self._programs:
@@ -163,7 +162,7 @@ class Source:
             elif isinstance(plain, Unsupported):
                 result, as_tensors = plain, ()
         if isinstance(result, FormulaError):
-            raise result
+            raise result.with_traceback(None)  # the tracer's frames say nothing that the message does not
         if isinstance(result, Trace):
             self.runtime = runtime
         fixed = {name: value for name, value in options.items() if name not in self.runtime}

@@ -25,6 +25,7 @@ from layerswap.kinds import Operand, kind_named
 from layerswap.trace.arrays import Arrays, Unsupported, Value
 from layerswap.trace.decompose import decompositions
 from layerswap.trace.lower import lower
+from layerswap.trace.shapes import mentions_piece
 from layerswap.trace.view import Signature, View
 from layerswap.trace.watch import (
     CAPTURED,
@@ -120,7 +121,7 @@ def _trace(
             module = _record(joint, fakes)
         except Exception as error:
             names = {str(symbol): axis for axis, symbol in symbols.items()}
-            raise _explained(error, formula, watch.where, names) from None
+            raise _explained(error, formula, watch, names) from None
         finally:
             torch_private.forget_symbolic_sizes(mode.shape_env)
     _check_guards(mode.shape_env, watch.first_guard or formula.where)
@@ -211,9 +212,9 @@ def _check_guards(shape_env: Any, where: str) -> None:
                 raise Unsupported(SIZE_AS_NUMBER, where)
 
 
-def _explained(error: Exception, formula: Formula, where: str, names: Mapping[str, str]) -> Exception:
+def _explained(error: Exception, formula: Formula, watch: Watch, names: Mapping[str, str]) -> Exception:
     """`error` with the user's line, and with the axes' names for the symbols."""
-    where = users_line(reversed([*traceback.walk_tb(error.__traceback__)])) or where
+    where = users_line(reversed([*traceback.walk_tb(error.__traceback__)])) or watch.where
     if torch_private.needs_real_data(error):
         error = Unsupported("it needs the values of a tensor while tracing; use torch.where")
     elif isinstance(error, RuntimeError) and re.search("symbolic (shapes|sizes)|concrete int", str(error)):
@@ -223,7 +224,13 @@ def _explained(error: Exception, formula: Formula, where: str, names: Mapping[st
     if isinstance(error, Unsupported):
         error.where = where
         return error
-    text = re.sub(r"\bs\d+\b", lambda match: names.get(match[0], match[0]), str(error))
-    if isinstance(error, FormulaError):
-        return FormulaError(text)
-    return FormulaError(f"{where}: {formula.name} fails with {type(error).__name__}: {text}")
+    text, notes = str(error), list(getattr(error, "__notes__", ()))
+    if watch.cut and mentions_piece(text):
+        text = watch.cut.message(formula)
+    elif not isinstance(error, FormulaError):
+        text = f"{where}: {formula.name} fails with {type(error).__name__}: {text.strip()}"
+    elif CAPTURED in text and (otherwise := kind_named(formula.kind).otherwise):
+        notes.append(f"{otherwise}.")
+    return FormulaError(
+        re.sub(r"\bs\d+\b", lambda match: names.get(match[0], match[0]), "\n".join([text, *notes]))
+    )

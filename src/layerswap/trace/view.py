@@ -12,6 +12,7 @@ from torch import Tensor
 from layerswap.errors import FormulaError
 from layerswap.formula import Formula, Option
 from layerswap.text import suggest
+from layerswap.trace.shapes import is_about_shapes, what_it_sees
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,7 @@ class View:
         self.formula, self.signature, self.options = formula, signature, options
         self.values = dict(operands)  # what `layer` offers
         self.outputs: dict[str, Any] = {}
+        self._args: tuple[Any, ...] = ()
         self._read = set() if read is None else read
 
     def fill_absent(self, like: Tensor, side_shape: Sequence[int] = ()) -> None:
@@ -73,13 +75,27 @@ class View:
         formula = self.formula
         layer = Layer(self.values | {"training": self.signature.training}, self._read)
         own = "chunk_size" if formula.chunk_size else None  # which the decorator added
-        return formula.fn(
-            *args, layer, **{name: value for name, value in self.options.items() if name != own}
-        )
+        self._args = args
+        try:
+            return formula.fn(
+                *args, layer, **{name: value for name, value in self.options.items() if name != own}
+            )
+        except Exception as error:
+            if is_about_shapes(error):
+                self._explain(error)
+            raise
+
+    def _explain(self, error: Exception) -> None:
+        read = {name: value for name, value in self.values.items() if name in self._read}
+        error.add_note(what_it_sees(self.formula, self._args, read))
 
     def checked(self, shapes: Mapping[str, Sequence[int]], dtype: torch.dtype) -> dict[str, Tensor]:
-        for name, value in self.outputs.items():
-            _check(self.formula, name, value, shapes[name])
+        try:
+            for name, value in self.outputs.items():
+                _check(self.formula, name, value, shapes[name])
+        except FormulaError as error:
+            self._explain(error)
+            raise
         return {name: value.to(dtype) for name, value in self.outputs.items()}
 
 

@@ -23,6 +23,7 @@ from layerswap.errors import FormulaError
 from layerswap.formula import Formula
 from layerswap.trace.arrays import Unsupported
 from layerswap.trace.decompose import WITH_TENSOR_EPS
+from layerswap.trace.shapes import Cut, cut_by
 
 _HERE = Path(__file__).parent
 LIBRARIES = (
@@ -64,6 +65,7 @@ class Watch(TorchFunctionMode):
         self.formula, self.guards = formula, guards
         self.where = formula.where
         self.first_guard: str | None = None
+        self.cut: Cut | None = None
         # Tensors made from run-time numbers alone, by id, with the names of those numbers.
         self._numbers: dict[int, tuple[Tensor, frozenset[str]]] = {}
 
@@ -103,6 +105,7 @@ class Watch(TorchFunctionMode):
             raise NeedsNumber(sources[0])  # `p *= 2` must not change other names for p
         if names and isinstance(result, Tensor):
             self._numbers[id(result)] = result, names
+        self.cut = self.cut or cut_by(name, self.where, result)
         if self.guards and self.first_guard is None:
             self.first_guard = self.where
         return result

@@ -20,7 +20,7 @@ from pathlib import Path
 
 from layerswap.backends import cache as disk
 from layerswap.errors import BackendError
-from layerswap.text import printable
+from layerswap.progress import compiling
 
 _FLAGS = (
     "-std=c++17",
@@ -110,9 +110,8 @@ def _open(entry: str) -> ctypes.CDLL | None:
 
 def _build(entry: str, name: str, source: str, command: list[str]) -> ctypes.CDLL:
     path = disk.put(f"{entry}.cpp", source.encode())
-    print(f"layerswap: compiling {printable(name)}", file=sys.stderr, flush=True)
     try:
-        with tempfile.TemporaryDirectory(prefix="layerswap-") as folder:
+        with compiling(name), tempfile.TemporaryDirectory(prefix="layerswap-") as folder:
             output = Path(folder, "kernel.so")
             done = subprocess.run(
                 [*command, path, "-o", output], capture_output=True, text=True, errors="replace"

@@ -12,6 +12,7 @@ import torch
 
 from layerswap.backends.cpp.structs import Struct
 from layerswap.ir import POINTWISE, Node, walk
+from layerswap.ir.listing import Dialect
 from layerswap.schedule import Pass, instructions
 
 _TEMPLATES = Path(__file__).with_name("templates")
@@ -40,6 +41,9 @@ def literal(value: float) -> str:
     if math.isfinite(value):
         return repr(value)
     return "not_a_number" if math.isnan(value) else "infinity" if value > 0 else "-infinity"
+
+
+DIALECT = Dialect(_OPS, literal, comment="// {}", head="{}({}) {{", assignment="{} = {};", tail="\n}")
 
 
 def array(kind: str, name: str, values: Iterable[object]) -> str:

@@ -6,6 +6,7 @@ import math
 from collections.abc import Container, Iterable, Mapping, Sequence
 
 from layerswap.ir import Node, walk
+from layerswap.ir.listing import Dialect
 from layerswap.schedule import Pass
 
 # Functions without `tl.` are in templates/maths.py.
@@ -58,6 +59,9 @@ def literal(value: object) -> str:
     if not isinstance(value, int | float):
         raise TypeError(f"a kernel's source cannot hold {value!r}")
     return repr(value) if math.isfinite(value) else f'float("{value}")'
+
+
+DIALECT = Dialect(OPS, literal, comment="# {}", head="def {}({}):", assignment="{} = {}", tail="")
 
 
 def as_tuple(items: Iterable[str]) -> str:

@@ -7,7 +7,7 @@ import json
 import math
 import os
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass, field
 from functools import cache, partial
 from pathlib import Path
@@ -25,6 +25,7 @@ from layerswap.backends.triton.launch import Variant, limits
 from layerswap.errors import BackendError
 from layerswap.ir import Ref
 from layerswap.kinds.samples import samples_of
+from layerswap.progress import compiling
 from layerswap.runtime.call import Call
 from layerswap.runtime.stages import LaunchRefused, Stages, Value
 
@@ -120,7 +121,13 @@ class Choice:
             [(v.name, v.source) for v in self.variants],
         ]
         filename = disk.entry_name(name, repr(identity)) + ".json"
-        record, probes = _Record.read(filename), compare.Probes(call)
+        record = _Record.read(filename)
+        with nullcontext() if record.faults else compiling(name):
+            best = self._try_variants(call, record, filename)
+        return self._decide(call) if isinstance(best, Variant) and best.refused else best
+
+    def _try_variants(self, call: Call, record: _Record, filename: str) -> Variant | str:
+        device, name, probes = call.x.device, call.program.formula.name, compare.Probes(call)
         before = asdict(record)
         errors: dict[str, str] = {}  # their cause may pass, so the next process tries again
         passed: list[Variant] = []
@@ -154,7 +161,7 @@ class Choice:
         for _, choices in _watches:
             seconds = {variant: time for variant, time in record.seconds.items() if math.isfinite(time)}
             choices.append({"variant": best.name, "refused": faults, "seconds": seconds})
-        return self._decide(call) if best.refused else best
+        return best
 
 
 class _Alone:

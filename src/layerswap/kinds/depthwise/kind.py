@@ -24,6 +24,7 @@ class DepthwiseKind(Kind):
 
     name = "depthwise_conv"
     arguments = ("x", "layer")
+    sees = "the K taps under one output of one channel"
     reserved = ("weight", "bias", "center")
     optional = {"bias": "bias"}
     layers = {nn.Conv1d: Conv1d, nn.Conv2d: Conv2d, nn.Conv3d: Conv3d}

@@ -16,6 +16,7 @@ from layerswap.kinds import Kind, Operand
 from layerswap.kinds.norm import conversion, geometry, layers, old_buffers, passes
 from layerswap.kinds.norm.functional import STOCK, NormFunctions, prepare
 from layerswap.kinds.norm.geometry import COUNT, MOMENTUM, Geometry
+from layerswap.kinds.norm.in_formula import BatchNormInFormula
 from layerswap.layers.extras import check_widths, template_of, tensors_present
 from layerswap.runtime import Binding
 from layerswap.runtime.call import Call, Spec, Tensors, expect_shapes, spec_of
@@ -28,6 +29,7 @@ class BatchNormKind(Kind):
 
     name = "batch_norm"
     arguments = ("x", "layer")
+    sees = "one channel, as N samples by S positions"
     reserved = (*STOCK, "eps", "track")
     optional = {name: name for name in STOCK}
     sums_parameter_terms = False
@@ -67,7 +69,8 @@ class BatchNormKind(Kind):
 
         view.fill_absent(x, x.shape)
         view.values["track"] = track
-        view.outputs["y"] = view.call(x)
+        with BatchNormInFormula(view.values, self.buffers(view.formula)):
+            view.outputs["y"] = view.call(x)
         return view.checked(shapes, x.dtype)
 
     def buffers(self, formula: Formula) -> tuple[str, ...]:

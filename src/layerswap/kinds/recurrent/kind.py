@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Collection, MutableMapping, Sequence
 from typing import Any
 
@@ -10,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from layerswap import torch_private
-from layerswap.errors import FormulaError, LayerSwapWarning
+from layerswap.errors import FormulaError, warn
 from layerswap.formula import Formula
 from layerswap.ir import Ref, Role, Trace
 from layerswap.kinds import Kind, Operand
@@ -35,6 +34,10 @@ class LSTMKind(Kind):
 
     name = "lstm"
     arguments = ("gates", "state", "layer")
+    sees = "the H units of one sample at one step, with no batch axis"
+    otherwise = (
+        "ls.unroll(step, xs, state) runs a batched cell as it is, with its own weights and matrix products"
+    )
     reserved = ("gates", *TERMS, *WEIGHTS, *BIASES, "h", "c", "output")
     optional = {"bias": "bias_ih"}
     on_host = (BATCH_SIZES,)
@@ -142,11 +145,9 @@ class LSTMKind(Kind):
         if isinstance(module, nn.LSTMCell) and any(
             noise.per == "sequence" for noise in formula.noise.values()
         ):
-            warnings.warn(
+            warn(
                 f"{formula.name} draws noise once per sequence, but an LSTMCell sees one step at a time and "
-                "will draw it anew on each call. Use nn.LSTM to hold it for the whole sequence.",
-                LayerSwapWarning,
-                stacklevel=2,
+                "will draw it anew on each call. Use nn.LSTM to hold it for the whole sequence."
             )
 
     def resized(self, module: nn.Module, formula: Formula | None) -> list[str]:
