@@ -5,14 +5,17 @@ PARALLEL := -q -n auto --maxprocesses 8 --dist worksteal
 # Modules are compiled when first imported, not all at install, so their bytecode must be kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test mock-gpu gpu lint wheel
+.PHONY: demo test test-full mock-gpu gpu lint wheel
 
 demo: .venv/demo.installed
 	$(BIN)/python examples/demo.py
 
 test: .venv/dev.installed
-	$(BIN)/pytest $(PARALLEL) -m "not gpu"
+	$(BIN)/pytest $(PARALLEL) -m "not gpu and not full"
 	$(BIN)/python -m tests.mock_gpu -m pytest $(PARALLEL) -m "gpu and not full"
+
+test-full: .venv/dev.installed
+	$(BIN)/pytest $(PARALLEL) -m "not gpu"
 
 mock-gpu: .venv/dev.installed
 	$(BIN)/python -m tests.mock_gpu -m pytest $(PARALLEL) -m gpu

@@ -3,11 +3,11 @@
     python benchmarks/zoo.py            all models, on the meta device where they build there
     python benchmarks/zoo.py --run      the models in RUN, on the CPU
 
-A model passes the sweep if no key changes, no Parameter is replaced, every BatchNorm, LSTM and depthwise
-layer is swapped or listed with a reason, and `restore` gives the stock classes back. One that is run must
-also give the stock outputs under `stock`. Then each layer's formula is changed in a way that the stock layer
+A model passes the sweep if no key changes, no Parameter is replaced, every norm, LSTM and depthwise layer
+is swapped or listed with a reason, and `restore` gives the stock classes back. One that is run must
+also give the stock outputs under `stock_all`. Then each layer's formula is changed in a way that the stock layer
 can imitate by its weights, and the two must agree again, with a call counted for each layer that the stock
-model used. Nothing is downloaded.
+model used. Only --pretrained downloads anything.
 """
 
 import argparse
@@ -44,6 +44,10 @@ RUN = {
     "Mamba": (2, 12),
     "Mamba2": (2, 12),
     "ConvBert": (2, 12),
+    "GPT2": (2, 12),
+    "vit_b_16": (1, 3, 224, 224),
+    "Whisper": (1, 80, 3000),
+    "UNet2D": (2, 3, 16, 16),
 }
 # Language and speech models are run with two narrow layers.
 SMALL = {
@@ -51,9 +55,14 @@ SMALL = {
     "Mamba2": {"hidden_size": 32, "num_hidden_layers": 2, "vocab_size": 64, "num_heads": 8, "head_dim": 8}
     | {"n_groups": 1, "state_size": 8, "chunk_size": 4},
     "ConvBert": {"num_hidden_layers": 2, "vocab_size": 64},
+    "GPT2": {"n_layer": 2, "vocab_size": 64},
+    "Whisper": {"encoder_layers": 1, "decoder_layers": 1},
+    "UNet2D": {"block_out_channels": (32, 64, 64, 64)},
     "Wav2Vec2Conformer": {"num_hidden_layers": 2},
 }
+ARGUMENTS = {"Whisper": {"decoder_input_ids": torch.arange(5)[None]}, "UNet2D": {"timestep": 10}}
 SHIFT = 0.05
+NORMS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm)
 
 
 @ls.batch_norm
@@ -71,6 +80,9 @@ def shifted_lstm(gates, state, layer):
     return stock_lstm(gates + SHIFT, state, layer)
 
 
+CHANGED = [shifted_norm, ls.group_norm(shifted_norm), ls.layer_norm(shifted_norm), scaled_conv, shifted_lstm]
+
+
 @torch.no_grad()
 def imitate(model, row):
     """Change a stock layer's weights so that it does what the changed formula does."""
@@ -78,7 +90,7 @@ def imitate(model, row):
     layer = getattr(model.get_submodule(parent), child, None)
     if layer is None:  # a functional call: these models' are blurs, with the filter as their one tensor
         next(model.get_submodule(parent).buffers()).mul_(1 + SHIFT)
-    elif row.kind == "batch_norm":
+    elif isinstance(layer, NORMS):
         layer.bias.add_(SHIFT)
     else:
         for name, tensor in layer.named_parameters():
@@ -101,6 +113,10 @@ def build(source, name, small=False):
         if name == "Detr":
             settings = {"backbone_config": transformers.ResNetConfig(out_features=["stage4"])}
         return getattr(transformers, f"{name}Model")(getattr(transformers, f"{name}Config")(**settings))
+    if source == "diffusers":
+        import diffusers
+
+        return getattr(diffusers, f"{name}Model")(**(SMALL[name] if small else {}))
     if source.startswith("timm"):
         import timm
 
@@ -133,7 +149,7 @@ def targets(model):
     """The layers to account for, found without layerswap."""
     for name, module in model.named_modules():
         is_conv = isinstance(module, nn.Conv1d | nn.Conv2d | nn.Conv3d)
-        if isinstance(module, nn.modules.batchnorm._BatchNorm | nn.LSTM | nn.LSTMCell) or (
+        if isinstance(module, (*NORMS, nn.LSTM, nn.LSTMCell)) or (
             is_conv and module.groups == module.in_channels > 1
         ):
             yield name
@@ -144,13 +160,13 @@ def sweep(source, name):
     keys, parameters = list(model.state_dict()), list(map(id, model.parameters()))
     classes, wanted = list(map(type, model.modules())), set(targets(model))
     start = time.perf_counter()
-    plan = ls.plan(model, "stock")
+    plan = ls.plan(model, "stock_all")
     seconds = time.perf_counter() - start
     left = [row for row in plan if row.action != "swap"]
     assert all(row.reason for row in left), "a layer is left without a reason"
     if len(left) < len(plan):
         keep = [{"match": {"name": row.name}, "use": "keep"} for row in left if row.action == "refuse"]
-        ls.swap_layers(model, [*keep, "stock"])
+        ls.swap_layers(model, [*keep, "stock_all"])
     swapped = {row.name for row in ls.report(model)}
     assert wanted <= swapped | {row.name for row in left}, "a layer is neither swapped nor listed"
     assert list(model.state_dict()) == keys, "the keys changed"
@@ -164,14 +180,14 @@ def sweep(source, name):
     )
 
 
-def outputs(model, x):
+def outputs(model, x, name=None):
     """Every floating-point output. A detector's boxes hang on ties, so take what its parts give instead."""
     seen = []
     parts = [getattr(model, part) for part in ("backbone", "head") if hasattr(model, part)]
     is_detector = hasattr(model, "transform")
     hooks = [part.register_forward_hook(lambda *call: seen.append(call[2])) for part in parts if is_detector]
     with torch.no_grad():
-        result = model(x)
+        result = model(x, **ARGUMENTS.get(name, {}))
         if hasattr(model, "quantizer"):  # a codec rounds to a code book, and an untrained one has one entry
             result = result, model.encoder(x)
     for hook in hooks:
@@ -197,22 +213,22 @@ def run(source, name, backend):
     torch.manual_seed(0)
     stock = build(source, name, small=True).eval().double()
     liven(stock)
-    tokens = name in ("Mamba", "Mamba2", "ConvBert")
+    tokens = name in ("Mamba", "Mamba2", "ConvBert", "GPT2")
     x = torch.randint(64, RUN[name]) if tokens else torch.rand(RUN[name], dtype=torch.float64)
-    model = ls.swap_layers(copy.deepcopy(stock), "stock", backend=backend)
+    model = ls.swap_layers(copy.deepcopy(stock), "stock_all", backend=backend)
     called = set()
     for path in targets(stock):
         stock.get_submodule(path).register_forward_hook(lambda *_, path=path: called.add(path))
-    before = outputs(stock, x)
-    same = distance(outputs(model, x), before)
+    before = outputs(stock, x, name)
+    same = distance(outputs(model, x, name), before)
 
     kinds = {row.kind for row in ls.report(model)}
-    changed = [formula for formula in (shifted_norm, scaled_conv, shifted_lstm) if formula.kind in kinds]
-    got = outputs(ls.swap_layers(model, changed, backend=backend), x)
+    changed = [formula for formula in CHANGED if formula.kind in kinds]
+    got = outputs(ls.swap_layers(model, changed, backend=backend), x, name)
     rows = ls.report(model)
     for row in rows:
         imitate(stock, row)
-    imitated, moved = distance(got, outputs(stock, x)), distance(got, before)
+    imitated, moved = distance(got, outputs(stock, x, name)), distance(got, before)
     ran = {row.name for row in rows if row.calls}
     # Mamba computes parts in float32, whatever the model's dtype.
     assert max(same, imitated) < (1e-5 if "Mamba" in name else 1e-9), f"outputs differ: {same}, {imitated}"
@@ -222,13 +238,34 @@ def run(source, name, backend):
     return Counter(f"ran on {row.backend}" for row in rows if row.calls), line
 
 
+def pretrained(backend):
+    """distilgpt2's largest change of a logit under `stock_all`, as a share of the largest logit."""
+    import transformers
+
+    name = "distilbert/distilgpt2"
+    stock = transformers.AutoModelForCausalLM.from_pretrained(name).eval()
+    model = ls.swap_layers(copy.deepcopy(stock), "stock_all", backend=backend, strict=True)
+    words = transformers.AutoTokenizer.from_pretrained(name)(
+        "A norm divides by a spread.", return_tensors="pt"
+    )
+    with torch.no_grad():
+        found = distance([model(**words).logits], [stock(**words).logits])
+    print(f"{name}: {sum(row.calls for row in ls.report(model))} norms ran, logits differ by {found:.0e}")
+    return int(found > 1e-5)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("names", nargs="*", default=["*"], help="globs; all models by default")
     parser.add_argument("--run", action="store_true", help="compare outputs on the CPU")
+    parser.add_argument(
+        "--pretrained", action="store_true", help="download distilgpt2 and compare its logits"
+    )
     parser.add_argument("--backend", default="auto")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
+    if options.pretrained:
+        return pretrained(options.backend)
     totals = Counter()
     for source, name in models():
         if not any(fnmatch(name, glob) for glob in options.names) or (options.run and name not in RUN):

@@ -1,4 +1,4 @@
-# All three kinds of layer, with unchanged maths.
+# Batch norms, LSTMs and depthwise convolutions, with unchanged maths.
 # yaml-language-server: $schema=rules.schema.json
 version: 1
 rules:

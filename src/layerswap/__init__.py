@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from layerswap.devices import device_of, placement
     from layerswap.formula import Formula, Noise, Param
     from layerswap.kinds.depthwise.decorator import depthwise_conv
-    from layerswap.kinds.norm.decorator import batch_norm
+    from layerswap.kinds.norm.decorator import batch_norm, group_norm, instance_norm, layer_norm, rms_norm
     from layerswap.kinds.recurrent.decorator import lstm
     from layerswap.kinds.recurrent.state import State
     from layerswap.layers import feed
@@ -51,13 +51,17 @@ __all__ = [
     "device_of",
     "export_onnx",
     "feed",
+    "group_norm",
+    "instance_norm",
     "layer_class",
+    "layer_norm",
     "load_stock_state",
     "lstm",
     "placement",
     "plan",
     "report",
     "restore",
+    "rms_norm",
     "rules_of",
     "show",
     "swap_layers",
@@ -72,7 +76,7 @@ _HOMES = {
     "devices": ("device_of", "placement"),
     "formula": ("Formula", "Noise", "Param"),
     "kinds.depthwise.decorator": ("depthwise_conv",),
-    "kinds.norm.decorator": ("batch_norm",),
+    "kinds.norm.decorator": ("batch_norm", "group_norm", "instance_norm", "layer_norm", "rms_norm"),
     "kinds.recurrent.decorator": ("lstm",),
     "kinds.recurrent.state": ("State",),
     "layers": ("feed",),

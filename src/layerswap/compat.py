@@ -17,7 +17,7 @@ _MOVED = {
     "ops": {},
     "ops.binding": {"Binding": "runtime.binding", "Options": "runtime.options"},
 }
-_EXPORTED = ("batch_norm", "lstm", "depthwise_conv")
+FIRST_KINDS = ("batch_norm", "lstm", "depthwise_conv")  # those of version 1
 
 
 def _moved(homes: dict[str, str], name: str) -> Any:
@@ -46,7 +46,7 @@ def keep_old_ops(library: Any) -> None:
         results = op(program, names, tensors, geometry, numbers[:count], 0, [*map(as_bits, numbers[count:])])
         return results + [torch.empty(0)] * 5  # the graph may also pick out what was saved, and drop it
 
-    for kind in _EXPORTED:
+    for kind in FIRST_KINDS:
         library.define(
             f"{kind}(str program, str names, Tensor[] tensors, Tensor scalars, int[] geometry) -> Tensor[]"
         )

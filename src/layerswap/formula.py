@@ -6,9 +6,10 @@ import inspect
 import keyword
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from importlib import import_module
 from typing import Any, Literal
+from weakref import WeakValueDictionary
 
 import cloudpickle
 import torch
@@ -61,7 +62,7 @@ class Noise:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Formula:
-    """What `batch_norm`, `lstm` and `depthwise_conv` return. Calling it calls the function it wraps."""
+    """What a decorator such as `batch_norm` returns. Calling it calls the function it wraps."""
 
     kind: str
     fn: Maths
@@ -76,6 +77,7 @@ class Formula:
     chunk_size: int | None = None
     pad_value: float = 0.0
     padding: Literal["causal"] | None = None
+    origin: Formula | None = None  # if this is that formula, for another kind
 
     def __post_init__(self) -> None:
         kind_named(self.kind)
@@ -99,6 +101,8 @@ class Formula:
     @property
     def importable(self) -> bool:
         """Whether another process can import it by name, so that it need not be pickled by value."""
+        if self.origin and self.origin.fn is self.fn:
+            return self.origin.importable
         module = getattr(self.fn, "__module__", None) or "__main__"
         return module != "__main__" and getattr(sys.modules.get(module), self.name, None) is self
 
@@ -126,13 +130,29 @@ class Formula:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
+        if self.origin and self.origin.fn is self.fn:
+            return as_kind, (self.origin, self.kind)
         if self.importable:
             return _import_formula, (self.fn.__module__, self.name)
         state = {f.name: getattr(self, f.name) for f in fields(self)}
         return _load_formula, (cloudpickle.dumps(state),)
 
 
-# Saved models name these two functions: keep their names and arguments.
+_OTHER_KINDS: WeakValueDictionary[tuple[int, str], Formula] = WeakValueDictionary()
+
+
+# Saved models name these three functions: keep their names and arguments.
+def as_kind(formula: Formula, kind: str) -> Formula:
+    """`formula` for another kind of layer, which must show it the same arguments."""
+    formula = formula.origin if formula.origin and formula.origin.fn is formula.fn else formula
+    if kind == formula.kind:
+        return formula
+    if not kind_named(kind).takes(formula):
+        why = ", since it takes a batch in chunks" if formula.chunk_size else ""
+        raise FormulaError(f"{formula.name} is for {formula.kind} and not for {kind}{why}")
+    return _OTHER_KINDS.setdefault((id(formula), kind), replace(formula, kind=kind, origin=formula))
+
+
 def _import_formula(module: str, name: str) -> Formula:
     formula = getattr(import_module(module), name, None)
     if not isinstance(formula, Formula):

@@ -348,3 +348,11 @@ def stock_flops(op: Any, shapes: Sequence[Any], result: Any) -> int:
     from torch.utils.flop_counter import flop_registry
 
     return flop_registry[op](*shapes, out_val=result)  # type: ignore[no-any-return]
+
+
+def autocast_devices(op: str) -> tuple[str, ...]:
+    """The types of device on which autocast has a rule for `aten::<op>`."""
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    return tuple(
+        d for d in ("cpu", "cuda", "xpu", "mps") if has_kernel(f"aten::{op}", f"Autocast{d.upper()}")
+    )

@@ -126,7 +126,7 @@ def test_a_trial_does_not_initialise_lazy_layers():
 def test_a_frozen_norm_is_listed_and_warned_of():
     frozen = pytest.importorskip("torchvision.ops").FrozenBatchNorm2d(4)
     model = nn.Sequential(nn.BatchNorm2d(4), frozen, nn.InstanceNorm2d(4, track_running_stats=True))
-    assert [row.action for row in ls.plan(model, "stock")] == ["swap", "skip"]
+    assert [row.action for row in ls.plan(model, "stock")] == ["swap", "skip", "keep"]
     with pytest.warns(ls.LayerSwapWarning, match="1: not swapped: .* frozen BatchNorm"):
         swap(model, "stock")
 

@@ -23,7 +23,7 @@ def settings(formula, **options):
         (nn.Conv2d(1, 1, 3), None),
         (nn.Conv2d(4, 4, 3, groups=2), None),
         (nn.ConvTranspose2d(2, 2, 3, groups=2), None),
-        (nn.InstanceNorm2d(2), None),
+        (nn.InstanceNorm2d(2), "instance_norm"),
         (nn.GRU(2, 2), None),
     ],
 )

@@ -7,6 +7,7 @@ import sys
 from datetime import timedelta
 from functools import cache
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import layerswap as ls
+from tests import mock_gpu
 from tests.layers.twins import Net, randn, reference_net, shaken, swapped_net
 from tests.references.norms import REFERENCES
 
@@ -63,6 +65,40 @@ CHECKS["a rule's switch"] = lambda: synchronised_norm("l1_norm", 5, nn.BatchNorm
 def check(fn):
     CHECKS[fn.__name__] = fn
     return fn
+
+
+def modulated(device, name="modulated_norm", first=3):
+    """Returns the layer, and how many collectives its forward and its backward made."""
+    layer = shaken(ls.swap_layers(nn.SyncBatchNorm(3).double(), name))
+    joined = ls.swap_layers(nn.BatchNorm2d(3).double(), name, backend="eager")
+    joined.load_state_dict(layer.state_dict())
+    x, weights = randn(7, 3, 4, 5), randn(7, 3, 4, 5)
+    sides = {"gain": randn(7, 3, 1, 1), "shift": randn(7, 1, 4, 5)} if name == "modulated_norm" else {}
+    expected = joined(x, **sides)
+    wanted = torch.autograd.grad(expected, [x, *sides.values(), *joined.parameters()], weights)
+    own = [share(whole, first).detach().to(device).requires_grad_() for whole in (x, *sides.values())]
+    layer.to(device)
+    with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce:
+        y = layer(own[0], **dict(zip(sides, own[1:], strict=True)))
+        forward = all_reduce.call_count
+        grads = torch.autograd.grad(y, [*own, *layer.parameters()], share(weights, first).to(device))
+    found = [grad.cpu() if at < len(own) else summed(grad.cpu()) for at, grad in enumerate(grads)]
+    wanted = [share(grad, first) if at < len(own) else grad for at, grad in enumerate(wanted)]
+    assert_close(
+        (y, found, layer.state_dict()),
+        (share(expected, first), wanted, joined.state_dict()),
+        check_device=False,
+    )
+    return layer, forward, all_reduce.call_count - forward
+
+
+@check
+def kernels_run_with_one_all_reduce_for_each_sweep(device="cpu"):
+    for name, sweeps in (("modulated_norm", [2, 1]), ("range_norm", [1, 1])):
+        layer, *collectives = modulated(device, name)
+        assert collectives == sweeps
+        assert ls.report(layer)[0].backend == ("cpp" if device == "cpu" else "triton")
+        modulated(device, name, first=0)
 
 
 @check
@@ -167,11 +203,12 @@ def tensors_are_not_added_to_a_sharded_layer():
         ls.swap_layers(sharded(Net()), ls.builtin.peephole)
 
 
-def main(folder, rank):
+def main(folder, rank, device):
     torch.set_num_threads(1)
     store, patience = f"file://{folder}/store", timedelta(seconds=120)
     dist.init_process_group("gloo", init_method=store, rank=rank, world_size=2, timeout=patience)
-    for name, run in CHECKS.items():
+    on_gpu = {"kernels": lambda: kernels_run_with_one_all_reduce_for_each_sweep(device)}
+    for name, run in (CHECKS if device == "cpu" else on_gpu).items():
         print(f"rank {rank}: {name}", flush=True)
         torch.manual_seed(0)
         run()
@@ -179,10 +216,14 @@ def main(folder, rank):
     dist.destroy_process_group()
 
 
-def test_two_ranks_equal_one_process(tmp_path):
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_two_ranks_equal_one_process(tmp_path, device):
     env = {**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    command = [sys.executable, "-m", "tests.layers.test_distributed", str(tmp_path)]
-    ranks = [subprocess.Popen([*command, rank], cwd=Path(__file__).parents[2], env=env) for rank in "01"]
+    python = [sys.executable, *["-m", "tests.mock_gpu"] * mock_gpu.ACTIVE]
+    command = [*python, "-m", "tests.layers.test_distributed", str(tmp_path)]
+    ranks = [
+        subprocess.Popen([*command, rank, device], cwd=Path(__file__).parents[2], env=env) for rank in "01"
+    ]
     try:
         assert [rank.wait(300) for rank in ranks] == [0, 0]
     finally:
@@ -191,4 +232,4 @@ def test_two_ranks_equal_one_process(tmp_path):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], int(sys.argv[2]))
+    main(sys.argv[1], int(sys.argv[2]), sys.argv[3])

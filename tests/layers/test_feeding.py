@@ -106,7 +106,7 @@ def test_a_cell_takes_one_value_per_sample():
         ({"mask": [1, 0]}, "must be a tensor"),
         ({"mask": a_mask().T}, r"has shape \[6, 4\], but this layer needs \[4, 6\]"),
         ({"mask": torch.ones(6)}, r"needs \[4, 6\]"),
-        ({"mask": torch.ones(4, 3, 6)}, r"needs \[4, 6\]"),
+        ({"mask": torch.ones(4, 2, 6)}, r"needs \[4, 3, 6\]"),
     ],
 )
 def test_bad_values_are_refused(norm, values, text):

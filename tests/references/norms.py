@@ -126,6 +126,21 @@ def evonorm_b0(x, norm):
 
 
 @reference
+def dice(x, norm):
+    switch = stock_batch_norm(x, norm).sigmoid()
+    return switch * x + (1 - switch) * norm["alpha"] * x
+
+
+@reference
+def modulated_norm(x, norm):
+    gain, shift = (
+        norm.inputs[name].reshape(len(x), 1, -1) if name in norm.inputs else default
+        for name, default in (("gain", 1), ("shift", 0))
+    )
+    return stock_batch_norm(x, norm) * gain + shift
+
+
+@reference
 def frozen_norm(x, norm):
     if norm.training:
         norm.count_batch()

@@ -35,10 +35,10 @@ def test_spellings(spelling):
 
 
 def test_a_list_mixes_dicts_formulas_and_sets():
-    rules = load_rules([{"match": {"name": "stem.*"}, "use": "keep"}, peephole, "zoneout", "stock"])
+    rules = load_rules([{"match": {"name": "stem.*"}, "use": "keep"}, peephole, "zoneout", "stock_all"])
     assert [rule.use for rule in rules[:3]] == [KEEP, peephole, FORMULAS["zoneout"]]
     assert [rule.where for rule in rules[:3]] == ["rule 1", "rule 2", "rule 3"]
-    assert [(rule.match.kind, rule.optional) for rule in rules[3:]] == [(kind, True) for kind in KINDS]
+    assert {(rule.match.kind, rule.optional) for rule in rules[3:]} == {(kind, True) for kind in KINDS}
     with pytest.raises(dataclasses.FrozenInstanceError):
         rules[0].optional = True
 

@@ -5,13 +5,18 @@ import torch
 
 from layerswap.builtin import FORMULAS
 from layerswap.ir import REDUCTIONS, walk
+from layerswap.kinds.norm.maths import maths_for
+from layerswap.schedule import Schedule
 from tests.trace.interpreted import define, program_of
 
 
 def schedule_of(formula, training=True):
     formula = FORMULAS.get(formula, formula)
     program = program_of(formula, dtype=torch.float32, training=training)
-    return program.kind.part("passes").schedule_of(program)
+    if formula.gates:
+        return program.kind.part("passes").schedule_of(program)
+    maths = maths_for(program, False)
+    return Schedule(maths.elements, *maths.passes)
 
 
 @pytest.mark.parametrize(

@@ -45,7 +45,7 @@ def test_stock_rules_give_the_stock_model_on_fused_kernels(build, count):
     [
         ("timm_extra", "tf_efficientnet_b0", 65, 0),
         ("timm_extra", "resnetblur18", 20, 4),
-        ("timm", "sequencer/sequencer2d_s", 36, 0),
+        ("timm", "sequencer/sequencer2d_s", 73, 0),
         ("torchvision_detection", "ssdlite320_mobilenet_v3_large", 101, 0),
         ("transformers", "Mamba", 32, 0),
     ],
@@ -53,7 +53,7 @@ def test_stock_rules_give_the_stock_model_on_fused_kernels(build, count):
 def test_every_layer_of_a_zoo_model_is_swapped(source, name, layers, sites):
     pytest.importorskip(source.partition("_")[0])
     counts, _ = zoo.sweep(source, name)
-    assert counts == {"layers": layers, "swapped": layers, "sites": sites}
+    assert [counts[key] for key in ("layers", "swapped", "sites")] == [layers, layers, sites]
 
 
 def test_a_changed_formula_takes_effect_in_a_zoo_model():

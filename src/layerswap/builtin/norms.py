@@ -11,7 +11,7 @@ from torch import Tensor
 
 from layerswap.errors import FormulaError
 from layerswap.formula import Param
-from layerswap.kinds.norm.decorator import batch_norm
+from layerswap.kinds.norm.decorator import batch_norm, group_norm, instance_norm, layer_norm, rms_norm
 from layerswap.text import suggest
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -48,6 +48,30 @@ def _normalise(x: Tensor, layer: Any, mean: Tensor, var: Tensor) -> Any:
 def stock_batch_norm(x: Tensor, layer: Any) -> Any:
     """BatchNorm with unchanged maths."""
     return _normalise(x, layer, *_statistics(x, layer))
+
+
+@group_norm
+def stock_group_norm(x: Tensor, layer: Any) -> Any:
+    """GroupNorm with unchanged maths."""
+    return stock_batch_norm(x, layer)
+
+
+@instance_norm
+def stock_instance_norm(x: Tensor, layer: Any) -> Any:
+    """InstanceNorm with unchanged maths."""
+    return stock_batch_norm(x, layer)
+
+
+@layer_norm
+def stock_layer_norm(x: Tensor, layer: Any) -> Any:
+    """LayerNorm with unchanged maths."""
+    return (x - x.mean()) * torch.rsqrt(x.var(correction=0) + layer.eps) * layer.weight + layer.bias
+
+
+@rms_norm
+def stock_rms_norm(x: Tensor, layer: Any) -> Any:
+    """RMSNorm with unchanged maths."""
+    return x * torch.rsqrt((x * x).mean() + layer.eps) * layer.weight + layer.bias
 
 
 @batch_norm
@@ -99,6 +123,26 @@ def evonorm_b0(x: Tensor, layer: Any) -> Any:
     sample_std = torch.sqrt(x.var(dim=1, correction=0, keepdim=True) + layer.eps)
     divisor = torch.maximum(torch.sqrt(var + layer.eps), layer.v * x + sample_std)
     return x / divisor * layer.weight + layer.bias
+
+
+@group_norm(params={"v": Param(init=1.0)})
+def evonorm_s0(x: Tensor, layer: Any) -> Any:
+    """EvoNorm-S0, which stands for a norm and its activation together; no sample depends on another."""
+    _, var = _statistics(x, layer)
+    return x * torch.sigmoid(layer.v * x) * (layer.weight * torch.rsqrt(var + layer.eps)) + layer.bias
+
+
+@batch_norm(params={"alpha": Param(init=0.0)})
+def dice(x: Tensor, layer: Any) -> Any:
+    """Dice: a PReLU whose switch is the sigmoid of the normalised input."""
+    p = torch.sigmoid(stock_batch_norm(x, layer))
+    return x * (p + (1 - p) * layer.alpha)
+
+
+@batch_norm(inputs={"gain": 1.0, "shift": 0.0})
+def modulated_norm(x: Tensor, layer: Any) -> Any:
+    """The stock maths times `gain` plus `shift`, as in FiLM, AdaIN, AdaLN and SPADE."""
+    return stock_batch_norm(x, layer) * layer.gain + layer.shift
 
 
 @batch_norm

@@ -100,15 +100,18 @@ def _place(inventory: Inventory, host: Candidate, call: FunctionCall) -> None:
             if layer is not host:
                 layer.hosts.add(module)
             return
-    known = [child.anchors for child in module.children() if isinstance(child, CallSite)]
-    known += [one.site.call.origins or () for one in inventory.calls[module] if one.site]
+    known = [c.anchors for c in module.children() if isinstance(c, CallSite) and c.kind == call.kind]
+    known += [
+        one.site.call.origins or () for one in inventory.calls[module] if one.site and one.kind == call.kind
+    ]
     if not any(anchors == call.origins or set(anchors) & set(call.origins) for anchors in known):
         found = inventory.add_site(host, call)
-        if not call.origins and any(map(_may_call_without_tensors, list(module.modules())[1:])):
+        if not call.origins and any(
+            _may_call_without_tensors(m, call.kind) for m in list(module.modules())[1:]
+        ):
             found.refusal = "it has no tensors to tell it from a norm inside; give it a weight or statistics"
 
 
-def _may_call_without_tensors(module: nn.Module) -> bool:
-    kinds = {layers.kind_of(module), *reach_of(module).kinds}
-    lacking = any(functions.may_lack_tensors and kind in kinds for kind, functions in CALLABLE.items())
-    return lacking and not [*module.parameters(), *module.buffers()]
+def _may_call_without_tensors(module: nn.Module, kind: str) -> bool:
+    calls = kind in (layers.kind_of(module), *reach_of(module).kinds) and not isinstance(module, CallSite)
+    return calls and CALLABLE[kind].may_lack_tensors and not [*module.parameters(), *module.buffers()]

@@ -1,7 +1,7 @@
 """The IR: scalar operations, each of which knows the axes along which its value varies.
 
-Axes are `N` (samples) and `S` (positions) in a norm, `H` (hidden units) in a cell, and `P` (output
-positions) and `K` (taps) in a convolution. Short static axes, such as the gates, are unrolled.
+Axes are `N` (samples), `C` (a group's channels) and `S` (positions) in a norm, `H` (hidden units) in a cell,
+and `P` (output positions) and `K` (taps) in a convolution. Short static axes, as of the gates, are unrolled.
 
 Besides the pointwise operations and the reductions there are these leaves:
 
@@ -142,6 +142,10 @@ class Graph:
         if varying:
             node = self._make(op, (node,), varying, node.axes - varying, False)
         return self("mul", node, self.size(axes - varying)) if op == "sum" and not node.holds(0) else node
+
+    def total(self, node: Node, axes: Iterable[str], kept: Iterable[str] = ()) -> Node:
+        """A sum that a sweep really takes, even of a constant, with a value for each place along `kept`."""
+        return self._make("sum", (self.number(node),), frozenset(axes), kept, False)
 
     def number(self, value: Node | float) -> Node:
         node = value if isinstance(value, Node) else self.const(value)

@@ -81,12 +81,26 @@ def push_sums(trace: Trace) -> Trace:
                     return graph.reduce("sum", push(graph("mul", other, total.args[0]), axes), total.attr)
         if node.op == "sum" and axes == {"N"}:
             return push(node.args[0], axes | node.attr)
+        if axes == {"C"} and (term := _unsummed(graph, node)):  # or it would wait for the sweep over S
+            return push(term, axes | {"S"})
         return graph.reduce("sum", node, axes)
 
     def change(old: Node, node: Node) -> Node:
         return push(node.args[0], node.attr) if node.op == "sum" and _is_gradient(node) else node
 
     return _rewritten(trace, change)
+
+
+def _unsummed(graph: Graph, node: Node) -> Node | None:
+    """The term whose sum over `S` is `node`, if that is linear in such sums of gradients."""
+    if node.op == "sum":
+        return node.args[0] if node.attr == {"S"} and _is_gradient(node) else None
+    carrying = [arg for arg in node.args if _is_gradient(arg)]
+    scaled = node.op in ("mul", "neg") or (node.op == "div" and carrying == [node.args[0]])
+    if not (len(carrying) == 2 if node.op in ("add", "sub") else scaled and len(carrying) == 1):
+        return None
+    terms = {arg: term for arg in carrying if (term := _unsummed(graph, arg))}
+    return graph.rebuild(node, terms) if terms.keys() == set(carrying) else None
 
 
 def _is_gradient(node: Node) -> bool:

@@ -11,7 +11,12 @@ from layerswap.kinds.base import Kind, Operand
 __all__ = ["FAMILIES", "Kind", "Operand", "all_kinds", "kind_named"]
 
 # Each kind's family, whose module `kind` lists it in `KINDS`. It is imported late, as it uses all the rest.
-FAMILIES = {"batch_norm": "norm", "lstm": "recurrent", "depthwise_conv": "depthwise"}
+FAMILIES = {
+    "batch_norm": "norm",
+    "lstm": "recurrent",
+    "depthwise_conv": "depthwise",
+    **dict.fromkeys(("group_norm", "instance_norm", "layer_norm", "rms_norm"), "norm"),
+}
 
 
 @cache

@@ -17,8 +17,9 @@ if TYPE_CHECKING:
     from layerswap.layers.extras import Exchange
     from layerswap.runtime import Binding
     from layerswap.runtime.call import Call, Spec, Tensors
+    from layerswap.runtime.stages import Kernel
     from layerswap.trace.program import Program
-    from layerswap.trace.view import Signature, View
+    from layerswap.trace.view import Side, Signature, View
 
 Arguments = Mapping[str, Any]  # of a stock function, by name
 
@@ -33,6 +34,7 @@ class Operand:
     unseen: str = ""  # and those that it is mapped over, if the IR needs to know of them
     learns: bool = True
     role: Role = Role.OPERAND
+    repeated: str = ""  # those of `axes` along which its values are all the same
 
     @property
     def ref(self) -> Ref:
@@ -62,6 +64,10 @@ class Kind(ABC):
     reserved: ClassVar[tuple[str, ...]]  # names that it cannot declare
     optional: ClassVar[Mapping[str, str]]  # what a layer may lack, and the operand that shows it is there
     sums_parameter_terms: ClassVar[bool] = True  # a kernel sums terms that autograd would sum first
+
+    def takes(self, formula: Formula) -> bool:
+        """Whether a formula that was written for another kind serves this one too."""
+        return False
 
     @abstractmethod
     def operands(self, formula: Formula) -> list[Operand]:
@@ -105,6 +111,21 @@ class Kind(ABC):
 
     def kernel_size(self, geometry: Any) -> tuple[int, ...]:
         return ()
+
+    def sides(self, formula: Formula, tensors: Tensors, learning: Collection[str]) -> tuple[Side, ...]:
+        """As in `Signature`. If there are none though some are `learning`, the call runs eagerly."""
+        return ()
+
+    def local(self, geometry: Any) -> Any:
+        """The same call with no other process taking part: `geometry` itself, if none does."""
+        return geometry
+
+    def fuses(self, call: Call) -> bool:
+        return True
+
+    def unfused(self, call: Call) -> Kernel | None:
+        """Stages of plain PyTorch, if the user's own function cannot stand in for a kernel."""
+        return None
 
     @abstractmethod
     def outputs(self, call: Call) -> dict[str, Spec]:

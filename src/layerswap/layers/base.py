@@ -105,7 +105,7 @@ class Swapped(nn.Module):
                 destination[key] = destination.pop(key)
         checkpoints.record(self._layerswap.binding, destination, prefix, self._is_call)
 
-    def _record(self, input: fx.Proxy, *args: Any) -> Any:
+    def _record(self, input: fx.Proxy, *args: Any, **sides: Any) -> Any:
         """Note a call of `_run` in an fx graph.
 
         A stock layer is a leaf, so this is reached only where fx traces through a subclass.
@@ -113,7 +113,7 @@ class Swapped(nn.Module):
         tracer = input.tracer
         if getattr(tracer, "root", None) is self:
             raise LayerSwapError("torch.fx cannot trace a swapped layer alone; wrap it in nn.Sequential")
-        return tracer.create_proxy("call_method", "_run", (self, input, *args), {})
+        return tracer.create_proxy("call_method", "_run", (self, input, *args), sides)
 
 
 def _is_plain(value: object) -> bool:

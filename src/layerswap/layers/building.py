@@ -9,8 +9,8 @@ from torch.nn.modules.lazy import LazyModuleMixin
 
 from layerswap.builtin import FORMULAS
 from layerswap.errors import FormulaError, RuleError
-from layerswap.formula import Formula
-from layerswap.kinds import kind_named
+from layerswap.formula import Formula, as_kind
+from layerswap.kinds import all_kinds
 from layerswap.layers import timm
 from layerswap.layers.base import Swapped
 from layerswap.layers.importing import when_imported
@@ -32,9 +32,10 @@ def layer_class(
         what = stock.__name__ if isinstance(stock, type) else f"an instance of {type(stock).__name__}"
         raise RuleError(f"ls.layer_class takes a layer's class first, such as nn.BatchNorm2d, not {what}")
     formula = _formula(formula)
-    kind = kind_named(formula.kind)
-    if not issubclass(stock, tuple(kind.layers)):
+    kind = next((kind for kind in all_kinds() if issubclass(stock, tuple(kind.layers))), None)
+    if kind is None or not (kind.name == formula.kind or kind.takes(formula)):
         raise RuleError(f"{formula.name} is a {formula.kind} formula, and does not fit {stock.__name__}")
+    formula = as_kind(formula, kind.name)
     if issubclass(stock, Swapped):
         raise RuleError(f"{stock.__name__} has a formula already; give the stock class")
     if issubclass(stock, LazyModuleMixin):

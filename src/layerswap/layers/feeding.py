@@ -19,8 +19,8 @@ from layerswap.text import suggest
 def feed(model: nn.Module, /, **values: Tensor | PackedSequence) -> Iterator[None]:
     """Within the block, give `values` to each layer of `model` whose formula declares them in `inputs=`.
 
-    A norm takes one value per position: its input's shape without the channels. An LSTM takes one per step
-    and sample, laid out as its input. Blocks nest, and the inner one wins.
+    A value broadcasts against the layer's input, or has that shape without the channels or features. Blocks
+    nest, and the inner one wins.
     """
     layers = _takers(model, values)
     if torch.compiler.is_compiling():  # the graph holds the values, for recomputation too

@@ -15,12 +15,12 @@ from typing import Any
 
 import torch
 from torch import fx, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
 from layerswap import torch_private
 from layerswap.backends.vmap import in_formula
 from layerswap.errors import FormulaError, FormulaLostWarning, LayerSwapError, warn
+from layerswap.kinds import all_kinds
 from layerswap.layers.base import Swapped
 from layerswap.layers.calls import (
     CALLABLE,
@@ -35,6 +35,7 @@ from layerswap.layers.site import CallSite, run_call
 from layerswap.runtime.overrides import overrides
 
 _UNSWAPPED = -1  # the label of tensors that belong to no swapped layer
+_STOCK_CLASSES = {kind.name: tuple(kind.layers) for kind in all_kinds()}
 _WEIGHTS = ("weight", "bias", "running_mean", "running_var")
 
 
@@ -77,7 +78,7 @@ class _Interceptor(TorchFunctionMode):
         self.lineage = Lineage()
         self.layers: list[Any] = []
         self.ran: list[int] = []
-        self.weightless: int | None = None  # the layer that takes the norms called with no tensors at all
+        self.weightless: dict[str, int | None] = {}  # by kind, the layer that takes calls with no tensors
         self.tracer = tracer  # of torch.fx, if it is tracing
         self.followed = next(iter(reversed(tracer.graph.nodes))) if tracer else None
         self._enrol(host, None)
@@ -98,14 +99,16 @@ class _Interceptor(TorchFunctionMode):
                 for tensor in _tensors_at(self.host, path):
                     self.lineage.add(_key(tensor), len(self.layers))
             if not module.anchors:
-                self.weightless = len(self.layers)
+                self.weightless[module.kind] = len(self.layers)
         elif is_layer:
             # Pruning, FSDP and DataParallel keep weights in plain attributes.
             tensors.update({name: module.__dict__[name] for name in _WEIGHTS if name in module.__dict__})
             if parent is None:
-                self.weightless = len(self.layers)
-        elif isinstance(module, _BatchNorm) and module.weight is None and module.running_mean is None:
-            self.weightless = None  # its calls could not be told from the host's
+                self.weightless[vars(module)["_layerswap"].binding.formula.kind] = len(self.layers)
+        elif self.weightless and all(tensor is None for tensor in tensors.values()):
+            for kind, classes in _STOCK_CLASSES.items():
+                if isinstance(module, classes):
+                    self.weightless[kind] = None  # its calls could not be told from the host's
         if is_layer:
             label = len(self.layers)
             self.layers.append(module)
@@ -139,7 +142,7 @@ class _Interceptor(TorchFunctionMode):
         if not CALLABLE[kind].may_be_layer(arguments) or _key(arguments["input"]) in self.lineage.weights:
             return None
         own = CALLABLE[kind].anchor(arguments)
-        labels: Any = (self.weightless,) if own is None else self.lineage.origins(_key(own))
+        labels: Any = (self.weightless.get(kind),) if own is None else self.lineage.origins(_key(own))
         kinds = [layer._layerswap.binding.formula.kind for layer in self.layers]
         if not labels and isinstance(self.host, Swapped) and kinds[0] == kind:
             return 0

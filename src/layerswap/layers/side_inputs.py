@@ -22,6 +22,8 @@ from torch.nn.utils.rnn import PackedSequence
 
 from layerswap import torch_private
 from layerswap.errors import LayerSwapError
+from layerswap.formula import Formula
+from layerswap.text import suggest
 
 Value = Tensor | PackedSequence
 Values = dict[str, Value]
@@ -29,6 +31,10 @@ Values = dict[str, Value]
 _REMEMBERED = 4096  # ended blocks per layer; each is a few numbers and weak references
 _ORDER = itertools.count()
 _CURE = "Call ls.feed inside the checkpointed function."
+
+
+class UnknownKeyword(LayerSwapError, TypeError):
+    """The stock layers raise TypeError for one."""
 
 
 class _Weak:
@@ -182,6 +188,20 @@ def _merge(blocks: Iterable[Block]) -> Values:
 
 def _identities(values: Values) -> dict[str, int]:
     return {name: id(v.data if isinstance(v, PackedSequence) else v) for name, v in values.items()}
+
+
+def with_keywords(formula: Formula, fed: Values, keywords: Mapping[str, Any]) -> Values:
+    """A layer's side inputs, in the formula's order. A keyword wins over what was fed, unless it is None."""
+    for name, value in keywords.items():
+        if name not in formula.inputs:
+            known = f"it takes {', '.join(formula.inputs)}" if formula.inputs else "it declares no inputs="
+            raise UnknownKeyword(
+                f"{formula.name} has no side input {name!r}; {known}.{suggest(name, formula.inputs)}"
+            )
+        if not (value is None or isinstance(value, (Tensor, PackedSequence))):
+            raise LayerSwapError(f"the side input {name!r} must be a tensor, not a {type(value).__name__}")
+    given = fed | {name: value for name, value in keywords.items() if value is not None}
+    return {name: given[name] for name in formula.inputs if name in given}
 
 
 def keep_alive(values: Values, result: Tensor) -> None:

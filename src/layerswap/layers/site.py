@@ -72,7 +72,8 @@ class CallSite(Swapped):
 
 
 def site_extras(attributes: Mapping[str, Any], formula: Formula) -> list[Extra]:
-    return extras_for(formula, attributes.get("num_features") or attributes.get("out_channels", 0))
+    widths = (attributes.get(name) for name in ("num_features", "num_channels", "out_channels"))
+    return extras_for(formula, next(filter(None, widths), 0))
 
 
 def configure(site: CallSite, settings: Settings, like: Tensor) -> list[Exchange]:

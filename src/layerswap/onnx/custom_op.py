@@ -92,6 +92,10 @@ class CustomOp:
             self._read[ref] = value
         return self._read[ref]
 
+    def attribute(self, name: str) -> Passed:
+        """A run-time number, for a standard op's float attribute."""
+        return Passed(self._keys[Ref(name)], AttributeProto.FLOAT)
+
     def per_channel(self, ref: Ref) -> str:
         """A number, or an entry of a `[C, *lead]` tensor, shaped to broadcast against `x`."""
         body, value = self.body, self.read(ref)

@@ -118,6 +118,14 @@ def _conv(
     return convolve(x, weight, bias, strides, pads[:rank] or 0, dilations, group)
 
 
+def _expand(x: Tensor, shape: list[Any]) -> Tensor:
+    """ONNX broadcasts both ways."""
+    kept = [
+        at >= len(shape) - x.ndim and isinstance(size, int) and size == 1 for at, size in enumerate(shape)
+    ]
+    return x.expand([-1 if keep else size for keep, size in zip(kept, shape, strict=True)])
+
+
 def _reduction(fn: Callable[..., Tensor], x: Tensor, axes: list[int], keepdims: int = 1) -> Tensor:
     return fn(x, axes, keepdim=bool(keepdims))
 
@@ -149,11 +157,17 @@ _OPS: dict[str, Callable[..., Any]] = {
     "Concat": _concat,
     "Gather": _gather,
     "Slice": _slice,
-    "Expand": lambda x, shape: x.expand(shape),
+    "Expand": _expand,
     "Reshape": lambda x, shape: x.reshape(shape),
     "Flatten": lambda x: x.flatten(1),
     "Transpose": lambda x, perm: x.permute(perm),
     "Conv": _conv,
+    "InstanceNormalization": lambda x, scale, offset, epsilon: torch.instance_norm(
+        x, scale, offset, None, None, True, 0.0, epsilon, False
+    ),
+    "LayerNormalization": lambda x, scale, offset, axis, epsilon: F.layer_norm(
+        x, scale.shape, scale, offset, epsilon
+    ),
     "BatchNormalization": lambda x, scale, offset, mean, var, epsilon: F.batch_norm(
         x, mean, var, scale, offset, eps=epsilon
     ),

@@ -28,6 +28,8 @@ def load_named(spec: str, base: Path) -> object:
 
 def name_of(use: Any) -> str | None:
     """What `use:` takes to mean this very object. None for a lambda, or what a function defined."""
+    if isinstance(use, Formula) and use.origin and use.origin.fn is use.fn:  # `match:` gives the kind
+        use = use.origin
     if isinstance(use, Formula) and FORMULAS.get(use.name) is use:
         return use.name
     with suppress(TypeError, KeyError):

@@ -12,8 +12,8 @@ from torch import nn
 
 from layerswap.builtin import FORMULAS
 from layerswap.errors import LayerSwapError
-from layerswap.formula import Formula
-from layerswap.kinds import FAMILIES, all_kinds
+from layerswap.formula import Formula, as_kind
+from layerswap.kinds import FAMILIES, all_kinds, kind_named
 from layerswap.rules.match import MATCH_KEYS, Match
 from layerswap.rules.naming import load_named
 from layerswap.rules.reader import scalar
@@ -56,7 +56,10 @@ class RuleParser:
             elif key not in RULE_KEYS:
                 self._complain(self.entry, key, unknown_key(key, RULE_KEYS))
         use = self._use()
-        match, options, switches = self._match(use), self._options(use), self._switches(use)
+        match = self._match(use)
+        if isinstance(use, Formula) and match.kind:
+            use = as_kind(use, match.kind)
+        options, switches = self._options(use), self._switches(use)
         if switches.get("optional") and match.kind and not match.type:
             self._check_spelling(match.attributes)
         switches |= {"inherit": self._inherit(use), "then": tuple(read_rules(self._then(use)))}
@@ -110,9 +113,10 @@ class RuleParser:
         tests = self._section("match", "{kind: batch_norm}")
         kind = self._kind(tests) if "kind" in tests else None
         if isinstance(use, Formula):
-            if kind not in (None, use.kind):
+            if kind and kind != use.kind and not kind_named(kind).takes(use):
                 self._complain(tests, "kind", f"the rule matches {kind}, but {use.name} is for {use.kind}")
-            kind = use.kind
+                kind = None
+            kind = kind or use.kind
         elif callable(use) and "type" not in tests:
             self._complain(
                 self.entry,

@@ -16,7 +16,7 @@ from layerswap.kinds import kind_named
 from layerswap.runtime.options import Options
 from layerswap.text import suggest
 from layerswap.trace.program import Program, Source, source_of
-from layerswap.trace.view import Signature
+from layerswap.trace.view import Side, Signature
 
 if TYPE_CHECKING:
     from layerswap.runtime.plan import CallPlan
@@ -62,20 +62,25 @@ class Binding:
         return Binding, (self.source, dict(self.options), self.backend, self.strict)
 
     def program(
-        self, training: bool, dtype: torch.dtype, names: tuple[str, ...], kernel_size: tuple[int, ...] = ()
+        self,
+        training: bool,
+        dtype: torch.dtype,
+        names: tuple[str, ...],
+        kernel_size: tuple[int, ...] = (),
+        sides: tuple[Side, ...] = (),
     ) -> Program:
         """The program for a call whose operands have `names`."""
-        program = self._programs.get((self.options.stamp, training, dtype, names, kernel_size))
+        program = self._programs.get((self.options.stamp, training, dtype, names, kernel_size, sides))
         if program is None:
             optional = {**self.kind.optional, **{name: name for name in self.formula.inputs}}
             absent = frozenset(name for name, operand in optional.items() if operand not in names)
             compute = torch.float64 if dtype == torch.float64 else torch.float32
-            signature = Signature(training, compute, absent, kernel_size, "weight_hr" in names)
+            signature = Signature(training, compute, absent, kernel_size, "weight_hr" in names, sides)
             program = self.source.program(signature, self.options)
             self.options.refresh()
             if program.reason and self.backend != "eager":
                 self.fall_back(FormulaError(program.reason), "language")
-            self._programs[self.options.stamp, training, dtype, names, kernel_size] = program
+            self._programs[self.options.stamp, training, dtype, names, kernel_size, sides] = program
         return program
 
     def prepare(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -21,7 +21,6 @@ from layerswap.runtime.plan import PLAIN, CallPlan, remembered
 
 _FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 _PLANS = 64  # for each layer
-Elsewhere = Callable[[Call, bool], Tensors]
 
 
 def run(
@@ -30,14 +29,13 @@ def run(
     training: bool,
     settings: tuple[Hashable, ...] = (),
     numbers: tuple[float, ...] = (),
-    elsewhere: Elsewhere | None = None,
 ) -> tuple[Tensor, ...]:
     """The differentiable outputs of one call.
 
     `tensors` are the operands, `x` first. `settings` go to the kind's `geometry`, and `numbers` are its
-    `numbers`. `elsewhere(call, only_eager)` computes a pure call in place of the back ends.
+    `numbers`.
     """
-    if not is_dynamo_compiling() and overrides() is NO_OVERRIDES and elsewhere is None:
+    if not is_dynamo_compiling() and overrides() is NO_OVERRIDES:
         operands = tuple(tensors.values())
         if type(operands[0]) in PLAIN and not torch_private.forward_ad_active():
             options = binding.options
@@ -51,14 +49,11 @@ def run(
                     return outputs
 
     geometry = _checked(binding, tensors, settings)
-    # The kernels give side inputs no gradient.
-    fed = [tensors[name] for name in binding.formula.inputs if name in tensors]
-    only_eager = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in fed)
-    arguments = (binding, tensors, training, settings, numbers, geometry, elsewhere, only_eager)
+    arguments = (binding, tensors, training, settings, numbers, geometry)
     if not is_dynamo_compiling():
         return _run_cold(*arguments)
     facts = library.facts(binding, training, tensors, geometry)
-    if facts is None or only_eager or elsewhere is not None:
+    if facts is None or _lacks_gradient(binding, tensors) or binding.kind.local(geometry) is not geometry:
         return torch.compiler.disable(_run_cold)(*arguments)  # type: ignore[no-any-return]
     call = Call(facts, tensors, _named(binding, numbers), geometry)  # type: ignore[arg-type]
     return _committed(binding, call, library.through_op(binding, _protected(binding, call)))
@@ -82,6 +77,16 @@ def _checked(binding: Binding, tensors: Tensors, settings: tuple[Any, ...]) -> A
     return geometry
 
 
+def _lacks_gradient(binding: Binding, tensors: Tensors) -> bool:
+    """Whether a side input needs a gradient that this kind's kernels do not give."""
+    learning = library.learning_sides(binding, tensors)
+    return (
+        torch.is_grad_enabled()
+        and bool(learning)
+        and not binding.kind.sides(binding.formula, tensors, learning)
+    )
+
+
 def _named(binding: Binding, numbers: tuple[float, ...]) -> dict[Ref, float]:
     return {Ref(name): numbers[at] for at, name in enumerate(binding.kind.numbers)}
 
@@ -102,24 +107,23 @@ def _run_cold(
     settings: Hashable,
     numbers: tuple[float, ...],
     geometry: Any,
-    elsewhere: Elsewhere | None,
-    only_eager: bool,
 ) -> tuple[Tensor, ...]:
     x, kind = tensors["x"], binding.kind
-    program = binding.program(training, x.dtype, tuple(tensors), kind.kernel_size(geometry))
+    interceptor = overrides().interceptor
+    program = binding.program(*library.traits(binding, training, tensors, geometry, bool(interceptor)))
     options = {Ref(name, 0, Role.OPTION): value for name, value in binding.options.floats.items()}
     call = Call(program, tensors, _named(binding, numbers) | options, geometry)
-    if interceptor := overrides().interceptor:
-        return _committed(binding, call, interceptor(binding, call))
+    if interceptor:
+        return _committed(binding, call, interceptor(binding, call._replace(geometry=kind.local(geometry))))
     plain = all(type(tensor) in PLAIN for tensor in tensors.values()) and not x.is_meta
     if (not plain or torch_private.jit_tracing()) and torch.onnx.is_in_onnx_export():
-        y = plain_onnx.output(call, elsewhere is not None)
+        y = plain_onnx.output(call, kind.local(geometry) is not geometry)
         count(binding if plain else None, "eager")  # or a parent would report the formula as bypassed
         return (y,)
 
-    only_eager = only_eager or program.trace is None
+    only_eager = program.trace is None or _lacks_gradient(binding, tensors)
     transformed = torch_private.func_transforms_active() or torch_private.forward_ad_active()
-    if elsewhere is None and not (only_eager or transformed):
+    if not (only_eager or transformed):
         if not plain or torch_private.dispatch_modes() or torch_private.jit_tracing():
             return _committed(binding, call, library.through_op(binding, _protected(binding, call)))
         backend, kernel = library.choose(binding, call)
@@ -140,7 +144,6 @@ def _run_cold(
                 if direct
                 else _committed(binding, call, dict(zip(plan.outputs, results, strict=True)))
             )
-    pure = _protected(binding, call)
-    outputs = elsewhere(pure, only_eager) if elsewhere else eager.run(pure)
+    outputs = eager.run(_protected(binding, call))
     count(binding, "eager")
     return _committed(binding, call, outputs)

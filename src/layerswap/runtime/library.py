@@ -68,9 +68,24 @@ class Facts(NamedTuple):
     reads: tuple[str, ...]
 
 
+def learning_sides(binding: Binding, tensors: Tensors, checking: bool = False) -> list[str]:
+    """A check runs the model without autograd, so it tries the gradient of each that could have one."""
+    fed = [name for name in binding.formula.inputs if name in tensors]
+    return [n for n in fed if (tensors[n].is_floating_point() if checking else tensors[n].requires_grad)]
+
+
+def traits(
+    binding: Binding, training: bool, tensors: Tensors, geometry: Any, checking: bool = False
+) -> tuple[Any, ...]:
+    """The arguments of `Binding.program`."""
+    sides = binding.kind.sides(binding.formula, tensors, learning_sides(binding, tensors, checking))
+    return training, tensors["x"].dtype, tuple(tensors), binding.kind.kernel_size(geometry), sides
+
+
 def facts(binding: Binding, training: bool, tensors: Tensors, geometry: Any) -> Facts | None:
-    signature = (training, tensors["x"].dtype, tuple(tensors), binding.kind.kernel_size(geometry))
-    found = _facts(binding.program_group, binding.options.stamp, *signature)
+    found = _facts(
+        binding.program_group, binding.options.stamp, *traits(binding, training, tensors, geometry)
+    )
     return None if found is None else Facts(*found)
 
 
@@ -122,17 +137,19 @@ def _constant_bits(layer_id: int, name: str) -> int:
 
 
 def choose(binding: Binding | None, call: Call) -> tuple[str, Kernel | None]:
-    """The back end for `call`, with its kernel unless it is `eager`."""
-    backend = overrides().backend or (binding.backend if binding else "auto")
-    if backend == "eager" or call.program.trace is None or not call.x.numel():
+    """The back end for `call`, with its kernel unless the user's own function is to run."""
+    backend, kind = overrides().backend or (binding.backend if binding else "auto"), call.program.kind
+    if call.program.trace is None or not kind.fuses(call):
         return "eager", None
+    if backend == "eager" or not call.x.numel():
+        return "eager", kind.unfused(call)
     try:
         return backends.kernel_for(backend, call)
     except BackendError as error:
         if binding is None:
             raise
         binding.fall_back(error)
-        return "eager", None
+        return "eager", kind.unfused(call)
 
 
 def _replayed(call: Call, more: dict[Ref, Tensor], key: tuple[Any, ...], record: Record) -> list[Tensor]:
@@ -210,6 +227,7 @@ def _backward(saved: list[Tensor], arriving: list[Tensor], needed: str, *argumen
     results: list[Tensor] = []
     for name, grad in zip(needs, found, strict=True):
         shared = kernel is None or grad.untyped_storage().nbytes() != grad.nbytes
+        shared = shared or any(grad is given for given in arriving)
         results.append(dense(grad.to(call.tensors[name].dtype, copy=shared), call.tensors[name]))
     return results
 

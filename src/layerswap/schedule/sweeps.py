@@ -136,9 +136,18 @@ def _term(graph: Graph, reduction: Node, inner: str) -> Node:
     return reduction.args[0]
 
 
-def schedule(trace: Trace, inner: str, axes: str, is_stored: Callable[[Ref], bool]) -> Schedule:
-    """The slots start with the sizes of `axes`. What is not stored at each element is a result."""
-    trace = invert_divisors(push_sums(trace), inner)
+def schedule(
+    trace: Trace,
+    inner: str,
+    axes: str,
+    is_stored: Callable[[Ref], bool],
+    amend: Callable[[Trace], Trace] = lambda trace: trace,
+) -> Schedule:
+    """The slots start with the sizes of `axes`. What is not stored at each element is a result.
+
+    `amend` makes the changes that the rewrites would undo.
+    """
+    trace = amend(invert_divisors(push_sums(trace), inner))
     graph, inputs = trace.graph, trace.inputs.values()
     exact = exact_nodes([*trace.outputs.values(), *trace.grads.values()])
 
@@ -147,5 +156,6 @@ def schedule(trace: Trace, inner: str, axes: str, is_stored: Callable[[Ref], boo
         results = {ref: node for ref, node in values.items() if not is_stored(ref)}
         return plan_pass(graph, inner, given, stores, results, exact)
 
-    forward = plan([*map(graph.size, axes), *(node for node in inputs if not node.axes)], trace.outputs)
-    return Schedule(tuple(node for node in inputs if node.axes), forward, plan(forward.slots, trace.grads))
+    elements = tuple(node for node in inputs if inner in node.axes)
+    forward = plan([*map(graph.size, axes), *(n for n in inputs if n not in elements)], trace.outputs)
+    return Schedule(elements, forward, plan(forward.slots, trace.grads))

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from layerswap import layers, runtime
+from layerswap.compat import FIRST_KINDS
 from layerswap.display import Table
 from layerswap.errors import RuleError
 from layerswap.find import Candidate, Trial, find, run_trial
@@ -130,7 +131,7 @@ def decide(
     matched: set[int] = set()
     replaced: set[nn.Module] = set()
     for found in candidates:
-        index = next((i for i, rule in enumerate(loaded) if rule.match.miss(found) is None), None)
+        index = next((i for i, rule in enumerate(loaded) if _matches(rule, found)), None)
         if index is not None:
             matched.add(index)
         if replaced & {found.holder, found.site.host if found.site else found.module}:
@@ -154,6 +155,13 @@ def decide(
         swaps[layer].action, swaps[layer].reason, swaps[layer].settings = "refuse", reason, None
     # A rule that keeps `*` matches every container too, and they need no row.
     return [d for d in decisions if d.found.kind or (d.rule and d.rule.use is not KEEP)]
+
+
+def _matches(rule: Rule, found: Candidate) -> bool:
+    """A version 1 rule that replaces `type: LayerNorm` does not match a call of `F.layer_norm`."""
+    is_call = found.site or found.module is None
+    replaces = not (rule.use is KEEP or rule.match.kind)
+    return not (is_call and replaces and found.kind not in FIRST_KINDS) and rule.match.miss(found) is None
 
 
 def _no_rule(found: Candidate, rules: Sequence[Rule]) -> str:

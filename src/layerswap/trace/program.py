@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, wraps
 from typing import Any, TypeVar
 
+from layerswap import compat
 from layerswap.errors import FormulaError, LayerSwapError, warn
 from layerswap.formula import Formula, Option
 from layerswap.ir import Ref, Role, Trace
@@ -46,6 +47,7 @@ class Program:
         shapes = [(name, param.lead) for name, param in (*formula.params.items(), *formula.buffers.items())]
         parts = [self.ir.digest, self.runtime, shapes, formula.pad_value, formula.noise, formula.gates]
         parts += [signature.dtype, sorted(signature.absent), signature.kernel_size, signature.projected]
+        parts += [*signature.sides, *{formula.kind}.difference(compat.FIRST_KINDS)]
         return f"{formula.name}.{hashlib.sha256(repr(parts).encode()).hexdigest()[:16]}"
 
     @property

@@ -28,8 +28,9 @@ def _count(a: Arrays, x: Value, dims: Any = None) -> Node:
 def _reduce(op: str, a: Arrays, x: Value, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Items:
     dims, items = _dims(x, dim), x.items
     axes = frozenset().union(*(x.axes[dim] for dim in dims))
-    if "N" in axes and "S" not in axes and any("S" in node.axes for node in items.flat):
-        raise Unsupported("it reduces over the samples alone; reduce over all of x, or over dim=1")
+    if axes & {"N", "C"} and "S" not in axes and any("S" in node.axes for node in items.flat):
+        alone = "samples" if "N" in axes else "channels"
+        raise Unsupported(f"it reduces over the {alone} alone; reduce over all of x, or over dim=1")
     for dim in dims:
         items = along(items, dim, partial(reduce, partial(a.g, _PAIRWISE[op])))
     items = each(lambda node: a.g.reduce(op, node, axes), items)

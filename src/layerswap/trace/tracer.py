@@ -37,7 +37,7 @@ from layerswap.trace.watch import (
 )
 
 # Stand-in lengths, unlike each other and unlike any static size that a formula is likely to use.
-_HINTS = {"N": 1009, "S": 1013, "H": 1019}
+_HINTS = {"N": 1009, "S": 1013, "H": 1019, "C": 1021}
 
 
 def trace(
@@ -189,7 +189,7 @@ def _record(joint: Callable[..., Any], fakes: list[Tensor]) -> torch.fx.GraphMod
 
 
 def _input(arrays: Arrays, operand: Operand, shape: tuple[Any, ...]) -> Value:
-    axes = operand.axes + operand.unseen
+    axes = set(operand.axes + operand.unseen) - set(operand.repeated)
     nodes = [arrays.g.input(operand.ref._replace(at=at), axes) for at in range(math.prod(operand.lead))]
     if arrays.taps == 1:
         nodes = [arrays.g.tap(node, 0) for node in nodes]

@@ -14,6 +14,8 @@ from layerswap.formula import Formula, Option
 from layerswap.text import suggest
 from layerswap.trace.shapes import is_about_shapes, what_it_sees
 
+Side = tuple[str, str, bool]  # a side input's name, its form in the kind's own terms, and whether it learns
+
 
 @dataclass(frozen=True)
 class Signature:
@@ -24,6 +26,7 @@ class Signature:
     absent: frozenset[str]  # the tensors that the layer lacks, and the side inputs that were not fed
     kernel_size: tuple[int, ...] = ()
     projected: bool = False
+    sides: tuple[Side, ...] = ()  # the side inputs that learn, or have another form than the kind's usual one
 
 
 class Layer:

@@ -1,3 +1,4 @@
+import copy
 from collections import Counter
 
 import onnx
@@ -9,6 +10,7 @@ from torch import nn
 import layerswap as ls
 from layerswap import builtin
 from layerswap.ir import POINTWISE, walk
+from layerswap.layers import kind_of
 from tests.onnx.running import Beside, assert_same, bodies, builtins, run, swapped
 
 IMAGES = ({0: "batch", 2: "height", 3: "width"},)
@@ -113,3 +115,41 @@ def test_options_are_attributes_and_the_runtime_fuses_the_body(tmp_path):
     onnx.save(edited, path)
     assert_same(path, model, x)
     assert not torch.allclose(before[0], run(path, x)[0])
+
+
+def on(stock, formula):
+    return swapped(stock, getattr(ls, kind_of(stock))(formula))
+
+
+def test_other_kinds_use_onnxs_own_norms_where_the_maths_is_theirs(tmp_path):
+    stocks = [nn.GroupNorm(2, 6), nn.InstanceNorm2d(6, affine=True), nn.LayerNorm((4, 5)), nn.RMSNorm(5)]
+    layers = [on(copy.deepcopy(stock), builtin.FORMULAS[f"stock_{kind_of(stock)}"]) for stock in stocks]
+    for formula in (builtin.l1_norm, builtin.range_norm, builtin.evonorm_s0, builtin.dice):
+        layers += [on(copy.deepcopy(stock), formula) for stock in stocks[:3]]
+    layers += [on(nn.InstanceNorm2d(6, track_running_stats=True), builtin.stock_instance_norm)]
+    model, path = Beside(layers), tmp_path / "norms.onnx"
+    ls.export_onnx(model, torch.randn(2, 6, 4, 5), path, dynamic_shapes=({0: "batch"},))
+    assert_same(path, model, torch.randn(5, 6, 4, 5) * 2 + 1)
+    found = bodies(path)
+    for name, op in (("group", "Instance"), ("instance", "Instance"), ("layer", "Layer")):
+        assert (
+            f"{op}Normalization" in found[f"stock_{name}_norm"]
+            and "ReduceSum" not in found[f"stock_{name}_norm"]
+        )
+    torch.onnx.export(model.eval(), (torch.randn(2, 6, 4, 5),), path, dynamic_shapes=({0: "batch"},))
+    assert_same(path, model, torch.randn(5, 6, 4, 5) * 2 + 1)
+
+
+class Modulated(nn.ModuleList):
+    def forward(self, x):
+        *images, rows = self
+        found = [norm(x, gain=x.mean((2, 3), keepdim=True), shift=x[:, :1]) for norm in images]
+        found += [norm(x, gain=x.sin()) for norm in self]
+        return [*found, rows(x, gain=x[:, :1, :1], shift=x[..., :1])]
+
+
+def test_side_inputs_of_every_form(tmp_path):
+    stocks = [nn.BatchNorm2d(6), nn.GroupNorm(2, 6), nn.InstanceNorm2d(6), nn.LayerNorm(5)]
+    model, path = Modulated(on(stock, builtin.modulated_norm) for stock in stocks), tmp_path / "sides.onnx"
+    ls.export_onnx(model, torch.randn(2, 6, 4, 5), path, dynamic_shapes=({0: "batch", 2: "height"},))
+    assert_same(path, model, torch.randn(3, 6, 7, 5))

@@ -8,6 +8,7 @@ from layerswap import runtime
 from layerswap.backends.triton import launch
 from layerswap.builtin import FORMULAS
 from layerswap.checks.samples import Sample
+from layerswap.kinds.norm import tiling
 from layerswap.kinds.norm import triton as norm
 from layerswap.kinds.norm.geometry import Update
 from tests.backends import agreement
@@ -30,7 +31,7 @@ def check():
 @pytest.fixture
 def large(monkeypatch):
     """Every input counts as too large for one launch."""
-    monkeypatch.setattr(norm, "_SMALL", 0)
+    monkeypatch.setattr(tiling, "_SMALL", 0)
 
 
 @layouts
@@ -144,8 +145,8 @@ def test_a_large_channel_takes_one_launch_for_each_sweep():
 
 
 def test_variants_finish_each_others_forward(monkeypatch):
-    forward = norm.Norm.forward
-    monkeypatch.setattr(
-        norm.Norm, "forward", lambda self, *args: forward(norm.Norm(self.maths, not self.whole, 2, 4), *args)
-    )
+    def other(self, *args, forward=norm.Norm.forward):
+        return forward(norm.Norm(self.filled, tiling.Tiling(not self.tiling.whole, 2, 4)), *args)
+
+    monkeypatch.setattr(norm.Norm, "forward", other)
     assert each_variant(step) == ["whole", "split-4"]

@@ -7,7 +7,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.module import register_module_buffer_registration_hook
 
 from layerswap import torch_private
-from layerswap.kinds.norm.functional import STOCK
+from layerswap.kinds.norm.geometry import STOCK
 from layerswap.layers.displacement import hand_on
 
 

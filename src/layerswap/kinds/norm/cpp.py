@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Collection
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,113 +22,170 @@ from layerswap.backends.cpp.launch import (
 )
 from layerswap.backends.cpp.structs import Array, Struct
 from layerswap.ir import Ref, Role
-from layerswap.kinds.norm import passes
-from layerswap.kinds.norm.geometry import MOMENTUM
-from layerswap.kinds.norm.passes import OF_CHUNK, OF_SAMPLE, Results, entries_of, schedule_of
-from layerswap.runtime.call import Call, is_channels_last, spec_of
+from layerswap.kinds.norm.geometry import MOMENTUM, Form, Sizes, sizes_of
+from layerswap.kinds.norm.maths import Maths, Stream, maths_for, maths_of
+from layerswap.kinds.norm.passes import OF_CHUNK, OF_SAMPLE, NormPass
+from layerswap.runtime.call import Call, Spec
 from layerswap.runtime.stages import Stages, Value
 from layerswap.schedule import Pass
 from layerswap.trace.program import Program
 
 _TEMPLATE = Path(__file__).with_name("templates") / "norm.h"
+_TABLES = Struct("Reductions", of_chunk="real*", of_sample="real*")
+_DENSE_REAL = len(Stream)
+_RUN = 1 << 11  # bytes that are worth reading in a row
+_TILE = 1 << 13  # bytes of one sample's tile, so that its streams stay in the first cache
+_ROWS = 16  # the most lanes of any CPU
 
 
-def _arguments(program: Program) -> Struct:
-    schedule = schedule_of(program)
-    return Struct(
-        "NormArguments",
-        pool=POOL,
-        samples="i64",
-        channels="i64",
-        positions="i64",
-        chunk="i64",
-        streams=Array(len(schedule.elements), "const void*"),
-        out="element*",
-        saved=Struct("Reductions", of_chunk="real*", of_sample="real*"),
-        given=Array(schedule.forward.given - 2, ENTRIES),  # after the two sizes
-        results=Array(max(len(schedule.forward.results), len(schedule.backward.results)), ENTRIES),
-        in_place="i64",
-        momentum="double",
-        count="i64*",
-    )
+def _arguments(maths: Maths) -> Struct:
+    if (Struct, maths) not in maths.program.derived:
+        maths.program.derived[Struct, maths] = Struct(
+            "NormArguments",
+            pool=POOL,
+            **dict.fromkeys(("samples", "channels", "positions", "chunk", "group", "transposed"), "i64"),
+            together="i64",  # channels in a tile
+            cooperate="i64",
+            first_sweep="i64",
+            end_sweep="i64",
+            writes_results="i64",
+            streams=Array(len(maths.elements), "const void*"),
+            outputs=Array(max(len(each.stores) for each in maths.passes), ENTRIES),
+            saved=_TABLES,
+            later=_TABLES,  # the backward's, if the caller reads them
+            given=Array(len(maths.given), ENTRIES),
+            results=Array(max(len(each.results) for each in maths.passes), ENTRIES),
+            in_place="i64",
+            momentum="double",
+            share="double",
+            count="i64*",
+        )
+    return maths.program.derived[Struct, maths]  # type: ignore[no-any-return]
 
 
-def specialisation(call: Call) -> tuple[torch.dtype, bool]:
-    # With one position the two layouts are the same memory, and only channels can fill a vector.
-    return call.x.dtype, is_channels_last(call.x) or call.x.shape[2:].numel() == 1
+def specialisation(call: Call) -> tuple[torch.dtype, bool, bool, frozenset[str]]:
+    return call.x.dtype, sizes_of(call).channels_last, maths_of(call).synchronised, _widened(call)
 
 
-def _is_side(program: Program, ref: Ref) -> bool:
-    return ref.name in program.formula.inputs
+def _widened(call: Call) -> frozenset[str]:
+    """The side inputs that are read in the dtype of the maths, since that of `x` might round them."""
+    fed = call.program.formula.inputs.keys() & call.tensors.keys()
+    dense = [name for name in fed if maths_of(call).is_side(Ref(name), Form.DENSE)]
+    return frozenset(name for name in dense if call.tensors[name].dtype != call.x.dtype)
 
 
-def source(program: Program, dtype: torch.dtype, channels_last: bool) -> str:
-    schedule = schedule_of(program)
+def source(
+    program: Program, dtype: torch.dtype, channels_last: bool, synchronised: bool, widened: frozenset[str]
+) -> str:
+    maths = maths_for(program, synchronised)
+    inputs = [node.attr for node in maths.elements]
+
+    def streams(name: str, refs: Collection[Ref]) -> str:
+        return emit.array(
+            "int", name, (_DENSE_REAL if r.name in widened else int(maths.stream(r)) for r in refs)
+        )
 
     def emit_pass(name: str, plan: Pass) -> str:
-        per_sample = [bool(slot.axes) for slot in plan.slots]
+        per_sample = ["N" in slot.axes for slot in plan.slots]
         most = max((len(sweep.uniforms) for sweep in plan.sweeps), default=0)
-        extra = [emit.array("bool", "per_sample", per_sample)]
-        extra += [emit.integers(by_sample=int(any(per_sample)), most_uniforms=most)]
-        return emit.emit_pass(name, plan, schedule.elements, extra)
+        extra = [
+            emit.array("bool", "per_sample", per_sample),
+            emit.array(
+                "bool", "per_group", (slot in plan.reductions and "C" in slot.attr for slot in plan.slots)
+            ),
+            streams("output_stream", plan.stores),
+            emit.integers(by_sample=int(any(per_sample)), most_uniforms=most),
+        ]
+        return emit.emit_pass(name, plan, maths.elements, extra)
 
+    reads_x = Ref("x") in inputs
     return emit.assemble(
         _TEMPLATE,
         dtype,
-        [_arguments(program)],
-        emit.integers(channels_last=int(channels_last), inputs=len(schedule.elements)),
-        emit.array("bool", "is_side", (_is_side(program, node.attr) for node in schedule.elements)),
-        emit.array("bool", "is_copy", (ref.role is Role.SAVED for ref in schedule.forward.results)),
-        emit_pass("Forward", schedule.forward),
-        emit_pass("Backward", schedule.backward),
+        [_arguments(maths)],
+        emit.integers(
+            channels_last=int(channels_last),
+            inputs=len(inputs),
+            x_input=inputs.index(Ref("x")) if reads_x else 0,
+            may_be_transposed=int(reads_x and maths.has_rows),
+        ),
+        streams("input_stream", inputs),
+        emit.array("bool", "is_table", (maths.is_side(node.attr, Form.CHANNELS) for node in maths.given)),
+        emit.array("bool", "is_copy", (ref.role is Role.SAVED for ref in maths.passes[False].results)),
+        *map(emit_pass, ("Forward", "Backward"), maths.passes),
     )
 
 
 class Kernel:
     def __init__(self, library: ctypes.CDLL, program: Program) -> None:
-        self.library, self.schedule, self.arguments = library, schedule_of(program), _arguments(program)
+        self.library = library
 
     def forward(self, stages: Stages, save: bool) -> tuple[dict[str, Value], dict[Ref, Value]]:
-        return passes.forward(
-            stages, save, partial(native_dtype, stages), partial(self._launch, stages, False)
-        )
+        return _Pass(stages, False, self.library.forward).forward(save)
 
     def backward(self, stages: Stages, needs: Collection[str]) -> dict[str, Value]:
-        return passes.backward(
-            stages, needs, partial(native_dtype, stages), partial(self._launch, stages, True)
-        )
+        return _Pass(stages, True, self.library.backward).gradients(needs)
 
-    def _launch(self, stages: Stages, backward: bool, tables: dict[Ref, Value], results: Results) -> Any:
-        call, schedule = stages.call, self.schedule
-        program, x, spec = call.program, call.x, spec_of(call.x)
-        plan = schedule.backward if backward else schedule.forward
 
-        def stream(ref: Ref) -> Value | None:
-            if _is_side(program, ref):
-                return stages.read(ref, program.signature.dtype)
-            return stages.read(ref, x.dtype, spec.format) if backward or ref.role is Role.OPERAND else None
+class _Pass(NormPass):
+    def __init__(self, stages: Stages, backward: bool, entry: Any) -> None:
+        super().__init__(stages, backward)
+        self.entry = entry
 
-        def result(ref: Ref) -> Any:
-            found = results.tensors.get((ref.name, ref.role))
-            return found and entries(*found, ref.at, entries_of(program, ref.name))
+    def native(self, dtype: torch.dtype) -> torch.dtype:
+        return native_dtype(self.stages, dtype)
 
-        out = large(stages, spec) if plan.stores else None
+    def stream_dtype(self, ref: Ref) -> torch.dtype:
+        is_element = self.maths.stream(ref) is Stream.DENSE and ref.name not in _widened(self.call)
+        return self.spec.dtype if is_element else self.real
+
+    def allocate(self, spec: Spec) -> Value:
+        return large(self.stages, spec)
+
+    def launch(self, sweeps: range, finishes: bool) -> None:
+        stages, maths, sizes = self.stages, self.maths, self.sizes
+        threads = threads_for(stages, self.call.x.numel())
+        units = sizes.chunks * (1 if sizes.channels_last else sizes.channels // sizes.group)
+        stores = any(self.plan.sweeps[index].stores for index in sweeps)
         launch(
             stages,
-            self.library.backward if backward else self.library.forward,
-            self.arguments,
-            threads_for(stages, x.numel()),
-            samples=len(x),
-            channels=x.shape[1],
-            positions=x.shape[2:].numel(),
-            chunk=call.geometry.chunk(x),
-            streams=[stream(node.attr) for node in schedule.elements],
-            out=out,
-            saved={"of_chunk": tables.get(OF_CHUNK), "of_sample": tables.get(OF_SAMPLE)},
-            given=[given(stages, node.attr) for node in schedule.forward.slots[2 : schedule.forward.given]],
-            results=[result(ref) for ref in plan.results],
-            in_place=results.in_place,
-            momentum=stages.inputs[MOMENTUM] if results.in_place else 0.0,
-            count=results.count,
+            self.entry,
+            _arguments(maths),
+            threads,
+            **{name: int(size) for name, size in sizes._asdict().items() if name != "channels_last"},
+            together=_together(sizes, self.spec.dtype.itemsize),
+            cooperate=int(4 * units < 3 * threads * -(-units // threads)),  # or a quarter of the time is idle
+            first_sweep=sweeps.start,
+            end_sweep=sweeps.stop,
+            writes_results=int(finishes and bool(self.results)),
+            streams=[self.read(node.attr) for node in maths.elements],
+            outputs=[self._output(ref) for ref in self.plan.stores if stores],
+            saved=_pointers(self.tables[False]),
+            later=_pointers(self.tables[True]),
+            given=[given(stages, node.attr, maths.is_side(node.attr, Form.CHANNELS)) for node in maths.given],
+            results=[self._result(ref) for ref in self.plan.results],
+            in_place=int(self.in_place),
+            momentum=stages.inputs[MOMENTUM] if self.in_place else 0.0,
+            share=self.share or 1.0,
+            count=self.count if finishes else None,
         )
-        return out
+
+    def _output(self, ref: Ref) -> Any:
+        if ref not in self.stores and self.maths.stream(ref) is Stream.DENSE:  # the kernel writes it anyway
+            return entries(self.allocate(self.spec._replace(dtype=self.stream_dtype(ref))), self.real)
+        return entries(*self.stores[ref]) if ref in self.stores else None
+
+    def _result(self, ref: Ref) -> Any:
+        found = self.results.get((ref.name, ref.role))
+        return found and entries(*found, ref.at, self.maths.entries(ref.name))
+
+
+def _pointers(tables: dict[Ref, Value]) -> dict[str, Value | None]:
+    return {ref.name: tables.get(ref) for ref in (OF_CHUNK, OF_SAMPLE)}
+
+
+def _together(sizes: Sizes, itemsize: int) -> int:
+    if sizes.channels_last:
+        return sizes.channels
+    rows = _ROWS if sizes.transposed else (_RUN if sizes.chunk > 1 else _TILE) // (sizes.positions * itemsize)
+    return max(1, min(rows, _ROWS, sizes.channels) // sizes.group) * sizes.group

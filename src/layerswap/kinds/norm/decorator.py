@@ -1,12 +1,12 @@
-"""`ls.batch_norm`."""
+"""`ls.batch_norm`, `ls.group_norm`, `ls.instance_norm`, `ls.layer_norm` and `ls.rms_norm`."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import overload
+from typing import Any, Protocol, overload
 
 from layerswap.errors import FormulaError
-from layerswap.formula import Formula, Maths, Param, define, is_count
+from layerswap.formula import Formula, Maths, Param, as_kind, define, is_count
 
 
 @overload
@@ -34,5 +34,50 @@ def batch_norm(
     """
     if chunk_size is not None and not is_count(chunk_size):
         raise FormulaError(f"chunk_size is a number of samples, not {chunk_size!r}")
-    tables = {"params": params, "buffers": buffers, "inputs": inputs}
-    return define("batch_norm", fn, tables, chunk_size=chunk_size)  # type: ignore[no-any-return]
+    return _define("batch_norm", fn, params, buffers, inputs, chunk_size)  # type: ignore[no-any-return]
+
+
+def _define(kind: str, fn: Any, params: Any, buffers: Any, inputs: Any, chunk_size: int | None = None) -> Any:
+    """A formula keeps what it declares, unless the decorator declares something, or redefines a batch norm."""
+    redefines = isinstance(fn, Formula) and fn.kind == kind == "batch_norm"
+    if isinstance(fn, Formula) and not redefines and (params, buffers, inputs, chunk_size) == (None,) * 4:
+        return as_kind(fn, kind)
+    return define(kind, fn, {"params": params, "buffers": buffers, "inputs": inputs}, chunk_size=chunk_size)
+
+
+class Decorator(Protocol):
+    @overload
+    def __call__(self, fn: Maths, /) -> Formula: ...
+    @overload
+    def __call__(
+        self,
+        *,
+        params: Mapping[str, Param] | None = None,
+        buffers: Mapping[str, Param] | None = None,
+        inputs: Mapping[str, float] | None = None,
+    ) -> Callable[[Maths], Formula]: ...
+
+
+def _decorator(kind: str, sees: str) -> Decorator:
+    def decorator(
+        fn: Maths | None = None,
+        /,
+        *,
+        params: Mapping[str, Param] | None = None,
+        buffers: Mapping[str, Param] | None = None,
+        inputs: Mapping[str, float] | None = None,
+    ) -> Any:
+        return _define(kind, fn, params, buffers, inputs)
+
+    decorator.__name__ = decorator.__qualname__ = kind
+    decorator.__doc__ = (
+        f"Define a norm: `fn(x, layer)` maps {sees}, to a result of the same shape.\n\n"
+        "Given a formula for another kind of norm, it returns the same formula for this kind."
+    )
+    return decorator
+
+
+group_norm = _decorator("group_norm", "one group of one sample, `[C / groups, S]`")
+instance_norm = _decorator("instance_norm", "one channel of one sample, `[1, S]`")
+layer_norm = _decorator("layer_norm", "one row, `[D]`")
+rms_norm = _decorator("rms_norm", "one row, `[D]`")

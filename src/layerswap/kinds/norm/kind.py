@@ -1,102 +1,133 @@
-"""The kind `batch_norm`."""
+"""The kinds of norm. A formula's `x` is always what the layer normalises together."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import Any
+import re
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.instancenorm import _InstanceNorm
 
 from layerswap.formula import Formula
-from layerswap.ir import Ref, Role
-from layerswap.kinds import Kind, Operand
-from layerswap.kinds.norm import conversion, geometry, layers, old_buffers, passes
-from layerswap.kinds.norm.functional import STOCK, NormFunctions, prepare
-from layerswap.kinds.norm.geometry import COUNT, MOMENTUM, Geometry
+from layerswap.ir import Ref, Role, Trace
+from layerswap.kinds import Kind, Operand, kind_named
+from layerswap.kinds.norm import buffers, calls, conversion, layers, old_buffers, passes, sides, transformer
+from layerswap.kinds.norm.batch import BatchNormFunctions, prepare
+from layerswap.kinds.norm.geometry import COUNT, MOMENTUM, STATISTICS, STOCK, Form, Geometry, dense_spec
 from layerswap.kinds.norm.in_formula import BatchNormInFormula
-from layerswap.layers.extras import check_widths, template_of, tensors_present
+from layerswap.kinds.norm.sync import Interpreted
+from layerswap.layers.extras import Exchange, check_widths, template_of, tensors_present
 from layerswap.runtime import Binding
-from layerswap.runtime.call import Call, Spec, Tensors, expect_shapes, spec_of
+from layerswap.runtime.call import Call, Spec, Tensors, expect_shapes
+from layerswap.runtime.stages import Kernel
 from layerswap.trace.program import Program
-from layerswap.trace.view import View
+from layerswap.trace.view import Side, Signature, View
 
 
-class BatchNormKind(Kind):
-    """`x` is `[N, C, *]`, side inputs are `[N, S]`, and all other operands `[C, *lead]`."""
+class NormKind(Kind):
+    """Parameters are stored as `[C, *lead]`, or `[S, *lead]` where `has_rows`. See `Form` for side inputs."""
 
-    name = "batch_norm"
+    axes: ClassVar[str]  # of the formula's `x`
+    has_rows: ClassVar[bool] = False  # parameters run along the positions, which are the last dimensions
+    has_statistics: ClassVar[bool] = False
+    stock_name: ClassVar[str]
+
     arguments = ("x", "layer")
-    sees = "one channel, as N samples by S positions"
     reserved = (*STOCK, "eps", "track")
     optional = {name: name for name in STOCK}
-    sums_parameter_terms = False
     numbers = ("eps", MOMENTUM.name)
-    on_host = (COUNT,)  # where `load_state_dict(assign=True)` leaves it, if a checkpoint has none
-    layers = {nn.SyncBatchNorm: layers.SyncBatchNorm, _BatchNorm: layers.BatchNorm}
-    spellings = ("batchnorm", "batchnormalization", "batchnormalisation", "bn")
-    switches = ("sync", "fold")
-    function_names = ("batch_norm",)
-    functions = NormFunctions()
+    switches: ClassVar[tuple[str, ...]] = ("fold",)
+
+    def takes(self, formula: Formula) -> bool:
+        return isinstance(kind_named(formula.kind), NormKind) and not formula.chunk_size
 
     def operands(self, formula: Formula) -> list[Operand]:
+        own = "S" if self.has_rows else self.axes.strip("NS")
         return [
-            *(Operand(name, param.lead) for name, param in formula.params.items()),
-            *(Operand(name, param.lead, learns=False) for name, param in formula.buffers.items()),
-            *(Operand("x", axes="NS"), Operand("weight"), Operand("bias")),
-            *(Operand(name, learns=False) for name in ("running_mean", "running_var", "eps")),
-            *(Operand(name, axes="NS", learns=False) for name in formula.inputs),
-            Operand("y", axes="NS", learns=False, role=Role.GRADIENT),
+            *(Operand(name, param.lead, own) for name, param in formula.params.items()),
+            *(Operand(name, param.lead, own, learns=False) for name, param in formula.buffers.items()),
+            *(Operand("x", axes=self.axes), Operand("weight", axes=own), Operand("bias", axes=own)),
+            *(Operand(name, learns=False) for name in (*STATISTICS, "eps")),
+            *(Operand(name, axes=self.axes, learns=False, repeated="C") for name in formula.inputs),
+            Operand("y", axes=self.axes, learns=False, role=Role.GRADIENT),
         ]
 
+    def trace(self, formula: Formula, signature: Signature, attempt: Callable[..., Trace]) -> Trace:
+        repeated = {Form.POSITIONS: "C", Form.CHANNELS: "S", Form.DENSE: ""}
+        fed = {
+            name: Operand(name, axes=self.axes, learns=learns, repeated=repeated[Form(form)])
+            for name, form, learns in signature.sides
+        }
+        return attempt([fed.get(operand.name, operand) for operand in self.operands(formula)], set())
+
     def apply(self, view: View) -> Tensors:
-        x = view.values.pop("x")
+        x, formula = view.values.pop("x"), view.formula
         shapes = {"y": x.shape}
+        view.fill_absent(x, x.shape)
+        stored = dict(view.values)
+        for name in (*STOCK, *formula.params, *formula.buffers, *formula.inputs):
+            if name in stored and (name in formula.inputs or name not in view.signature.absent):
+                view.values[name] = self.shown(stored[name], like_x=name in formula.inputs)
 
         def track(**moved: Any) -> None:
             for name, value in moved.items():
-                if name not in self.buffers(view.formula):
+                if name not in (*STATISTICS, *formula.buffers):
                     raise ValueError(
                         f"layer.track got {name!r}, which is not a buffer; declare it in buffers="
                     )
-                if name not in view.signature.absent:
+                if self.has_statistics and name not in view.signature.absent:
                     value = value.detach() if isinstance(value, Tensor) else x.new_full((), value)
-                    shapes[name] = view.values[name].shape
+                    shapes[name] = stored[name].shape
                     is_single = all(isinstance(size, int) and size == 1 for size in value.shape)
-                    view.outputs[name] = value.reshape(()) if is_single and not shapes[name] else value
+                    fits = value.shape == view.values[name].shape or (is_single and not shapes[name])
+                    view.outputs[name] = value.reshape(shapes[name]) if fits else value
 
-        view.fill_absent(x, x.shape)
         view.values["track"] = track
-        with BatchNormInFormula(view.values, self.buffers(view.formula)):
-            view.outputs["y"] = view.call(x)
-        return view.checked(shapes, x.dtype)
+        seen = self.shown(x, like_x=True)
+        with BatchNormInFormula(view.values, (*STATISTICS, *formula.buffers)):
+            view.outputs["y"] = view.call(seen)
+        outputs = view.checked(shapes | {"y": seen.shape}, x.dtype)
+        return outputs | {"y": outputs["y"][0]} if seen.dim() > x.dim() else outputs
+
+    def shown(self, operand: Tensor, like_x: bool) -> Tensor:
+        """An operand as the formula sees it."""
+        return operand
 
     def buffers(self, formula: Formula) -> tuple[str, ...]:
-        return ("running_mean", "running_var", *formula.buffers)
+        return (*STATISTICS, *formula.buffers) if self.has_statistics else ()
 
     def geometry(self, binding: Binding, tensors: Tensors, *settings: Any) -> Geometry:
-        formula, (samples, channels, *positions) = binding.formula, tensors["x"].shape
-        shapes: dict[str, tuple[int, ...]] = dict.fromkeys(formula.inputs, (samples, math.prod(positions)))
+        formula, shape = binding.formula, tensors["x"].shape
+        chunk_size = (
+            int(binding.options.current["chunk_size"]) if formula.chunk_size else int("N" not in self.axes)
+        )
+        geometry = Geometry(chunk_size, *settings)
+        own = tuple(shape[-geometry.features :]) if self.has_rows else (shape[1],)
         for name in STOCK:
-            if name in tensors and tensors[name].shape[0] != channels:  # the stock layer's error
-                raise RuntimeError(f"{name} should contain {channels} elements not {tensors[name].shape[0]}")
-        check_widths(formula, tensors, channels)
-        for name in tensors:
-            if name not in ("x", COUNT, *formula.inputs):
-                declared = formula.params.get(name) or formula.buffers.get(name)
-                shapes[name] = (channels, *declared.lead) if declared else (channels,)
-        expect_shapes(formula.name, tensors, shapes)
-        return Geometry(int(binding.options.current["chunk_size"]) if formula.chunk_size else 0, *settings)
+            if name in tensors and tensors[name].shape != own:
+                raise RuntimeError(self.misfit(name, list(tensors[name].shape), list(own), list(shape)))
+        check_widths(formula, tensors, math.prod(own))
+        declared = {**formula.params, **formula.buffers}
+        expect_shapes(formula.name, tensors, {n: (math.prod(own), *p.lead) for n, p in declared.items()})
+        return geometry
+
+    def misfit(self, name: str, actual: list[int], wanted: list[int], x: list[int]) -> str:
+        """The stock layer's error for a tensor of the wrong shape, which programs may match."""
+        return f"{name} should contain {wanted[0]} elements not {math.prod(actual)}"
 
     def unflatten(self, fields: Sequence[int]) -> Geometry:
         return Geometry(*fields)
 
+    def sides(self, formula: Formula, tensors: Tensors, learning: Collection[str]) -> tuple[Side, ...]:
+        return sides.described(formula, tensors, learning)
+
     def outputs(self, call: Call) -> dict[str, Spec]:
         chunks, real = call.geometry.chunks(call.x), call.program.signature.dtype
         tracked = {name: Spec((chunks, *call.tensors[name].shape), real) for name in call.program.outputs[1:]}
-        return {"y": spec_of(call.x), **tracked}
+        return {"y": dense_spec(call), **tracked}
 
     def saved(self, call: Call) -> dict[Ref, Spec]:
         return passes.saved_specs(call)
@@ -104,34 +135,132 @@ class BatchNormKind(Kind):
     def pure(self, call: Call) -> Call:
         tensors = {name: tensor for name, tensor in call.tensors.items() if name != COUNT}
         numbers = {ref: number for ref, number in call.numbers.items() if ref != MOMENTUM}
-        return Call(call.program, tensors, numbers, Geometry(call.geometry.chunk_size))
+        chunk_size, _, _, *rest = call.geometry
+        return Call(call.program, tensors, numbers, Geometry(chunk_size, 0, 0, *rest))
 
     def commit(self, call: Call, outputs: Tensors) -> None:
-        geometry.commit(call, outputs)
+        buffers.commit(call, outputs)
 
     def protected(self, binding: Binding, call: Call) -> Call:
-        return call.with_tensors(old_buffers.stand_ins(binding, call))
+        return call.with_tensors(old_buffers.stand_ins(binding, call)) if self.has_statistics else call
 
     def commits_in_kernel(self, program: Program) -> bool:
         return program.reads.isdisjoint(program.outputs)
 
+    def is_named(self, class_names: str, module: nn.Module) -> bool:
+        return self.stock_name in class_names and "Conv" not in class_names
+
+    def prepare(self, binding: Binding, module: Any) -> None:
+        names = [
+            name for name in STOCK if name in getattr(module, "parametrizations", ()) or hasattr(module, name)
+        ]
+        prepare(binding, template_of(module).dtype, tensors_present(module, names))
+
+
+class BatchNormKind(NormKind):
+    name, stock_name, axes = "batch_norm", "BatchNorm", "NS"
+    sees = "one channel, as N samples by S positions"
+    has_statistics = True
+    sums_parameter_terms = False
+    on_host = (COUNT,)  # where `load_state_dict(assign=True)` leaves it, if a checkpoint has none
+    layers = {nn.SyncBatchNorm: layers.SyncBatchNorm, _BatchNorm: layers.BatchNorm}
+    spellings = ("batchnorm", "batchnormalization", "batchnormalisation", "bn")
+    switches = ("sync", "fold")
+    function_names = ("batch_norm",)
+    functions = BatchNormFunctions()
+
+    def local(self, geometry: Geometry) -> Geometry:
+        return Geometry(*geometry[:-1]) if geometry.process_group else geometry
+
+    def fuses(self, call: Call) -> bool:
+        return not (call.geometry.process_group and call.geometry.chunk_size)  # a chunk may span two ranks
+
+    def unfused(self, call: Call) -> Kernel | None:
+        return _INTERPRETED if call.geometry.process_group else None
+
     def is_conversion(self, old: nn.Module, new: nn.Module) -> bool:
         return conversion.is_synchronised_copy(old, new)
 
-    def is_named(self, class_names: str, module: nn.Module) -> bool:
-        return "BatchNorm" in class_names and "Conv" not in class_names
-
     def resemblance(self, module: nn.Module) -> str | None:
-        has_statistics = {"running_mean", "running_var"} <= {*module._buffers, *module._parameters}
-        if not has_statistics or isinstance(module, _InstanceNorm):
+        if not {*STATISTICS} <= {*module._buffers, *module._parameters}:
             return None
         return (
             "it keeps running statistics but does its own maths, as a frozen BatchNorm does; "
             "to swap it, build the model with nn.BatchNorm layers and keep them in eval mode"
         )
 
-    def prepare(self, binding: Binding, module: Any) -> None:
-        prepare(binding, template_of(module).dtype, tensors_present(module, STOCK))
+
+class GroupNormKind(NormKind):
+    name, stock_name, axes = "group_norm", "GroupNorm", "CS"
+    sees = "one group of one sample, as C channels by S positions"
+    layers = {nn.GroupNorm: layers.GroupNorm}
+    spellings = ("groupnorm", "groupnormalization", "groupnormalisation", "gn")
+    function_names = ("group_norm",)
+    functions = calls.GroupNormFunctions()
+
+    def shown(self, operand: Tensor, like_x: bool) -> Tensor:
+        return operand if like_x else operand.unsqueeze(-1)
+
+    def misfit(self, name: str, actual: list[int], wanted: list[int], x: list[int]) -> str:
+        return (
+            f"Expected {name} to be a vector of size equal to the number of channels in input, "
+            f"but got {name} of shape {actual} and input of shape {x}"
+        )
 
 
-KINDS = (BatchNormKind(),)
+class InstanceNormKind(NormKind):
+    name, stock_name, axes = "instance_norm", "InstanceNorm", "S"
+    sees = "the S positions of one channel of one sample"
+    has_statistics = True
+    layers = {_InstanceNorm: layers.InstanceNorm}
+    spellings = ("instancenorm", "instancenormalization", "instancenormalisation")
+    function_names = ("instance_norm",)
+    functions = calls.InstanceNormFunctions()
+
+    def shown(self, operand: Tensor, like_x: bool) -> Tensor:
+        return operand.unsqueeze(0) if like_x else operand.unsqueeze(-1).unsqueeze(-1)
+
+
+class _RowKind(NormKind):
+    axes, has_rows = "S", True
+    sees = "the S features of one row"
+
+    def misfit(self, name: str, actual: list[int], wanted: list[int], x: list[int]) -> str:
+        return (
+            f"Expected {name} to be of same shape as normalized_shape, "
+            f"but got {name} of shape {actual} and normalized_shape = {wanted}"
+        )
+
+
+class LayerNormKind(_RowKind):
+    name, stock_name = "layer_norm", "LayerNorm"
+    layers = {nn.LayerNorm: layers.LayerNorm}
+    spellings = ("layernorm", "layernormalization", "layernormalisation", "ln")
+    function_names = ("layer_norm",)
+    functions = calls.LayerNormFunctions()
+
+    def convert(self, module: nn.Module, formula: Formula | None) -> list[Exchange]:
+        transformer.set_hook(module, formula is not None)
+        return []
+
+
+class RMSNormKind(_RowKind):
+    name, stock_name = "rms_norm", "RMSNorm"
+    layers = {nn.RMSNorm: layers.RMSNorm}
+    spellings = ("rmsnorm", "rmsnormalization", "rmsnormalisation")
+    function_names = ("rms_norm",)
+    functions = calls.RMSNormFunctions()
+
+    def resemblance(self, module: nn.Module) -> str | None:
+        name, own = type(module).__name__, dict(module.named_parameters())
+        if own.keys() != {"weight"} or not re.search("RMS_?Norm|T5LayerNorm", name, re.IGNORECASE):
+            return None
+        return (
+            f"it is written by hand; the rule {{match: {{type: {name}}}, "
+            "use: layerswap.builtin.rms:as_rms_norm, then: {use: stock_rms_norm}} "
+            "puts an nn.RMSNorm in its place and gives that a formula"
+        )
+
+
+_INTERPRETED = Interpreted()
+KINDS = (BatchNormKind(), GroupNormKind(), InstanceNormKind(), LayerNormKind(), RMSNormKind())

@@ -3,130 +3,191 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterator
+from operator import getitem
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from layerswap.ir import Ref, Role, Trace, saved
-from layerswap.kinds.norm.geometry import COUNT, Update, commit
+from layerswap.ir import Ref, Role, gradient, saved
+from layerswap.kinds.norm import exchange
+from layerswap.kinds.norm.buffers import commit
+from layerswap.kinds.norm.geometry import ALONE, COUNT, Update, dense_spec, sizes_of
+from layerswap.kinds.norm.maths import Stream, maths_of
 from layerswap.runtime.call import Call, Spec
 from layerswap.runtime.stages import Stages, Value
-from layerswap.schedule import Schedule, schedule
-from layerswap.trace.program import Program, per_program
 
-OF_CHUNK, OF_SAMPLE = saved("of_chunk"), saved("of_sample")  # the forward's reductions: [rows, reductions, C]
-Native = Callable[[torch.dtype], torch.dtype]  # the dtype in which a kernel can write a tensor of this one
+OF_CHUNK, OF_SAMPLE = saved("of_chunk"), saved("of_sample")  # tables: [reductions, chunks or samples, C]
+Typed = tuple[Value, torch.dtype]
 
 
-@per_program
-def schedule_of(program: Program) -> Schedule:
-    """The slots start with the sizes of `N` and `S`. A slot whose axes hold `N` has a value for each sample.
-
-    Forward stores `y`. Its results are the tracked buffers, and saved copies of those that it reads. Backward
-    stores the gradient of `x`, if it has one, and its results are the gradients of the parameters.
-    """
-    trace, buffers = program.ir, program.kind.buffers(program.formula)
-    read = {
-        ref: node for ref, node in trace.inputs.items() if ref.role is Role.OPERAND and ref.name in buffers
-    }
-    outputs = {**trace.outputs, **{saved(ref.name, ref.at): node for ref, node in read.items()}}
-    return schedule(Trace(trace.graph, outputs, trace.grads), "S", "NS", lambda ref: ref.name in ("x", "y"))
+def table_specs(call: Call, backward: bool) -> dict[Ref, Spec]:
+    x, geometry, reductions = call.x, call.geometry, maths_of(call).passes[backward].reductions
+    channels = math.prod(x.shape[: -geometry.features]) if geometry.features else x.shape[1]
+    rows = {OF_CHUNK: geometry.chunks(x)} if reductions else {}
+    rows |= {OF_SAMPLE: x.shape[0]} if any("N" in reduction.axes for reduction in reductions) else {}
+    real = call.program.signature.dtype
+    return {ref: Spec((len(reductions), count, channels), real) for ref, count in rows.items()}
 
 
 def saved_specs(call: Call) -> dict[Ref, Spec]:
-    x, forward, real = call.x, schedule_of(call.program).forward, call.program.signature.dtype
-    rows = {OF_CHUNK: call.geometry.chunks(x)} if forward.reductions else {}
-    rows |= {OF_SAMPLE: x.shape[0]} if any(reduction.axes for reduction in forward.reductions) else {}
-    tables = {ref: Spec((count, len(forward.reductions), x.shape[1]), real) for ref, count in rows.items()}
-    copied = [ref.name for ref in forward.results if ref.role is Role.SAVED]
-    return tables | {Ref(name): Spec(call.tensors[name].shape, real) for name in copied}
+    copied = [ref.name for ref in maths_of(call).passes[False].results if ref.role is Role.SAVED]
+    real = call.program.signature.dtype
+    return table_specs(call, False) | {Ref(name): Spec(call.tensors[name].shape, real) for name in copied}
 
 
-@dataclass
-class Results:
-    """Where a pass writes its results. Entry `at` of chunk k and channel c is at `(k C + c) entries + at`."""
+class NormPass(ABC):
+    """One pass of one call, as it is planned. A back end says how to run its sweeps."""
 
-    tensors: dict[tuple[str, Role], tuple[Value, torch.dtype]] = field(default_factory=dict)
-    in_place: bool = False  # whether the kernel moves the tracked buffers, which then are their `tensors`
-    count: Value | None = None  # for the kernel to add one to
+    def __init__(self, stages: Stages, backward: bool) -> None:
+        self.stages, self.backward, self.call = stages, backward, stages.call
+        self.maths, self.sizes, self.spec = maths_of(self.call), sizes_of(self.call), dense_spec(self.call)
+        self.plan, self.real = self.maths.passes[backward], self.call.program.signature.dtype
+        self.tables: tuple[dict[Ref, Value], dict[Ref, Value]] = ({}, {})  # of the forward and the backward
+        self.stores: dict[Ref, Typed] = {}
+        # Entry `at` of chunk k and channel c is at `(k C + c) entries + at`.
+        self.results: dict[tuple[str, Role], Typed] = {}
+        self.in_place = False  # whether the kernel moves the tracked buffers, which then are its results
+        self.count: Value | None = None  # for the kernel to add one to
+        self.share: Value | None = None  # a factor for the results
 
+    @abstractmethod
+    def launch(self, sweeps: range, finishes: bool) -> None:
+        """Run some of this pass's sweeps, leaving their reductions in the tables. The last writes results."""
 
-def entries_of(program: Program, name: str) -> int:
-    """How many values an operand has for each channel."""
-    declared = {**program.formula.params, **program.formula.buffers}.get(name)
-    return math.prod(declared.lead) if declared else 1
+    def native(self, dtype: torch.dtype) -> torch.dtype:
+        """The dtype in which the kernel can write a result of this one."""
+        return dtype
 
+    def stream_dtype(self, ref: Ref) -> torch.dtype:
+        """The dtype in which the kernel reads a stream, and writes a dense one's gradient."""
+        return self.call.tensors["x" if ref.name == "y" else ref.name].dtype
 
-def forward(
-    stages: Stages, save: bool, native: Native, launch: Callable[[dict[Ref, Value], Results], Value]
-) -> tuple[dict[str, Value], dict[Ref, Value]]:
-    """`launch(tables, results)` runs the sweeps and returns `y`."""
-    call, results = stages.call, Results()
-    geometry, tensors, real = call.geometry, call.tensors, call.program.signature.dtype
-    specs = call.program.kind.outputs(call)
-    tracked = list(specs)[1:]
-    count = tensors.get(COUNT)
-    countable = count is None or (count.dtype, count.device, geometry.counted) == (
-        torch.int64,
-        call.x.device,
-        0,
-    )
-    writable = all(stages.is_ready(Ref(name), native(tensors[name].dtype)) for name in tracked)
-    results.in_place = (
-        geometry.update == Update.EXPONENTIAL and not geometry.chunk_size and countable and writable
-    )
-    results.count = stages.inputs.get(Ref(COUNT)) if results.in_place else None
-    for name in tracked:
-        own = (
-            (stages.inputs[Ref(name)], tensors[name].dtype)
-            if results.in_place
-            else (stages.empty(specs[name]), real)
+    def allocate(self, spec: Spec) -> Value:
+        return self.stages.empty(spec)
+
+    def sum_chunks(self, parts: dict[str, Value]) -> dict[str, Value]:
+        return {name: self.stages.add(Tensor.sum, part, 0) for name, part in parts.items()}
+
+    def read(self, ref: Ref) -> Value | None:
+        """A stream, if this pass has it."""
+        stages, dtype = self.stages, self.stream_dtype(ref)
+        if ref.role is Role.GRADIENT and not self.backward:
+            return None
+        if ref == Ref("x") and self.sizes.transposed:
+            return stages.inputs[ref]
+        if self.maths.stream(ref) is Stream.DENSE:
+            return stages.read(ref, dtype, self.spec.format)
+        whole = stages.read(ref.name, dtype)
+        return whole if self.maths.entries(ref.name) == 1 else stages.add(_entry, whole, ref.at)
+
+    def forward(self, save: bool) -> tuple[dict[str, Value], dict[Ref, Value]]:
+        stages, call, kept = self.stages, self.call, self.tables[False]
+        geometry, tensors, specs = call.geometry, call.tensors, call.program.kind.outputs(call)
+        tracked, count = list(specs)[1:], tensors.get(COUNT)
+        countable = count is None or (count.dtype, count.device, geometry.counted) == (
+            torch.int64,
+            call.x.device,
+            0,
         )
-        results.tensors[name, Role.OPERAND] = own
-
-    kept = {}
-    for ref, spec in saved_specs(call).items():
-        if ref.role is Role.SAVED:
-            kept[ref] = stages.empty(spec)
-        elif save and (
-            geometry.chunk_size or len(spec.shape) > 1
-        ):  # the kernel would write more, or only a part
-            kept[ref] = stages.add(Tensor.copy_, stages.empty(spec), stages.inputs[ref])
-        elif save:
-            kept[ref] = stages.empty(spec)
-            results.tensors[ref.name, Role.SAVED] = kept[ref], real
-    outputs = {"y": launch(kept, results)}
-    if results.in_place:  # so that autograd notices if it had saved them
-        stages.add(
-            increment_version, [stages.inputs[Ref(name)] for name in (*tracked, COUNT) if name in tensors]
+        writable = all(stages.is_ready(Ref(name), self.native(tensors[name].dtype)) for name in tracked)
+        self.in_place = (
+            geometry.update == Update.EXPONENTIAL and not geometry.chunk_size and countable and writable
         )
-    else:
-        outputs |= {name: results.tensors[name, Role.OPERAND][0] for name in tracked}
-        if geometry.update or COUNT in tensors:
-            stages.add(commit, stages.live_call(), outputs)
-            outputs = {"y": outputs["y"]}
-    return outputs, kept
+        self.count = stages.inputs.get(Ref(COUNT)) if self.in_place else None
+        for name in tracked:
+            own = stages.inputs[Ref(name)], tensors[name].dtype
+            self.results[name, Role.OPERAND] = (
+                own if self.in_place else (stages.empty(specs[name]), self.real)
+            )
+        for ref, spec in saved_specs(call).items():
+            if ref.role is Role.SAVED or save:
+                kept[ref] = stages.empty(spec)
+            if ref.role is Role.OPERAND and save:
+                if geometry.chunk_size or len(spec.shape) > 1:  # the kernel would write more, or only a part
+                    stages.add(Tensor.copy_, kept[ref], stages.inputs[ref])
+                else:
+                    self.results[ref.name, Role.SAVED] = kept[ref], self.real
+        outputs = {"y": self.allocate(self.spec)}
+        self.stores[Ref("y")] = outputs["y"], self.spec.dtype
+        self._run()
+        if self.in_place:  # so that autograd notices if it had saved them
+            moved = [stages.inputs[Ref(name)] for name in (*tracked, COUNT) if name in tensors]
+            stages.add(increment_version, moved)
+            return outputs, kept
+        everything = outputs | {name: self.results[name, Role.OPERAND][0] for name in tracked}
+        if not geometry.update and count is None:
+            return everything, kept
+        stages.add(commit, stages.live_call(), everything)
+        return outputs, kept
+
+    def gradients(self, needs: Collection[str]) -> dict[str, Value]:
+        stages, call, maths, chunks = self.stages, self.call, self.maths, self.sizes.chunks
+        self.tables[False].update(
+            {ref: stages.read(ref) for ref in (OF_CHUNK, OF_SAMPLE) if ref in stages.inputs}
+        )
+        if maths.synchronised or maths.from_tables:
+            self.tables[True].update({ref: stages.empty(s) for ref, s in table_specs(call, True).items()})
+        if call.geometry.process_group not in (0, ALONE):
+            # Each rank finds the parameters' whole gradient, of which DDP and FSDP expect only its share.
+            self.share = stages.add(exchange.share, call.geometry.process_group)
+        for ref in (ref for ref in self.plan.stores if ref.name in needs):
+            like = call.tensors[ref.name]
+            if maths.stream(ref) is Stream.DENSE:
+                spec = self.spec._replace(dtype=self.stream_dtype(ref))
+            else:
+                spec = Spec(
+                    like.shape if maths.entries(ref.name) == 1 else like.shape[:1], self.native(like.dtype)
+                )
+            self.stores[ref] = self.allocate(spec), spec.dtype
+        for name in dict.fromkeys(ref.name for ref in self.plan.results):
+            if name in needs and name not in maths.from_tables:
+                shape, dtype = call.tensors[name].shape, self.native(call.tensors[name].dtype)
+                spec = Spec(shape, dtype) if chunks == 1 else Spec((chunks, *shape), self.real)
+                self.results[name, Role.OPERAND] = stages.empty(spec), spec.dtype
+        self._run()
+
+        grads = {name: grad for (name, _), (grad, _) in self.results.items()}
+        grads = self.sum_chunks(grads) if chunks > 1 and grads else grads
+        for name in dict.fromkeys(ref.name for ref in self.stores):
+            parts = [self.stores[ref][0] for ref in sorted(self.stores) if ref.name == name]
+            grads[name] = (
+                parts[0] if len(parts) == 1 else stages.add(_stacked, parts, call.tensors[name].shape)
+            )
+        for name in maths.from_tables.keys() & set(needs):
+            node = maths.from_tables[name]
+            table = self.tables[True][OF_SAMPLE if "N" in node.axes else OF_CHUNK]
+            row = stages.add(getitem, table, self.plan.reductions.index(node))
+            grads[name] = stages.add(Tensor.view, row, call.tensors[name].shape)
+        arrived = (name for name in maths.passed_on if name in needs)
+        return grads | {
+            name: stages.read(gradient("y"), self.spec.dtype, self.spec.format) for name in arrived
+        }
+
+    def _run(self) -> None:
+        first, group = 0, self.call.geometry.process_group
+        for end, rows in self._exchanges():
+            self.launch(range(first, end), False)
+            if group != ALONE:
+                ops = [reduction.op for reduction in self.plan.reductions[rows]]
+                self.stages.add(exchange.all_reduce, self.tables[self.backward][OF_CHUNK], rows, ops, group)
+            first = end
+        self.launch(range(first, len(self.plan.sweeps)), True)
+
+    def _exchanges(self) -> Iterator[tuple[int, slice]]:
+        """After how many sweeps the ranks exchange which rows of the table."""
+        first = 0
+        for end, sweep in enumerate(self.plan.sweeps if self.maths.synchronised else (), 1):
+            if any("N" in reduction.attr for reduction in sweep.reductions):
+                yield end, slice(first, first + len(sweep.reductions))
+            first += len(sweep.reductions)
 
 
-def backward(
-    stages: Stages,
-    needs: Collection[str],
-    native: Native,
-    launch: Callable[[dict[Ref, Value], Results], Value | None],
-) -> dict[str, Value]:
-    """`launch(tables, results)` runs the sweeps and returns the gradient of `x`."""
-    call, results = stages.call, Results()
-    chunks, real = call.geometry.chunks(call.x), call.program.signature.dtype
-    for name in [name for name in needs if name != "x"]:
-        shape, dtype = call.tensors[name].shape, native(call.tensors[name].dtype)
-        spec = Spec(shape, dtype) if chunks == 1 else Spec((chunks, *shape), real)
-        results.tensors[name, Role.OPERAND] = stages.empty(spec), spec.dtype
-    of_x = launch({ref: stages.read(ref) for ref in (OF_CHUNK, OF_SAMPLE) if ref in stages.inputs}, results)
-    grads = {
-        name: grad if chunks == 1 else stages.add(Tensor.sum, grad, 0)
-        for (name, _), (grad, _) in results.tensors.items()
-    }
-    return grads if of_x is None else {"x": of_x, **grads}
+def _entry(tensor: Tensor, at: int) -> Tensor:
+    return tensor.flatten(1)[:, at].contiguous()
+
+
+def _stacked(entries: list[Tensor], shape: torch.Size) -> Tensor:
+    return torch.stack(entries, 1).view(shape)

@@ -2,40 +2,122 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+import math
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, ClassVar
 
-from torch import nn
+from torch import Tensor, nn
 
-from layerswap.kinds.norm.geometry import COUNT, Geometry
+from layerswap.kinds.norm.geometry import ALONE, COUNT, Form, form_of, sizes_of
 from layerswap.kinds.samples import Draws, Samples
-from layerswap.runtime.call import Call
+from layerswap.runtime.call import Call, dense
 
 if TYPE_CHECKING:
     from layerswap.checks.samples import Sample
 
+Shape = tuple[int, ...]
 
-class NormSamples(Samples):
+
+class BatchNormSamples(Samples):
     stock_formula = "stock_batch_norm"
-    ranks = (2, 3, 4, 5)
-    shown = (8, 64, 32, 32)
-    checked = (37, 19, 9, 11)
-    timed = {"cpu": (32, 64, 28, 28), "cuda": (128, 64, 28, 28)}
+    ranks: ClassVar[Shape] = (2, 3, 4, 5)
+    shown: ClassVar[Shape] = (8, 64, 32, 32)
+    checked: ClassVar[Shape] = (37, 19, 9, 11)
+    timed: ClassVar[Mapping[str, Shape]] = {"cpu": (32, 64, 28, 28), "cuda": (128, 64, 28, 28)}
 
     def stock_layer(self, sample: Sample) -> nn.Module:
         return {4: nn.BatchNorm2d, 5: nn.BatchNorm3d}.get(len(sample.shape), nn.BatchNorm1d)(sample.shape[1])
 
     def probes(self, call: Call, draws: Draws) -> list[Call]:
-        geometry = call.geometry
-        x = draws.image(call.x, [1] * (call.x.ndim - 2), 3 if geometry.chunk_size else 1)
-        made = {
-            name: draws.uniform((len(x), x.shape[2:].numel())) < 0.8 for name in call.program.formula.inputs
-        }
-        made |= {"x": x, COUNT: x.new_full((), 3)}
-        geometry = geometry._replace(chunk_size=geometry.chunk_size and (len(x) + 1) // 3)
+        geometry = self.workload(call).geometry._replace(
+            update=call.geometry.update, counted=call.geometry.counted
+        )
+        x, samples = self._input(call, draws)
+        if call.program.formula.chunk_size:
+            geometry = geometry._replace(chunk_size=(len(x) + 1) // 3)
+        positions = math.prod(x.shape[-geometry.features or 2 :])
+        shapes = {Form.POSITIONS: (samples, positions), Form.CHANNELS: (x.numel() // positions, 1, 1)}
+        made = {"x": x, COUNT: x.new_full((), 3)}
+        for name in call.program.formula.inputs:
+            values = draws.uniform(shapes.get(form_of(call.program, name), x.shape))
+            made[name] = (values + 0.5) * (values < 0.8)  # some zeros, as a mask has
         return [Call(call.program, draws.operands(call, made), call.numbers, geometry)]
 
+    def _input(self, call: Call, draws: Draws) -> tuple[Tensor, int]:
+        """A small `x`, and how many samples a kernel sees in it."""
+        x = draws.image(call.x, [1] * (call.x.ndim - 2), 3 if call.program.formula.chunk_size else 1)
+        return x, len(x)
+
+    def workload(self, call: Call) -> Call:
+        """Each rank checks and times on its own, and some find the answer in their cache."""
+        call = super().workload(call)
+        return call._replace(
+            geometry=call.geometry._replace(process_group=call.geometry.process_group and ALONE)
+        )
+
     def as_stock(self, call: Call) -> Call:
-        return call._replace(geometry=Geometry(0))
+        chunk_size = 0 if call.program.formula.chunk_size else call.geometry.chunk_size
+        return call._replace(geometry=call.geometry._replace(chunk_size=chunk_size))
 
 
-SAMPLES = {"batch_norm": NormSamples()}
+class GroupNormSamples(BatchNormSamples):
+    stock_formula = "stock_group_norm"
+    checked = (5, 24, 9, 11)
+    timed = {"cpu": (4, 320, 48, 48), "cuda": (16, 320, 64, 64)}
+
+    def stock_layer(self, sample: Sample) -> nn.Module:
+        """32 groups, as most models have, or as many as fit."""
+        return nn.GroupNorm(math.gcd(32, sample.shape[1]), sample.shape[1])
+
+    def _input(self, call: Call, draws: Draws) -> tuple[Tensor, int]:
+        x = dense(super()._input(call, draws)[0][:3], call.x)
+        return x, len(x)
+
+
+class InstanceNormSamples(GroupNormSamples):
+    stock_formula = "stock_instance_norm"
+    ranks = (3, 4, 5)
+    checked = (5, 19, 9, 11)
+    timed = {"cpu": (8, 64, 72, 72), "cuda": (32, 64, 128, 128)}
+
+    def stock_layer(self, sample: Sample) -> nn.Module:
+        stock = {3: nn.InstanceNorm1d, 4: nn.InstanceNorm2d, 5: nn.InstanceNorm3d}[len(sample.shape)]
+        return stock(sample.shape[1], affine=True)
+
+
+class LayerNormSamples(BatchNormSamples):
+    stock_formula = "stock_layer_norm"
+    ranks = (1, 2, 3, 4, 5)
+    shown = (4096, 768)
+    checked = (5, 7, 83)
+    timed = {"cpu": (4096, 768), "cuda": (32768, 768)}
+
+    def stock_layer(self, sample: Sample) -> nn.Module:
+        return nn.LayerNorm(sample.shape[-1])
+
+    def side_shape(self, shape: Sequence[int]) -> Sequence[int]:
+        return shape
+
+    def _input(self, call: Call, draws: Draws) -> tuple[Tensor, int]:
+        sizes, row = sizes_of(call), call.x.shape[-call.geometry.features :]
+        rows = (
+            8 + sizes.channels % 8 if sizes.transposed else 9
+        )  # the remainder decides the width of the loads
+        x = draws.normal((2, rows, *row)) + 0.5
+        return x.movedim(1, -1).contiguous().movedim(-1, 1) if sizes.transposed else x, 2
+
+
+class RMSNormSamples(LayerNormSamples):
+    stock_formula = "stock_rms_norm"
+
+    def stock_layer(self, sample: Sample) -> nn.Module:
+        return nn.RMSNorm(sample.shape[-1])
+
+
+SAMPLES = {
+    "batch_norm": BatchNormSamples(),
+    "group_norm": GroupNormSamples(),
+    "instance_norm": InstanceNormSamples(),
+    "layer_norm": LayerNormSamples(),
+    "rms_norm": RMSNormSamples(),
+}

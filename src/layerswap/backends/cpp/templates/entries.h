@@ -39,3 +39,8 @@ INLINE vec get(const Entries& e, i64 index, int count) {
   if (!e.data) return splat(e.value);
   return e.type || e.stride != 1 ? gather(e, index, count) : load((const real*)e.data + e.first + index, count);
 }
+
+INLINE void set(const Entries& e, i64 index, vec values, int count) {
+  if (!e.type && e.stride == 1) return store((real*)e.data + e.first + index, values, count);
+  for (int lane = 0; lane < count; lane++) set(e, index + lane, values[lane]);
+}

@@ -55,6 +55,11 @@ constexpr i64 larger(i64 a, i64 b) { return a > b ? a : b; }
 constexpr i64 divide_up(i64 a, i64 b) { return (a + b - 1) / b; }
 
 INLINE vec splat(real value) { return value - vec{}; }
+INLINE vec lane_of(const vec& values, int at) {  // in every lane, bit for bit
+  std::remove_reference_t<decltype(mask{}[0])> bits;
+  memcpy(&bits, (const real*)&values + at, sizeof bits);
+  return (vec)(mask{} + bits);
+}
 INLINE vec select(mask where, vec a, vec b) { return where ? a : b; }
 
 template <int... i>

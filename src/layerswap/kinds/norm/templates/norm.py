@@ -1,22 +1,28 @@
 # ruff: noqa: F821
 # mypy: ignore-errors
-# A norm, forward and backward.
+# Every norm, forward and backward, over x[N, C, S].
 #
 # A channel's positions are counted through the samples, and cut into chunks and then into parts. A program
-# takes one part of WIDTH channels, in tiles of [BLOCK, WIDTH]. Where a chunk is one part, one launch runs all
-# sweeps. Otherwise each launch runs one sweep and leaves a partial reduction for each part, which the next
-# combines in a fixed order. If a formula reduces each sample, a part is a sample: its partial is the result.
+# takes one part of TAKES channels, in tiles of [BLOCK, WIDTH]. Where a chunk is one part, one launch runs all
+# sweeps; if it is one tile too, that is HELD in registers. Otherwise each launch runs one sweep and leaves a
+# partial reduction for each part, which the next combines in a fixed order. If a formula reduces each sample
+# of a chunk, a part is a sample: its partial is the result.
 #
 # Sweeps and reductions are numbered through the forward and on through the backward.
 #
 #   REDUCTIONS[f]  SUM, AMAX or AMIN
 #   EACH[f]        whether the reduction has a value for each sample
+#   GROUPED[f]     whether it goes on over the channels of a group
 #   OPENS[s]       the first reduction of sweep s
 #   SAVED          the number of reductions in the forward
-#   OPERANDS[i]    the entry that per-channel operand i reads, and the entries of each channel
+#   SINGLE         whether each chunk is one sample; BY_SAMPLE, whether each part is
+#   INPUTS[i], OUTPUTS[b][i]    DENSE, SIDE or SHARED, as `Stream` in maths.py; X is the place of x
+#   OPERANDS[i]    the entry that per-channel operand i reads, the entries of each channel, and whether each
+#                  sample has its own
 #   RESULT_AT[b][i], RESULT_ENTRIES[b][i], TRACKED[b][i]    the same for result i of pass b, and whether it
 #                  is a tracked buffer
-#   slots          the sizes of N and S, the numbers, the per-channel operands, then the reductions so far
+#   slots          the numbers of rows and positions, the run-time numbers, the per-channel operands, then the
+#                  reductions so far
 #   uniforms(slots, s)              what sweep s needs that is the same at each position
 #   terms(uniform, elements, s)     what its reductions take in, and what it stores
 #   results(slots, backward)        the tracked statistics, or the gradients of the parameters
@@ -24,20 +30,25 @@
 import triton
 import triton.language as tl
 
+DENSE = tl.constexpr(0)
+SIDE = tl.constexpr(1)
+
 # <maths>
 
 
-@triton.jit(do_not_specialize=["samples", "length", "channels", "chunk", "span", "parts"])
+@triton.jit(
+    do_not_specialize=["samples", "length", "channels", "chunk", "span", "parts", "members", "repeats"]
+)
 def norm(
-    dense,  # x, and in the backward the gradient of y
-    sides,  # side inputs, [N, S]
-    out,  # y, the gradient of x, or None
+    streams,  # the gradient of y comes last, and only in the backward
+    outs,  # for each store its tensor or None. One that is not DENSE is [slabs, N, S], for `total`.
     numbers,
-    operands,  # [C, entries] each
-    totals,  # for the forward and the backward: [chunks, reductions, C]
-    partials,  # the same: [chunks * parts, reductions, C]
+    operands,  # [C, entries] or [N, C] each
+    totals,  # for the forward and the backward: [reductions, chunks, C]
+    partials,  # the same: [reductions, chunks * parts, C]
     columns,  # [chunks, C, entries] or None for each result, in the launch that writes them
     momentum,  # if the tracked results are the buffers themselves, which that launch moves; or None
+    share,  # a factor for the results, or None
     count,  # of batches, which it adds one to; or None
     samples,
     length,  # S, in units of ALONG
@@ -45,94 +56,155 @@ def norm(
     chunk,  # samples in a chunk
     span,  # positions in a part, in units of ALONG
     parts,
+    members,  # channels in a group
+    repeats,  # blocks of channels in a slab, which one program takes in turn
     FIRST: tl.constexpr,  # this launch runs the sweeps from FIRST up to END
     END: tl.constexpr,
     PENDING: tl.constexpr,  # the first reduction that is still in parts
-    COLUMNS: tl.constexpr,  # Triton 3.6 cannot take the length of a tuple that holds None
+    OUTS: tl.constexpr,  # Triton 3.6 cannot take the length of a tuple that holds None
+    COLUMNS: tl.constexpr,
     WHOLE: tl.constexpr,
+    HELD: tl.constexpr,
+    SUMS: tl.constexpr,  # HELD, with stores that are summed over the channels
     BACKWARD: tl.constexpr,
-    LAST: tl.constexpr,  # channels are innermost
+    LAST: tl.constexpr,  # 1 if channels are innermost, 2 if they are in x alone
     ALONG: tl.constexpr,  # the units tell the compiler which vector accesses are aligned
     ACROSS: tl.constexpr,
     BLOCK: tl.constexpr,
     WIDTH: tl.constexpr,
+    TAKES: tl.constexpr,
     INDEX: tl.constexpr,
 ):
-    tl.static_assert(len(dense) == 1 + BACKWARD)
+    tl.static_assert(TAKES <= WIDTH and (WHOLE or not HELD) and (HELD or not SUMS))
     S, C = length.to(INDEX) * ALONG, channels.to(INDEX) * ACROSS
-    program, blocks = tl.program_id(0).to(INDEX), tl.cdiv(C, WIDTH)
-    c = (program % blocks * WIDTH + tl.arange(0, WIDTH))[None, :]
+    program, blocks = tl.program_id(0).to(INDEX), tl.cdiv(C, TAKES)
+    slabs = tl.cdiv(blocks, repeats) if SUMS else blocks
     if FIRST == END:
-        group, part = program // blocks, tl.full((), 0, INDEX)
+        group, part = program // slabs, tl.full((), 0, INDEX)
     else:
-        group, part = program // blocks // parts, program // blocks % parts
-    row, step = group * parts + part, span.to(INDEX) * ALONG
+        group, part = program // slabs // parts, program // slabs % parts
+    slab, row, step = program % slabs, group * parts + part, span.to(INDEX) * ALONG
     N = tl.minimum(chunk, samples - group * chunk)
     if part * step >= N * S:
         return
     begin = group * chunk * S + part * step
     end = tl.minimum(begin + step, (group * chunk + N) * S)
-    leads = (c < C) & (part == 0)
+    chunks = tl.cdiv(samples, chunk).to(INDEX)
+    rows = samples.to(INDEX) if BY_SAMPLE else chunks * parts
+    sample = row if BY_SAMPLE else group
+    sizes = (S, C, group, slab * samples * S)
 
-    slots = (N.to(DTYPE), S.to(DTYPE))
-    for i in tl.static_range(len(numbers)):
-        slots += (number(numbers[i]),)
-    for i in tl.static_range(len(operands)):
-        slots += (tl.load(operands[i] + c * OPERANDS[i][1] + OPERANDS[i][0], c < C).to(DTYPE),)
-    for f in tl.static_range(tl.constexpr(OPENS[FIRST])):
-        if EACH[f]:
-            value = tl.load(entry(partials, row, c, C, f), c < C)
-        elif f < PENDING:
-            value = tl.load(entry(totals, group, c, C, f), c < C)
-        else:
-            value = combined(partials, group * parts, tl.cdiv(N * S, step), c, C, f, WIDTH)
-            tl.store(entry(totals, group, c, C, f), value, leads)
-        slots += (value,)
+    sums = ()
+    for _ in tl.static_range(OUTS if SUMS else 0):
+        sums += (tl.zeros((BLOCK, WIDTH), DTYPE),)
+    for turn in range(tl.minimum(repeats, blocks - slab * repeats) if SUMS else 1):
+        first = (slab * repeats + turn if SUMS else slab) * TAKES
+        c = (first + tl.arange(0, WIDTH))[None, :]
+        mine = c < (C if TAKES == WIDTH else tl.minimum(C, first + TAKES))
+        leads = mine & (part == 0)
 
-    for s in tl.static_range(FIRST, END):
-        reduced = sweep(dense, sides, out, uniforms(slots, s), begin, end, c, S, C, s, LAST, BLOCK, WIDTH)
-        for f in tl.static_range(tl.constexpr(OPENS[s]), tl.constexpr(OPENS[s + 1])):
-            tl.store(entry(totals if WHOLE else partials, row, c, C, f), reduced[f - OPENS[s]], c < C)
-        slots += reduced
+        slots = ((N * members).to(DTYPE), S.to(DTYPE))
+        for i in tl.static_range(len(numbers)):
+            slots += (number(numbers[i]),)
+        for i in tl.static_range(len(operands)):
+            slots += (operand(operands, sample, c, C, mine, i),)
+        for f in tl.static_range(tl.constexpr(OPENS[FIRST])):
+            if EACH[f]:
+                slots += (tl.load(entry(partials, rows, row, c, C, f), mine),)
+            elif f < PENDING:
+                slots += (tl.load(entry(totals, chunks, group, c, C, f), mine),)
+            else:
+                taken = tl.cdiv(N * S, step)
+                slots += (combined(partials, rows, group * parts, taken, members, c, C, f, WIDTH),)
+                tl.store(entry(totals, chunks, group, c, C, f), slots[len(slots) - 1], leads)
 
-    if COLUMNS > 0:
-        values = results(slots, BACKWARD)
-        for i in tl.static_range(COLUMNS):
-            if columns[i] is not None:
-                at = columns[i] + (group * C + c) * RESULT_ENTRIES[BACKWARD][i] + RESULT_AT[BACKWARD][i]
-                put(at, values[i], leads, momentum, TRACKED[BACKWARD][i])
+        held = ()
+        if HELD:
+            held = elements_at(streams, (begin + tl.arange(0, BLOCK))[:, None], end, c, mine, sizes, LAST)
+        for s in tl.static_range(FIRST, END):
+            reduced, sums = sweep(
+                streams, held, outs, sums, uniforms(slots, s), begin, end, c, mine, sizes,
+                s, OUTS, HELD, BACKWARD, LAST, BLOCK, WIDTH,
+            )  # fmt: skip
+            for f in tl.static_range(tl.constexpr(OPENS[s]), tl.constexpr(OPENS[s + 1])):
+                if WHOLE:
+                    slots += (over_group(reduced[f - OPENS[s]], members, f, WIDTH),)
+                    tl.store(entry(totals, chunks, group, c, C, f), slots[len(slots) - 1], mine)
+                else:
+                    slots += (reduced[f - OPENS[s]],)
+                    tl.store(entry(partials, rows, row, c, C, f), slots[len(slots) - 1], mine)
+
+        if COLUMNS > 0:
+            values = results(slots, BACKWARD)
+            for i in tl.static_range(COLUMNS):
+                if columns[i] is not None:
+                    at = columns[i] + (group * C + c) * RESULT_ENTRIES[BACKWARD][i] + RESULT_AT[BACKWARD][i]
+                    put(at, values[i], leads, momentum, share, TRACKED[BACKWARD][i])
+
+    for i in tl.static_range(len(sums)):
+        if outs[i] is not None and OUTPUTS[BACKWARD][i] != DENSE:
+            store_sum(outs[i], sums[i], (begin + tl.arange(0, BLOCK))[:, None], end, sizes)
     if count is not None:  # noqa: SIM102
         if program == 0:
             tl.atomic_add(count, 1, sem="relaxed")
 
 
 @triton.jit
-def put(at, value, mask, momentum, MOVES: tl.constexpr):
+def operand(operands, sample, c, C, mine, I: tl.constexpr):  # noqa: E741
+    at = sample * C + c if OPERANDS[I][2] else c * OPERANDS[I][1] + OPERANDS[I][0]
+    return tl.load(operands[I] + at, mine).to(DTYPE)
+
+
+@triton.jit
+def put(at, value, mask, momentum, share, MOVES: tl.constexpr):
     if momentum is not None and MOVES:
         value = tl.load(at, mask).to(DTYPE) * (1 - number(momentum)) + value * number(momentum)
         tl.debug_barrier()  # several threads may read each
+    if share is not None:
+        value = value * number(share)
     tl.store(at, value, mask)
 
 
 @triton.jit
+def dense_at(p, c, sizes, LAST: tl.constexpr):
+    S, C, sample, _ = sizes
+    return p * C + c if LAST else p + ((sample if SINGLE else p // S) * (C - 1) + c) * S
+
+
+@triton.jit
+def elements_at(streams, p, end, c, mine, sizes, LAST: tl.constexpr):
+    S, _, sample, _ = sizes
+    elements = ()
+    for i in tl.static_range(len(streams)):
+        if INPUTS[i] == DENSE:
+            at = dense_at(p, c, sizes, LAST == 1 or (LAST == 2 and i == X))
+            elements += (tl.load(streams[i] + at, (p < end) & mine).to(DTYPE),)
+        else:
+            elements += (
+                tl.load(streams[i] + (p if INPUTS[i] == SIDE else p - sample * S), p < end).to(DTYPE),
+            )
+    return elements
+
+
+@triton.jit
+def store_sum(out, values, p, end, sizes):
+    tl.store(out + sizes[3] + p, tl.sum(values, 1, keep_dims=True), p < end)
+
+
+@triton.jit
 def sweep(
-    dense, sides, out, uniform, begin, end, c, S, C,
-    SWEEP: tl.constexpr, LAST: tl.constexpr, BLOCK: tl.constexpr, WIDTH: tl.constexpr,
+    streams, held, outs, sums, uniform, begin, end, c, mine, sizes, SWEEP: tl.constexpr, OUTS: tl.constexpr,
+    HELD: tl.constexpr, BACKWARD: tl.constexpr, LAST: tl.constexpr, BLOCK: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
     running = ()
     for f in tl.static_range(tl.constexpr(OPENS[SWEEP]), tl.constexpr(OPENS[SWEEP + 1])):
         running += (tl.full((BLOCK, WIDTH), neutral(REDUCTIONS[f]), DTYPE),)
-    tiles = tl.cdiv(end - begin, BLOCK)
+    tiles = 1 if HELD else tl.cdiv(end - begin, BLOCK)
     for tile in range(tiles):
         # Every other sweep runs backwards, and so starts on what the last one left in the cache.
         p = (begin + (tiles - 1 - tile if SWEEP % 2 else tile) * BLOCK + tl.arange(0, BLOCK))[:, None]
-        at = p * C + c if LAST else p + (p // S * (C - 1) + c) * S
-        live = (p < end) & (c < C)
-        elements = ()
-        for i in tl.static_range(len(sides)):
-            elements += (tl.load(sides[i] + p, p < end).to(DTYPE),)
-        for i in tl.static_range(len(dense)):
-            elements += (tl.load(dense[i] + at, live).to(DTYPE),)
+        live = (p < end) & mine
+        elements = held if HELD else elements_at(streams, p, end, c, mine, sizes, LAST)
         taken, stored = terms(uniform, elements, SWEEP)
         updated = ()
         for i in tl.static_range(len(taken)):
@@ -140,31 +212,61 @@ def sweep(
                 tl.where(live, combine(running[i], taken[i], REDUCTIONS[OPENS[SWEEP] + i]), running[i]),
             )
         running = updated
-        if out is not None and len(stored) > 0:
-            tl.store(out + at, stored[0], live)
+        for i in tl.static_range(len(stored) if OUTS > 0 else 0):
+            if outs[i] is not None and OUTPUTS[BACKWARD][i] == DENSE:
+                tl.store(outs[i] + dense_at(p, c, sizes, LAST == 1), stored[i], live)
+            elif outs[i] is not None and not HELD:
+                store_sum(outs[i], tl.where(live, stored[i], 0), p, end, sizes)
+        if len(sums) > 0 and len(stored) > 0:
+            added = ()
+            for i in tl.static_range(len(sums)):
+                added += (sums[i] + tl.where(live, stored[i], 0),)  # the compiler drops those never stored
+            sums = added
     reduced = ()
     for i in tl.static_range(len(running)):
         reduced += (reduce(running[i], 0, REDUCTIONS[OPENS[SWEEP] + i]),)
-    return reduced
+    return reduced, sums
 
 
 @triton.jit
-def combined(partials, first, count, c, C, F: tl.constexpr, WIDTH: tl.constexpr):
+def over_group(value, members, F: tl.constexpr, WIDTH: tl.constexpr):
+    if GROUPED[F]:
+        own = tl.arange(0, WIDTH) // members
+        alike = tl.where(own[:, None] == own[None, :], tl.trans(value), neutral(REDUCTIONS[F]))
+        value = reduce(alike, 0, REDUCTIONS[F])
+    return value
+
+
+@triton.jit
+def combined(partials, rows, first, count, members, c, C, F: tl.constexpr, WIDTH: tl.constexpr):
     ROWS: tl.constexpr = 256 if WIDTH <= 8 else 2048 // WIDTH
     running = tl.full((ROWS, WIDTH), neutral(REDUCTIONS[F]), DTYPE)
-    for start in range(0, count, ROWS):
-        part = (start + tl.arange(0, ROWS))[:, None]
-        value = tl.load(
-            entry(partials, first + part, c, C, F), (part < count) & (c < C), neutral(REDUCTIONS[F])
-        )
+    each = members if GROUPED[F] else 1
+    for start in range(0, count * each, ROWS):
+        k = (start + tl.arange(0, ROWS))[:, None]
+        at = entry(partials, rows, first + k // each, c // each * each + k % each if GROUPED[F] else c, C, F)
+        value = tl.load(at, (k < count * each) & (c < C), neutral(REDUCTIONS[F]))
         running = combine(running, value, REDUCTIONS[F])
     return reduce(running, 0, REDUCTIONS[F])
 
 
 @triton.jit
-def entry(tables, row, c, C, F: tl.constexpr):
+def entry(tables, rows, row, c, C, F: tl.constexpr):
     if F < SAVED:
-        pointer = tables[0] + (row * SAVED + F) * C + c
+        pointer = tables[0] + (F * rows + row) * C + c
     else:
-        pointer = tables[1] + (row * (OPENS[-1] - SAVED) + F - SAVED) * C + c
+        pointer = tables[1] + ((F - SAVED) * rows + row) * C + c
     return pointer
+
+
+@triton.jit(do_not_specialize=["height", "width"])
+def total(parts, outs, height, width, COLUMNS: tl.constexpr):
+    # Sums each of `parts`, [height, width], over its rows in a fixed order.
+    ROWS: tl.constexpr = 2048 // COLUMNS
+    column = (tl.program_id(0).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
+    for i in tl.static_range(len(parts)):
+        running = tl.zeros((ROWS, COLUMNS), DTYPE)
+        for start in range(0, height, ROWS):
+            row = (start + tl.arange(0, ROWS).to(tl.int64))[:, None]
+            running += tl.load(parts[i] + row * width + column, (row < height) & (column < width), 0)
+        tl.store(outs[i] + column, tl.sum(running, 0, keep_dims=True), column < width)

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
-from functools import partial
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -13,16 +12,15 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from layerswap.kinds.base import Arguments, StockFunctions
-from layerswap.kinds.norm.geometry import COUNT, Update
-from layerswap.kinds.norm.sync import synchronised
+from layerswap.kinds.norm import exchange
+from layerswap.kinds.norm.geometry import COUNT, STOCK, Update
+from layerswap.kinds.norm.sides import run_with_sides
 from layerswap.layers.base import Settings, empty_result
-from layerswap.layers.side_inputs import Value, fit, keep_alive
 from layerswap.runtime import Binding, run
 
 aten = torch.ops.aten
-STOCK = ("weight", "bias", "running_mean", "running_var")
 _ATEN = ("input", *STOCK, "training", "momentum", "eps")
-_STAY, _EXPONENTIAL, _CUMULATIVE = map(int, Update)  # an enum's members are slow to look up
+_STAY, _EXPONENTIAL, _CUMULATIVE, _ = map(int, Update)  # an enum's members are slow to look up
 
 
 def batch_norm(
@@ -38,6 +36,7 @@ def batch_norm(
     track: bool,
     count: Tensor | None = None,
     counted: int = 0,
+    sides: Mapping[str, Any] = {},
 ) -> Tensor:
     """With `track` the buffers move, and `count` gains one for each chunk, less what has been `counted`."""
     settings = owner._layerswap
@@ -58,31 +57,26 @@ def batch_norm(
     for name in formula.buffers:
         tensors[name] = getattr(owner, name)
 
-    group, update, elements = None, _STAY, input.numel()
+    group, update, elements = 0, _STAY, input.numel()
     if training:
         group = _sync_group(settings, owner)
-        if group is None and elements == input.shape[1] and elements:
+        if not group and elements == input.shape[1] and elements:
             raise ValueError(
                 f"Expected more than 1 value per channel when training, got input size {input.shape}"
             )
         if track and running_mean is not None:
             update = _EXPONENTIAL if momentum is not None else _STAY if count is None else _CUMULATIVE
-    if elements == 0 and group is None:
+    if elements == 0 and not group:
         if count is not None:
             count.add_(1 - counted)
         return empty_result(input.shape, input, list(tensors.values())[1:])
     if count is not None:
         tensors[COUNT] = count
 
-    if formula.inputs:
-        fed = settings.fed.read(formula.inputs, input.device)
-        tensors.update({name: _per_position(name, value, input.shape) for name, value in fed.items()})
-    elsewhere = None if group is None else partial(synchronised, group)
-    numbers = (eps, 0.0 if momentum is None else momentum)
-    output = run(binding, tensors, training, (update, counted), numbers, elsewhere)[0]
-    if formula.inputs:
-        keep_alive(fed, output)
-    return output
+    geometry, numbers = (update, counted, 0, 0, group), (eps, 0.0 if momentum is None else momentum)
+    if formula.inputs or sides:
+        return run_with_sides(owner, sides, 0, tensors, training, geometry, numbers)
+    return run(binding, tensors, training, geometry, numbers)[0]
 
 
 def check_eps(eps: float, training: bool) -> None:
@@ -93,26 +87,19 @@ def check_eps(eps: float, training: bool) -> None:
         raise ValueError(f"batch_norm eps must be non-negative, but got {eps}")
 
 
-def _sync_group(settings: Settings, owner: nn.Module) -> Any:
+def _sync_group(settings: Settings, owner: nn.Module) -> int:
     wanted = isinstance(owner, nn.SyncBatchNorm) if settings.sync is None else settings.sync
     if not (wanted and owner.training and dist.is_available() and dist.is_initialized()):
-        return None
+        return 0
     group: Any = getattr(owner, "process_group", None) or dist.group.WORLD
-    return group if dist.get_world_size(group) > 1 else None
-
-
-def _per_position(name: str, value: Value, shape: torch.Size) -> Tensor:
-    if isinstance(value, Tensor) and value.dim() == len(shape) and value.shape[1] == 1:
-        value = value.squeeze(1)
-    fitted = fit(name, value, (shape[0], *shape[2:]), "the input's shape without the channels")
-    return fitted.unsqueeze(-1).flatten(1)
+    return exchange.number_of(group) if dist.get_world_size(group) > 1 else 0
 
 
 def prepare(binding: Binding, dtype: torch.dtype, names: Collection[str]) -> None:
     binding.prepare(dtype, names, modes=(True, False) if "running_mean" in names else (True,))
 
 
-class NormFunctions(StockFunctions):
+class BatchNormFunctions(StockFunctions):
     label = "batch_norm"
     positional = {
         F.batch_norm: (

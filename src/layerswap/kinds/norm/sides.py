@@ -1,0 +1,93 @@
+"""A norm's side inputs: from the shapes that users give to the forms that kernels read."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from layerswap.formula import Formula
+from layerswap.layers.side_inputs import Values, fit, keep_alive, with_keywords
+from layerswap.runtime import run
+from layerswap.runtime.call import Tensors
+from layerswap.trace.view import Side
+
+
+def run_with_sides(
+    owner: Any, keywords: Mapping[str, Any], features: int, tensors: Tensors, *arguments: Any
+) -> Tensor:
+    """`runtime.run`, with what has been fed and what came by keyword."""
+    settings, x = owner._layerswap, tensors["x"]
+    formula = settings.binding.formula
+    fed = settings.fed.read(formula.inputs, x.device)
+    values = _broadcastable(with_keywords(formula, fed, keywords), x.shape, features)
+    stored = _for_rows(values, x.shape, x.dim() - features) if features else _for_channels(values, x.shape)
+    output = run(settings.binding, tensors | stored, *arguments)[0]
+    keep_alive(fed, output)
+    return output
+
+
+def _broadcastable(values: Values, shape: torch.Size, features: int) -> Tensors:
+    """Each with the input's rank. It may come without the channels, or without a row's features."""
+    found, lead = {}, len(shape) - features
+    short = tuple(shape[:lead]) if features else (shape[0], *shape[2:])
+    for name, value in values.items():
+        if isinstance(value, Tensor) and value.dim() == len(shape):
+            fit(name, value, tuple(shape), "the input's shape, in which any size may be 1")
+            found[name] = value
+            continue
+        without = "the normalised sizes" if features else "the channels"
+        fit(
+            name,
+            value,
+            short,
+            f"the input's shape without {without}, or one that broadcasts against the input",
+        )
+        assert isinstance(value, Tensor)
+        own = tuple(value.shape) or (1,) * len(short)
+        found[name] = value.reshape((*own, *[1] * features) if features else (own[0], 1, *own[1:]))
+    return found
+
+
+def _for_channels(values: Tensors, shape: torch.Size) -> Tensors:
+    found, (samples, channels, *positions) = {}, shape
+    for name, value in values.items():
+        if value.shape[1] == 1:
+            found[name] = value.expand(samples, 1, *positions).flatten(1)
+        elif math.prod(value.shape[2:]) == 1 and math.prod(positions) > 1:
+            found[name] = value.reshape(-1, channels, 1).expand(samples, channels, 1)
+        else:
+            found[name] = value if value.shape == shape else value.expand(shape)
+    return found
+
+
+def _for_rows(values: Tensors, shape: torch.Size, lead: int) -> Tensors:
+    """The rows are cut into samples after the last dimension along which a `[N, S]` input varies."""
+    found, cut = {}, 0
+    for name, value in values.items():
+        varies = max([0, *[axis + 1 for axis in range(lead) if value.shape[axis] != 1]])
+        if math.prod(value.shape[lead:]) == 1 and math.prod(shape[lead:]) > 1:
+            found[name] = value.expand(*shape[:lead], *value.shape[lead:]).reshape(-1, 1, 1)
+        elif math.prod(shape[varies:lead]) == 1:
+            found[name] = value if value.shape == shape else value.expand(shape)
+        else:
+            cut = max(cut, varies)
+    sizes = (*shape[:cut], *[1] * (lead - cut), *shape[lead:])
+    return {
+        name: found[name] if name in found else value.expand(sizes).reshape(-1, math.prod(shape[lead:]))
+        for name, value in values.items()
+    }
+
+
+def described(formula: Formula, tensors: Tensors, learning: Collection[str]) -> tuple[Side, ...]:
+    """Forms go by the values of `Form`, which a compiler can hold as constants."""
+    found, x = [], tensors["x"]
+    for name in formula.inputs:
+        if (tensor := tensors.get(name)) is not None:
+            form = "dense" if tensor.shape == x.shape else "positions" if tensor.dim() == 2 else "channels"
+            if form != "positions" or name in learning:
+                found.append((name, form, name in learning))
+    return tuple(found)

@@ -1,0 +1,116 @@
+"""Where other norms than BatchNorm hide in real models."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.testing import assert_close
+
+import layerswap as ls
+
+SHIFT = 0.25
+
+
+@ls.layer_norm
+def shifted(x, layer):
+    return ls.builtin.stock_batch_norm(x, layer) + SHIFT
+
+
+def twins(stock, kind="layer_norm"):
+    """A model with a changed formula, and a stock one whose biases imitate it."""
+    model = ls.swap_layers(
+        copy.deepcopy(stock), {"match": {"kind": kind}, "use": shifted}, backend="eager", strict=True
+    )
+    for module in stock.modules():
+        if isinstance(module, nn.LayerNorm | nn.GroupNorm):
+            module.bias.data += SHIFT
+    return model, stock
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+@pytest.mark.parametrize("built", ["swapped", "norm alone", "layer_class"])
+def test_the_transformers_fast_path_does_not_bypass_the_formula(built):
+    stock = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 2).eval()
+    other = copy.deepcopy(stock)
+    model, stock = twins(stock)
+    if built != "swapped":
+        model = other
+        for block in model.layers:
+            for name in ("norm1", "norm2"):
+                own = ls.layer_class(nn.LayerNorm, shifted, backend="eager")(8)
+                setattr(
+                    block,
+                    name,
+                    own
+                    if built == "layer_class"
+                    else ls.swap_layers(getattr(block, name), shifted, backend="eager"),
+                )
+    x, padded = torch.randn(3, 5, 8), torch.arange(5) >= torch.tensor([5, 2, 4])[:, None]
+    with torch.no_grad():
+        assert_close(model(x), stock(x))
+        assert_close(model(x, src_key_padding_mask=padded), stock(x, src_key_padding_mask=padded))
+    assert [row.calls for row in ls.report(model)] == [2] * 4
+
+
+def test_a_jagged_batch():
+    model, stock = twins(nn.LayerNorm(8))
+    x = torch.nested.nested_tensor([torch.randn(2, 8), torch.randn(5, 8)], layout=torch.jagged)
+    assert_close((model(x) + x).values(), (stock(x) + x).values())
+
+
+@pytest.mark.parametrize("name", ["LayerNorm2d", "LayerNormAct2d", "GroupNormAct", "GroupNorm1"])
+def test_timms_subclasses_keep_their_own_forward(name):
+    stock = getattr(pytest.importorskip("timm.layers"), name)(32)
+    model, stock = twins(stock, "group_norm" if "Group" in name else "layer_norm")
+    x = torch.randn(2, 32, 3, 5)
+    assert_close(model(x), stock(x))
+    assert model(x).stride() == stock(x).stride()
+
+
+class Functional(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scale, self.gain = nn.Parameter(torch.rand(6)), nn.Parameter(torch.rand(4))
+
+    def forward(self, x, shift=0.0):
+        x = (F.group_norm(x, 2, self.gain) + shift).sin()
+        x = (F.instance_norm(x) + shift).sin()
+        x = (F.layer_norm(x, x.shape[-1:]) + shift).sin()
+        return F.rms_norm(x, (6,), self.scale)
+
+
+@pytest.mark.parametrize("form", ["module", "exported"])
+def test_functional_calls(form):
+    stock, x = Functional(), torch.randn(3, 4, 6)
+    model = copy.deepcopy(stock) if form == "module" else torch.export.export(stock, (x,)).module()
+    rules = [{"match": {"kind": f"{kind}_norm"}, "use": shifted} for kind in ("group", "instance", "layer")]
+    ls.swap_layers(model, [*rules, "stock_rms_norm"], backend="eager", strict=True)
+    assert_close(model(x), stock(x, SHIFT))
+    assert [row.calls for row in ls.report(model)] == [1] * 4
+
+
+def test_a_rule_that_replaces_a_class_does_not_match_calls():
+    model = nn.Sequential(Functional(), nn.LayerNorm(6))
+    ls.swap_layers(model, {"match": {"type": "LayerNorm"}, "use": lambda module: nn.Sequential(module)})
+    assert type(model[1]) is nn.Sequential
+
+
+def test_a_hand_written_rms_norm_is_listed_with_the_rule_that_replaces_it():
+    llama = pytest.importorskip("transformers.models.llama.modeling_llama")
+    model, x = nn.Sequential(llama.LlamaRMSNorm(8, 1e-2)), torch.randn(3, 8)
+    weight = nn.init.normal_(model[0].weight)
+    before, (row,) = model(x), ls.plan(model, "stock_all")
+    assert (row.kind, row.action) == ("rms_norm", "skip")
+    rule = row.reason[row.reason.index("{") : row.reason.rindex("}") + 1]
+    ls.swap_layers(model, pytest.importorskip("yaml").safe_load(rule), backend="eager")
+    assert_close(model(x), before)
+    assert model[0].weight is weight and ls.report(model)[0].formula == "stock_rms_norm"
+
+
+def test_an_rms_norm_with_other_maths_is_refused():
+    gemma = pytest.importorskip("transformers.models.gemma.modeling_gemma")
+    rule = {"match": {"type": "GemmaRMSNorm"}, "use": "layerswap.builtin.rms:as_rms_norm"}
+    with pytest.raises(ls.RuleError, match="does not compute"):
+        ls.swap_layers(nn.Sequential(gemma.GemmaRMSNorm(8)), rule)
