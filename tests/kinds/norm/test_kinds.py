@@ -6,6 +6,7 @@ import io
 import pytest
 import torch
 from torch import nn
+from torch._subclasses import FakeTensorMode
 from torch.utils.checkpoint import checkpoint
 
 import layerswap as ls
@@ -349,7 +350,10 @@ def test_autocast_gives_the_stock_dtype(kind, device):
     stock, x = make().to(device), torch.randn(shape, device=device).bfloat16()
     layer = ls.swap_layers(copy.deepcopy(stock), "stock_all", backend="eager")
     with torch.autocast(device, torch.bfloat16):
-        torch.testing.assert_close(layer(x), stock(x), atol=2e-2, rtol=2e-2)
+        y = layer(x)
+        with FakeTensorMode(allow_non_fake_inputs=True):  # the mock lacks some of ATen's norms
+            assert stock(x).dtype == y.dtype
+    assert_agrees(y, stock.cpu()(x.cpu().float()), y.dtype)
 
 
 @pytest.mark.parametrize("kind", NEW)

@@ -38,9 +38,9 @@ def batch_norm(
 
 
 def _define(kind: str, fn: Any, params: Any, buffers: Any, inputs: Any, chunk_size: int | None = None) -> Any:
-    """A formula keeps what it declares, unless the decorator declares something, or redefines a batch norm."""
-    redefines = isinstance(fn, Formula) and fn.kind == kind == "batch_norm"
-    if isinstance(fn, Formula) and not redefines and (params, buffers, inputs, chunk_size) == (None,) * 4:
+    """A formula keeps what it declares, unless the decorator declares something itself."""
+    unchunks = isinstance(fn, Formula) and fn.chunk_size and fn.kind == kind
+    if isinstance(fn, Formula) and not unchunks and (params, buffers, inputs, chunk_size) == (None,) * 4:
         return as_kind(fn, kind)
     return define(kind, fn, {"params": params, "buffers": buffers, "inputs": inputs}, chunk_size=chunk_size)
 

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-import warnings
 from typing import Any
 
 from torch import Tensor, fx, nn
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from torch.nn.modules.instancenorm import _InstanceNorm
 
+from layerswap.errors import warn
 from layerswap.formula import Formula
 from layerswap.kinds.norm.batch import batch_norm, check_eps
 from layerswap.kinds.norm.per_sample import group_norm, instance_norm, layer_norm, rms_norm
@@ -76,7 +76,7 @@ class InstanceNorm(_WithStatistics, _InstanceNorm):
                 f"expected input's size at dim={axis} to match num_features ({self.num_features}), "
                 f"but got: {width}."
             )
-        warnings.warn(f"input's size at dim={axis} does not match num_features", stacklevel=3)
+        warn(f"input's size at dim={axis} does not match num_features")
 
 
 def _batched(value: Any) -> Any:
