@@ -2,11 +2,14 @@
 
 python benchmarks/host_time.py                              on the CPU: twenty tiny layers in a row
 python -m tests.mock_gpu --idle benchmarks/host_time.py     on the mock GPU, where launches do nothing
+
+Words on the command line keep the rows that mention them.
 """
 
 import copy
 import itertools
 import os
+import sys
 from functools import partial
 
 import steady  # noqa: F401
@@ -23,8 +26,10 @@ LAYOUTS = {"contiguous": torch.contiguous_format, "channels-last": torch.channel
 
 
 def row(title, stock, make_step, target, layers=COUNT):
-    models = {"stock": stock, "swapped": ls.swap_layers(copy.deepcopy(stock), "stock", strict=True)}
-    times = turns({name: make_step(model) for name, model in models.items()}, seconds=3)
+    if not all(word in title for word in sys.argv[1:]):
+        return
+    models = {"stock": stock, "swapped": ls.swap_layers(copy.deepcopy(stock), "stock_all", strict=True)}
+    times = turns({name: make_step(model) for name, model in models.items()}, seconds=2)
     each = 1e6 * sorted(times["stock"])[len(times["stock"]) // 2] / layers
     print(f"| {title} | {each:.0f} | {ratio(times['swapped'], times['stock'])} | {target} |", flush=True)
 
@@ -62,6 +67,14 @@ def on_cpu():
     for training, mode in ((True, "training"), (False, "inference")):
         norms = nn.Sequential(*(nn.BatchNorm2d(16) for _ in range(COUNT)))
         row(f"`BatchNorm2d`, {mode}", norms, partial(chained, x, training), 1.3 if training else 1.2)
+        for norm in (nn.GroupNorm(4, 16), nn.InstanceNorm2d(16, affine=True), nn.LayerNorm(4), nn.RMSNorm(4)):
+            norms = nn.Sequential(*(copy.deepcopy(norm) for _ in range(COUNT)))
+            row(
+                f"`{type(norm).__name__}`, {mode}",
+                norms,
+                partial(chained, x, training),
+                1.3 if training else 1.2,
+            )
         convs = nn.Sequential(*(nn.Conv2d(16, 16, 3, padding=1, groups=16) for _ in range(COUNT)))
         row(f"Depthwise `Conv2d`, {mode}", convs, partial(chained, x, training), "")
         for hidden in (16, 512):
@@ -95,6 +108,10 @@ def on_idle_gpu():
             torchvision.models.resnet50(), lambda m: isinstance(m, nn.BatchNorm2d), layout
         )
         row(f"ResNet-50's norms, {name}", norms, partial(side_by_side, inputs), 1.5, len(norms))
+    for norm, shape in ((nn.GroupNorm(32, 320), (4, 320, 48, 48)), (nn.LayerNorm(768), (32, 197, 768))):
+        norms = nn.ModuleList(copy.deepcopy(norm) for _ in range(COUNT)).cuda()
+        inputs = [torch.empty(shape, device="cuda", requires_grad=True)] * COUNT
+        row(f"`{type(norm).__name__}`", norms, partial(side_by_side, inputs), 1.5)
     torch.backends.cudnn.enabled = False  # the mock has none of its convolutions
     for name, layout in LAYOUTS.items():
         convs, inputs = layers_of(

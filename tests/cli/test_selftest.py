@@ -5,7 +5,8 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
+
+from layerswap.kinds import FAMILIESimport torch
 from typer.testing import CliRunner
 
 from layerswap import LayerSwapError
@@ -42,7 +43,7 @@ def test_a_failed_or_missing_check_exits_with_1_and_results_are_saved_as_they_co
     monkeypatch.setattr(selftest.Workers, "run", run)
     flags = ["--only", "stock_*", "--quick", "--no-timing", "--output", str(path)]
     result = CliRunner().invoke(app, ["selftest", *flags], catch_exceptions=False)
-    assert (result.exit_code, seen) == (1, [0, 1, 2])
+    assert (result.exit_code, seen) == (1, list(range(len(FAMILIES))))
     assert says in result.stdout and not json.loads(path.read_text())["ok"]
 
 

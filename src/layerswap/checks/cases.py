@@ -11,12 +11,23 @@ from typing import Any, Literal
 import torch
 
 from layerswap.backends.timing import in_turns
-from layerswap.builtin import choice_lstm, funnel, l1_norm, stock_batch_norm, stock_depthwise_conv, stock_lstm
+from layerswap.builtin import (
+    choice_lstm,
+    funnel,
+    l1_norm,
+    stock_batch_norm,
+    stock_depthwise_conv,
+    stock_group_norm,
+    stock_layer_norm,
+    stock_lstm,
+    stock_rms_norm,
+)
 from layerswap.checks.plain import plain
 from layerswap.checks.samples import Sample
 from layerswap.checks.steps import step_of
 from layerswap.checks.verify import verify
 from layerswap.formula import Formula
+from layerswap.kinds.norm.decorator import group_norm, instance_norm, layer_norm
 from layerswap.kinds.samples import samples_of
 
 _SECONDS = 0.5
@@ -95,6 +106,8 @@ def large_checks(formulas: Sequence[Formula], device: str) -> list[Case]:
     for last in (False, True):
         samples.append(Sample(stock_batch_norm, (64, 32, 56, 56), channels_last=last))
         samples.append(Sample(stock_depthwise_conv, (8, 48, 56, 56), channels_last=last, kernel_size=7))
+        samples.append(Sample(stock_group_norm, (2, 320, 96, 96), channels_last=last))
+    samples += [Sample(stock_layer_norm, shape) for shape in ((20_000, 768), (300, 20_000))]
     return [Case("values", s, device) for s in samples if s.formula in formulas and device != "cpu"]
 
 
@@ -131,5 +144,13 @@ def targets(formulas: Sequence[Formula], device: str, compiled: bool) -> list[Ca
         rows.append((Sample(l1_norm, (256, 64, 56, 56), channels_last=last), 1.0))
         for size, target in ((3, 1.0), (7, 0.7)):
             rows.append((Sample(funnel, (128, 96, 56, 56), channels_last=last, kernel_size=size), target))
-    wanted = [(sample, target) for sample, target in rows if sample.formula in formulas and device != "cpu"]
+        rows.append((Sample(group_norm(l1_norm), (16, 320, 64, 64), channels_last=last), 1.0))
+    rows.append((Sample(instance_norm(l1_norm), (32, 64, 128, 128)), 1.0))
+    rows += [(Sample(layer_norm(l1_norm), shape), 1.0) for shape in ((32768, 768), (262144, 96))]
+    rows.append((Sample(stock_rms_norm, (32768, 768)), 1.0))
+    wanted = [(sample, target) for sample, target in rows if _is_among(sample, formulas) and device != "cpu"]
     return [Case("time", sample, device, compiled, target) for sample, target in wanted]
+
+
+def _is_among(sample: Sample, formulas: Sequence[Formula]) -> bool:
+    return sample.formula in formulas or sample.formula.origin in formulas

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn.modules.instancenorm import _InstanceNorm
 
 from layerswap import runtime
 from layerswap.backends import eager
@@ -34,10 +35,17 @@ def plain(sample: Sample, x: Tensor, compiled: bool) -> tuple[nn.Module, Forward
 # The eager back end maps a formula over channels and taps. Nobody would write a whole layer that way, so the
 # formulas that have speed targets are measured against the code that a user would write instead.
 def l1_norm(layer: Any, x: Tensor) -> Tensor:
-    dims, shape = (0, *range(2, x.ndim)), (-1, *[1] * (x.ndim - 2))
-    centred = x - x.mean(dims, keepdim=True)
+    rows, shape = x, (-1, *[1] * (x.ndim - 2))
+    dims = (0, *range(2, x.ndim))[isinstance(layer, _InstanceNorm) :]
+    if isinstance(layer, nn.LayerNorm | nn.RMSNorm):
+        dims, shape = (-1,), (-1,)
+    elif isinstance(layer, nn.GroupNorm):
+        rows, dims = x.unflatten(1, (layer.num_groups, -1)), tuple(range(2, x.ndim + 1))
+        shape = (layer.num_groups, *shape)
+    centred = rows - rows.mean(dims, keepdim=True)
     spread = 1.2533 * centred.abs().mean(dims, keepdim=True) + layer.eps
-    return centred * (layer.weight.view(shape) / spread) + layer.bias.view(shape)  # type: ignore[no-any-return]
+    y = centred * (layer.weight.view(shape) / spread)
+    return (y + layer.bias.view(shape) if hasattr(layer, "bias") else y).reshape(x.shape)  # type: ignore[no-any-return]
 
 
 def funnel(layer: Any, x: Tensor) -> Tensor:

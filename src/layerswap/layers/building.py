@@ -52,8 +52,8 @@ def _formula(given: object) -> Formula:
         return given
     if not isinstance(given, str):
         raise FormulaError(
-            f"{getattr(given, '__name__', given)!r} is not a formula; decorate it with ls.batch_norm, "
-            "ls.lstm or ls.depthwise_conv"
+            f"{getattr(given, '__name__', given)!r} is not a formula; decorate it with its kind, "
+            "as in @ls.batch_norm"
         )
     if given not in FORMULAS:
         raise FormulaError(f"{given!r} is not a built-in formula.{suggest(given, FORMULAS)}")

@@ -121,8 +121,8 @@ class RuleParser:
             self._complain(
                 self.entry,
                 "use",
-                f"{getattr(use, '__name__', use)} is not a formula. Decorate it with ls.batch_norm, ls.lstm "
-                "or ls.depthwise_conv; if it builds a module, name what it replaces in match: {type: ...}",
+                f"{getattr(use, '__name__', use)} is not a formula. Decorate it with its kind, as in "
+                "@ls.batch_norm; if it builds a module, name what it replaces in match: {type: ...}",
             )
         patterns = {key: self._patterns(tests, key) for key in MATCH_KEYS[1:] if key in tests}
         attributes = {key: self._attribute(tests, key) for key in tests if key not in MATCH_KEYS}
