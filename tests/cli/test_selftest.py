@@ -5,8 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
-
-from layerswap.kinds import FAMILIESimport torch
+import torch
 from typer.testing import CliRunner
 
 from layerswap import LayerSwapError
@@ -14,6 +13,7 @@ from layerswap.builtin import funnel, stock_lstm
 from layerswap.checks import selftest
 from layerswap.checks.workers import Outcome
 from layerswap.cli import app
+from layerswap.kinds import FAMILIES
 
 
 def test_runs_from_a_bare_checkout(tmp_path):
