@@ -4,3 +4,4 @@ version: 1
 rules:
   - match: {type: ReLU}
     use: layerswap.builtin.frelu:frelu
+    then: {use: stock_batch_norm, fold: true}

@@ -77,6 +77,8 @@ class Formula:
     chunk_size: int | None = None
     pad_value: float = 0.0
     padding: Literal["causal"] | None = None
+    # A side input that is added just before a final ReLU. The backward gets the result in its place.
+    rectified: str | None = None
     origin: Formula | None = None  # if this is that formula, for another kind
 
     def __post_init__(self) -> None:

@@ -155,8 +155,8 @@ def mutates(target: Any) -> bool:
 
 
 def version(tensor: torch.Tensor) -> int:
-    """How often the tensor has been changed in place."""
-    return tensor._version
+    """How often the tensor has been changed in place. Inference mode keeps no count."""
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def constant_when_compiled(fn: T) -> T:
@@ -253,9 +253,68 @@ def map_tensors(fn: Callable[[torch.Tensor], Any], tree: T) -> T:
 
 def recomputed_region() -> tuple[object, bool]:
     """A value that changes on entering a checkpoint, reentrant or not, or an `autograd.Function`."""
-    hook = saved_tensor_hook()
-    checkpoint = hook if getattr(hook, "__module__", "") == "torch.utils.checkpoint" else None
-    return checkpoint, torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()
+    return region(autograd_context())
+
+
+def region(context: AutogradContext) -> tuple[object, bool]:
+    _, infers, hooks, forward_grad = context
+    is_checkpoint = hooks and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
+    return hooks[0] if is_checkpoint else None, forward_grad or infers
+
+
+def in_autograd_function() -> bool:
+    return not recomputed_region()[1]
+
+
+AutogradContext = tuple[bool, bool, Any, bool]
+_saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks
+
+
+def autograd_context() -> AutogradContext:
+    """The gradient mode, then all else that decides how an operation is recorded."""
+    return (
+        torch.is_grad_enabled(),
+        torch.is_inference_mode_enabled(),
+        _saved_tensor_hooks(True),
+        torch._C._is_fwd_grad_enabled(),
+    )
+
+
+@contextmanager
+def within_autograd_context(context: AutogradContext) -> Iterator[None]:
+    records, infers, hooks, _ = context
+    with ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(infers))
+        stack.enter_context(torch.set_grad_enabled(records))
+        if hooks != autograd_context()[2]:  # the innermost pair alone counts, and none can be taken off
+            pair = hooks or (torch.Tensor.detach, lambda tensor: tensor)
+            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(*pair))
+        yield
+
+
+def is_traced_or_transformed() -> bool:
+    """By anything but Dynamo."""
+    return bool(dispatch_modes()) or jit_tracing() or func_transforms_active() or forward_ad_active()
+
+
+def global_module_hooks() -> tuple[dict[int, Any], ...]:
+    """The tables of the hooks that are called for every module."""
+    home: Any = torch.nn.modules.module
+    return (
+        home._global_forward_hooks,
+        home._global_forward_pre_hooks,
+        home._global_backward_hooks,
+        home._global_backward_pre_hooks,
+    )
+
+
+as_subclass: Callable[[type, torch.Tensor, bool], Any] = torch.Tensor._make_subclass  # with `requires_grad`
+
+
+def become(tensor: torch.Tensor, value: torch.Tensor) -> None:
+    """`torch.utils.swap_tensors`, which refuses weak references, for a `value` that nothing else holds."""
+    torch._C._swap_tensor_impl(tensor, value)
+    tensor.__class__ = torch.Tensor
 
 
 def extension_path() -> str:

@@ -129,9 +129,13 @@ def test_nothing_is_folded_where_the_value_between_is_read():
     assert_close(ls.restore(graph)(x), stock(x))
 
 
-def test_folding_needs_a_graph():
-    with pytest.raises(ls.RuleError, match="symbolic_trace"):
-        swap(block(), FOLD)
+@pytest.mark.parametrize("name", ["1", "2"])
+def test_a_hook_added_to_a_folded_graph_is_warned_of(name):
+    graph = swap(fx.symbolic_trace(block()), FOLD)
+    graph.get_submodule(name).register_forward_hook(lambda *args: None)
+    with pytest.warns(ls.LayerSwapWarning, match="Swap again"):
+        graph(image())
+    assert "+" not in ls.report(swap(graph, FOLD))[1].formula
 
 
 def test_a_folded_formula_reads_its_closure_at_swap_time():

@@ -50,10 +50,17 @@ def run(call: Call) -> Tensors:
 
 def gradients(call: Call, grads: Tensors, needs: Sequence[str], create_graph: bool) -> Sequence[Tensor]:
     """The backward through the user's own function, which, unlike a kernel, can be differentiated again."""
+    if name := call.program.formula.rectified:  # any value will do that leaves the ReLU on the same side
+        result = call.tensors[name].detach()
+        call = call.with_tensors(
+            {name: torch.full_like(result, torch.inf).masked_fill(result <= 0, -torch.inf)}
+        )
     with torch.enable_grad():
         # Views keep two operands that are one tensor, such as h and c, apart.
         given = [call.tensors[name] for name in needs]
-        leaves = [t.view_as(t) if create_graph else t.detach().requires_grad_() for t in given]
+        leaves = [
+            t.view_as(t) if create_graph and t.requires_grad else t.detach().requires_grad_() for t in given
+        ]
         outputs = run(call.with_tensors(dict(zip(needs, leaves, strict=True))))
         live = [name for name in grads if outputs[name].requires_grad]
         roots, arriving = [outputs[name] for name in live], [grads[name] for name in live]

@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from itertools import product
 from typing import Literal, get_args
 
 import torch
@@ -19,6 +20,7 @@ from layerswap.checks.recording import recorded
 from layerswap.checks.replacements import Comparison, compared
 from layerswap.display import Table
 from layerswap.errors import LayerSwapError
+from layerswap.fold.hosts import unfolded
 from layerswap.inputs import as_call, preserved
 from layerswap.layers import settings_of
 from layerswap.progress import counted
@@ -122,21 +124,25 @@ def verify(model: nn.Module, example_inputs: object, *, modes: Sequence[str] = (
 
     calls: dict[runtime.Binding, list[Call]] = defaultdict(list)
     with torch.inference_mode(False), runtime.uncounted():
-        for mode in modes or [""]:
+        # A folded layer has two kernels, and its distance from the stock maths is that of its own.
+        folds = [one.binding.fold for one in map(settings_of, model.modules()) if one and one.binding.fold]
+        for mode, folded in product(modes or [""], (False, True) if folds else (False,)):
             with preserved(model), _attributes_kept(model), recorded() as found:
                 if mode:
                     model.train(mode == "train")
                 # The model may write to its inputs.
                 own_args, own_kwargs = torch_private.map_tensors(torch.clone, (args, kwargs))
-                with compared(model, comparisons):
+                with nullcontext() if folded else unfolded(), compared(model, {} if folded else comparisons):
                     model(*own_args, **own_kwargs)
+            composed = {binding for fold in folds for binding in fold.bindings.values()}
             for binding, call in found:
-                calls[binding].append(call)
+                if not folded or binding in composed:
+                    calls[binding].append(call)
         rows = []
         for row in counted(swapped, "verifying"):
             settings = None if row.lost else settings_of(model.get_submodule(row.name))
             if settings and settings.binding in calls:
-                rows.append(_check(row, settings.binding, calls[settings.binding]))
+                rows.append(_check(row, settings.binding, calls))
             else:
                 status: Status = "lost" if row.lost else "never ran"
                 note = row.reason and row.reason.removeprefix("lost: ")
@@ -169,10 +175,11 @@ def _attributes_kept(model: nn.Module) -> Iterator[None]:
             attributes.update(before)
 
 
-def _check(row: ReportRow, binding: runtime.Binding, calls: list[Call]) -> VerifyRow:
-    backend, differences = "eager", []
-    for call in calls:
-        chosen, kernel = choose(binding, call)
+def _check(row: ReportRow, binding: runtime.Binding, made: dict[runtime.Binding, list[Call]]) -> VerifyRow:
+    backend, differences, calls = "eager", [], made[binding]
+    bindings = [binding, *(binding.fold.bindings.values() if binding.fold else ())]
+    for one, call in [(each, call) for each in bindings for call in made.get(each, ())]:
+        chosen, kernel = choose(one, call)
         if kernel:
             backend = chosen
             differences += Reference(call, backend).differences(kernel)

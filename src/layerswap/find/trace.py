@@ -8,11 +8,14 @@ from __future__ import annotations
 
 import copy
 import inspect
+import math
+import operator
 import random
 import warnings
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from io import StringIO
 from typing import Any
@@ -22,6 +25,7 @@ from torch import fx, nn
 from torch.fx.proxy import GraphAppendingTracer
 from torch.nn.utils import parametrize
 
+from layerswap import torch_private
 from layerswap.find.calls import FunctionCall, Watch
 from layerswap.layers.reach import users_class
 
@@ -38,16 +42,51 @@ class Trace:
     calls: list[FunctionCall]
     finished: bool
     guessed: bool  # it took one side of a branch on a tensor, so there are other paths
+    kept: list[fx.Node] = field(default_factory=list)  # whose values the forward stored somewhere
+
+
+class _Proxy(fx.Proxy):
+    def __iadd__(self, other: Any) -> fx.Proxy:
+        return self.tracer.create_proxy("call_function", operator.iadd, (self, other), {})
+
+    def __ceil__(self) -> fx.Proxy:  # as "same" padding is worked out
+        return self.tracer.create_proxy("call_function", math.ceil, (self,), {})
 
 
 class _Tracer(GraphAppendingTracer):
-    """Answers each branch on a tensor from `answers`, then with False."""
+    """Answers each branch on a tensor from `answers`, then with False.
+
+    A node's `meta` says what came just before it that no node shows: an event, and tensors that were used.
+    """
 
     def __init__(self, answers: list[bool]) -> None:
         super().__init__(fx.Graph())
         self.answers = answers
         self.asked = 0
         self.watch: Watch | None = None
+        self.proxies: list[weakref.ref[fx.Proxy]] = []
+        self.seen = self._state()
+
+    def _state(self) -> dict[str, object]:
+        return {
+            "a branch": self.asked,
+            "a checkpoint or an autograd.Function": (
+                torch_private.next_node_number(),
+                torch_private.recomputed_region(),
+            ),
+            "a change of the gradient mode": torch_private.autograd_context(),
+        }
+
+    def create_node(self, *args: Any, **kwargs: Any) -> fx.Node:
+        node, before, self.seen = super().create_node(*args, **kwargs), self.seen, self._state()
+        node.meta["after"] = next((event for event, now in self.seen.items() if now != before[event]), None)
+        if self.watch:
+            node.meta["touched"], self.watch.touched = self.watch.touched, []
+        return node
+
+    def proxy(self, node: fx.Node) -> fx.Proxy:
+        self.proxies.append(weakref.ref(proxy := _Proxy(node, self)))
+        return proxy
 
     def to_bool(self, obj: fx.Proxy) -> bool:
         self.asked += 1
@@ -100,7 +139,7 @@ def paths(module: nn.Module, *, training: bool | None = None) -> Iterator[Trace]
 
 def _attempt(module: nn.Module, training: bool | None, answers: list[bool]) -> Trace:
     tracer = _Tracer(answers)
-    finished = False
+    finished, kept = False, []
     with suppress(Exception):  # the user's code meets proxies, and may fail in any way
         root = _replica(module, tracer, training)
         forward = partial(users_class(module).forward, root)
@@ -110,8 +149,9 @@ def _attempt(module: nn.Module, training: bool | None, answers: list[bool]) -> T
             result = forward(*args)
         result = dict(result) if isinstance(result, dict) else result
         tracer.create_node("output", "output", (tracer.create_arg(result),), {})
-        finished = True
-    return Trace(tracer.graph, tracer.watch.calls if tracer.watch else [], finished, tracer.asked > 0)
+        del args, result
+        finished, kept = True, [proxy.node for made in tracer.proxies if (proxy := made()) is not None]
+    return Trace(tracer.graph, tracer.watch.calls if tracer.watch else [], finished, tracer.asked > 0, kept)
 
 
 def _required(forward: Any) -> list[str]:

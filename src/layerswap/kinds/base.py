@@ -164,6 +164,7 @@ class Kind(ABC):
         True  # so that calling the stock class's `forward` goes around the formula
     )
     absorbs_norm: ClassVar[bool] = False  # deployment tools fuse a batch norm into the layer before it
+    takes_residual: ClassVar[bool] = False  # a side input may have the shape of its input
 
     requirement: ClassVar[str] = ""  # what `accepts` asks of a layer, besides its class
 

@@ -14,6 +14,7 @@ import weakref
 from collections import deque
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -43,7 +44,7 @@ class _Weak:
     def __init__(self, value: Value) -> None:
         self.packed = isinstance(value, PackedSequence)
         tensors = value if isinstance(value, PackedSequence) else (value,)
-        self.parts = [None if t is None else (weakref.ref(t), _version(t)) for t in tensors]
+        self.parts = [None if t is None else (weakref.ref(t), torch_private.version(t)) for t in tensors]
 
     def backs(self, value: Tensor | None) -> bool:
         """Whether `value` is this tensor or an alias of it."""
@@ -53,17 +54,13 @@ class _Weak:
     def get(self, name: str) -> Value:
         tensors: list[Any] = [part and part[0]() for part in self.parts]
         for tensor, part in zip(tensors, self.parts, strict=True):
-            if part and (tensor is None or _version(tensor) != part[1]):
+            if part and (tensor is None or torch_private.version(tensor) != part[1]):
                 raise LayerSwapError(
                     f"checkpointing needs the side input {name!r} again, but it has been "
                     f"{'freed' if tensor is None else 'changed in place'} since the forward pass. "
                     "Keep the tensor, unchanged, until backward has run."
                 )
         return PackedSequence(*tensors) if self.packed else tensors[0]
-
-
-def _version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else torch_private.version(tensor)
 
 
 class Block:
@@ -207,6 +204,9 @@ def with_keywords(formula: Formula, fed: Values, keywords: Mapping[str, Any]) ->
 def keep_alive(values: Values, result: Tensor) -> None:
     """Let `values` live as long as the graph of `result`, whose recomputation may need them."""
     if values and not torch.compiler.is_compiling():
+        if hasattr(result, "when_computed"):  # a folded layer's
+            result.when_computed(partial(keep_alive, values))
+            return
         node = (result if result._base is None else result._base).grad_fn
         if node is not None:
             node.metadata["layerswap.fed"] = values  # type: ignore[index]

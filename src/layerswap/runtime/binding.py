@@ -19,6 +19,7 @@ from layerswap.trace.program import Program, Source, source_of
 from layerswap.trace.view import Side, Signature
 
 if TYPE_CHECKING:
+    from layerswap.fold.folds import Fold
     from layerswap.runtime.plan import CallPlan
 
 # A compiled graph holds no Python objects. It takes a `layer_id` as an input, so that like blocks share one
@@ -29,6 +30,8 @@ _groups: weakref.WeakKeyDictionary[Source, str] = weakref.WeakKeyDictionary()
 
 
 class Binding:
+    fold: Fold | None = None
+
     def __init__(
         self,
         formula: Formula | Source,
@@ -59,7 +62,12 @@ class Binding:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Saved models call the constructor with these arguments: keep their order.
-        return Binding, (self.source, dict(self.options), self.backend, self.strict)
+        arguments = (self.source, dict(self.options), self.backend, self.strict)
+        return Binding, arguments, self.fold and {"fold": self.fold}
+
+    def shown_name(self, training: bool) -> str:
+        """The formula's, with the steps that are folded into it in this mode."""
+        return self.fold.name(self, training) if self.fold else self.formula.name
 
     def program(
         self,

@@ -29,12 +29,17 @@ def run(
     training: bool,
     settings: tuple[Hashable, ...] = (),
     numbers: tuple[float, ...] = (),
+    defers: bool = True,
 ) -> tuple[Tensor, ...]:
     """The differentiable outputs of one call.
 
     `tensors` are the operands, `x` first. `settings` go to the kind's `geometry`, and `numbers` are its
-    `numbers`.
+    `numbers`. If it `defers`, a folded layer may return a tensor that only stands for its output.
     """
+    if binding.fold is not None and defers and not is_dynamo_compiling():
+        pending = binding.fold.defer((binding, tensors, training, settings, numbers))
+        if pending is not None:
+            return (pending,)
     if not is_dynamo_compiling() and overrides() is NO_OVERRIDES:
         operands = tuple(tensors.values())
         if type(operands[0]) in PLAIN and not torch_private.forward_ad_active():

@@ -242,7 +242,9 @@ def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> N
     program = program_for(operation.program)
     ctx.operation = operation._replace(tensors=[])
     ctx.mark_non_differentiable(*output[len(program.differentiable) :])
-    ctx.save_for_backward(*operation.tensors, *output[len(program.outputs) :])
+    named = zip(operation.names.split(","), operation.tensors, strict=True)
+    kept = [output[0] if name == program.formula.rectified else tensor for name, tensor in named]
+    ctx.save_for_backward(*kept, *output[len(program.outputs) :])
 
 
 def _differentiate(name: str, ctx: Any, arriving: list[Tensor]) -> tuple[Any, ...]:

@@ -12,13 +12,14 @@ from torch import fx, nn
 from layerswap import layers
 from layerswap.errors import RuleError, warn
 from layerswap.find import Candidate, Site
+from layerswap.fold.hosts import Host
 from layerswap.layers.classes import add_mixin
 from layerswap.layers.extras import Exchange, template_of
 from layerswap.layers.intercept import Intercepting
 from layerswap.layers.site import CallSite, configure
 from layerswap.rules.misses import inventory
 from layerswap.rules.screenful import screenful
-from layerswap.swap import factories, fold, nodes, optimizers, records, ties
+from layerswap.swap import factories, fold, folding, nodes, optimizers, records, ties
 from layerswap.swap.planning import NO_LAYERS, Decision, decide, flattened
 from layerswap.swap.tables import require_model, shown
 from layerswap.swap.transaction import transaction
@@ -57,6 +58,7 @@ def swap_layers(
     before = optimizers.owners(model)
     with transaction([model, *factories.originals(model)], optimizer):
         exchanged = ties.keep(model, _carry_out(model, decisions))
+        folding.release_hosts(model)
         optimizers.warn_of_others(optimizer, model, before, exchanged, "swap_layers")
         optimizers.exchange(optimizer, model, exchanged)
     return model
@@ -123,6 +125,8 @@ def _swap(
         exchanged = layers.convert(layer, settings)
     for host in found.hosts:
         add_mixin(host, Intercepting)
+    for host in decision.hosts or ():
+        add_mixin(host, Host)
     records.note(model, found.name, layer, decision.warning)
     return exchanged
 

@@ -12,30 +12,17 @@ import torch
 import torch.nn.functional as F
 from torch import fx, nn
 
-from layerswap.errors import RuleError
+from layerswap.errors import warn
 from layerswap.find import Candidate
 from layerswap.find.flow import function_name
+from layerswap.fold.routes import is_hooked
+from layerswap.fold.steps import ACTIVATIONS
 from layerswap.formula import Formula
 from layerswap.layers.site import CallSite
 from layerswap.rules.naming import name_of
 from layerswap.swap import nodes
 from layerswap.swap.counting import users_hooks
 
-# Each activation's name in torch.nn.functional, its module, and its arguments in order.
-_ACTIVATIONS: dict[str, tuple[type[nn.Module], tuple[str, ...]]] = {
-    "relu6": (nn.ReLU6, ()),
-    "relu": (nn.ReLU, ()),
-    "leaky_relu": (nn.LeakyReLU, ("negative_slope",)),
-    "hardtanh": (nn.Hardtanh, ("min_val", "max_val")),
-    "elu": (nn.ELU, ("alpha",)),
-    "gelu": (nn.GELU, ("approximate",)),
-    "silu": (nn.SiLU, ()),
-    "mish": (nn.Mish, ()),
-    "hardswish": (nn.Hardswish, ()),
-    "hardsigmoid": (nn.Hardsigmoid, ()),
-    "sigmoid": (nn.Sigmoid, ()),
-    "tanh": (nn.Tanh, ()),
-}
 _USE = "_layerswap_use"
 Activation = tuple[str, tuple[tuple[str, Any], ...]]  # its name and its keyword arguments
 
@@ -43,12 +30,24 @@ Activation = tuple[str, tuple[tuple[str, Any], ...]]  # its name and its keyword
 class Folded(nn.Module):
     """Stands where an activation was, and remembers it for `restore`."""
 
-    def __init__(self, op: str, target: str, module: nn.Module | None) -> None:
+    watched: tuple[nn.Module | None, ...] = ()
+
+    def __init__(self, op: str, target: str, module: nn.Module | None, layer: nn.Module) -> None:
         super().__init__()
-        self.was = (op, target, module)
+        self.was, self.watched = (op, target, module), (layer, module)
 
     def forward(self, x: Any, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling() and any(map(_is_watched, self.watched, (False, True))):
+            warn(
+                f"{self.was[1]} is folded into the layer before it in this graph, so a hook on that layer "
+                "sees the value after it, and a hook on the activation is not called. Swap again, which "
+                "leaves a hooked layer unfolded."
+            )
         return x
+
+
+def _is_watched(module: nn.Module | None, entered: bool) -> bool:
+    return module is not None and is_hooked(module, entered)
 
 
 @dataclass
@@ -58,16 +57,22 @@ class Folding:
     formula: Formula
 
 
+def _calls(model: nn.Module, found: Candidate) -> list[Any]:
+    if found.site:
+        return [(found.site.host, node) for node in found.site.nodes]
+    return list(nodes.callers(model, found.module))
+
+
+def is_in_graph(model: nn.Module, found: Candidate) -> bool:
+    """Whether a graph on the way down to the layer calls it."""
+    names = found.name.split(".")
+    above = (model.get_submodule(".".join(names[:depth])) for depth in range(len(names)))
+    return any(isinstance(module, fx.GraphModule) for module in above) and bool(_calls(model, found))
+
+
 def prepare(model: nn.Module, found: Candidate, formula: Formula) -> tuple[Folding | None, str]:
     """How to fold the activation after a layer, if that is safe, and a line for the plan."""
-    if found.site:
-        calls: list[Any] = [(found.site.host, node) for node in found.site.nodes]
-    else:
-        calls = list(nodes.callers(model, found.module))
-    if not calls:
-        raise RuleError(
-            "fold: needs a graph to rewrite; pass torch.fx.symbolic_trace(model), or an exported model"
-        )
+    calls = _calls(model, found)
     graph, node = calls[0]
     if len(calls) > 1 or found.hosts or (found.aliases and not found.site):
         return None, "not folded: the layer is used more than once"
@@ -99,7 +104,7 @@ def _activation(node: fx.Node, module: nn.Module | None) -> Activation | None:
     if isinstance(module, Folded):
         op, target, module = module.was
     if module is not None:
-        for name, (cls, keys) in _ACTIVATIONS.items():
+        for name, (cls, keys) in ACTIVATIONS.items():
             if type(module) is cls:
                 return name, tuple((key, getattr(module, key)) for key in keys)
         return None
@@ -108,9 +113,9 @@ def _activation(node: fx.Node, module: nn.Module | None) -> Activation | None:
     if node.op == "call_function" and _functions().get(_spelling(target)) is not target:
         return None  # the user's own function, whatever its name
     name = function_name(node) if node.op == op else str(target).rpartition(":")[2].strip("_")
-    if name not in _ACTIVATIONS:
+    if name not in ACTIVATIONS:
         return None
-    keys = _ACTIVATIONS[name][1]
+    keys = ACTIVATIONS[name][1]
     rest = [value for value in node.args[1 + len(keys) :] if not isinstance(value, bool)]  # but `inplace`
     given = dict(zip(keys, node.args[1:], strict=False)) | dict(node.kwargs)
     given.pop("inplace", None)
@@ -120,7 +125,7 @@ def _activation(node: fx.Node, module: nn.Module | None) -> Activation | None:
 @functools.cache
 def _functions() -> dict[str, Any]:
     """Every function that is one of the activations, by a name that can be pickled."""
-    names = [name + suffix for name in _ACTIVATIONS for suffix in ("", "_")]
+    names = [name + suffix for name in ACTIVATIONS for suffix in ("", "_")]
     found = [getattr(home, name) for home in (torch, F) for name in names if hasattr(home, name)]
     found += [getattr(torch.ops.aten, name).default for name in names if hasattr(torch.ops.aten, name)]
     return {_spelling(function): function for function in found}
@@ -162,7 +167,7 @@ def apply(folding: Folding, layer: nn.Module) -> nn.Module:
     name = f"folded_{node.name}"
     while hasattr(graph, name):
         name += "_"
-    graph.add_module(name, Folded(node.op, target, module))
+    graph.add_module(name, Folded(node.op, target, module, layer))
     nodes.retarget(node, "call_module", name)
     return layer
 

@@ -52,7 +52,7 @@ def formula_rule(layer: nn.Module) -> RuleData:
         rule["restart_states"] = True
     if settings.sync is not None:
         rule["sync"] = settings.sync
-    if folded:
+    if folded or settings.binding.fold:
         rule["fold"] = True
     return rule
 
@@ -62,4 +62,5 @@ def fingerprint(layer: nn.Module) -> str:
     settings = layers.settings_of(layer)
     assert settings is not None
     binding = settings.binding
-    return repr((binding.formula.name, dict(binding.options), settings.restart_states, settings.sync))
+    parts = (binding.formula.name, dict(binding.options), settings.restart_states, settings.sync)
+    return repr(parts) + " folded" * bool(binding.fold)

@@ -62,10 +62,12 @@ def report(model: nn.Module) -> Report:
     for name, module in model.named_modules():
         if settings := layers.settings_of(module):
             binding, record = settings.binding, records.of(module)
-            notes = (binding.reason, record.get("warning"), _folded_norm(modules, name, record))
+            unfolded = binding.fold.remark(binding) if binding.fold else None
+            notes = (binding.reason, unfolded, record.get("warning"), _folded_norm(modules, name, record))
             formula, reason = binding.formula, "; ".join(filter(None, notes)) or None
+            shown_name = binding.shown_name(module.training)
             rows.append(
-                ReportRow(name, formula.kind, formula.name, binding.last_backend, binding.calls, reason)
+                ReportRow(name, formula.kind, shown_name, binding.last_backend, binding.calls, reason)
             )
         elif (was := factories.replaced(module)) and not any(map(layers.settings_of, module.modules())):
             rows.append(_replacement_row(name, module, *was))

@@ -18,7 +18,7 @@ from layerswap.layers.extras import Exchange, remove_extras
 from layerswap.layers.intercept import Intercepting
 from layerswap.layers.site import FUNCTIONS, CallSite
 from layerswap.rules.screenful import screenful
-from layerswap.swap import factories, fold, nodes, optimizers, records, ties
+from layerswap.swap import factories, fold, folding, nodes, optimizers, records, ties
 from layerswap.swap.tables import require_model
 from layerswap.swap.transaction import transaction
 
@@ -60,6 +60,7 @@ def _make_stock(model: nn.Module) -> list[Exchange]:
         else:
             remove_mixin(module, Intercepting)
             exchanged += layers.revert(module)
+    folding.release_hosts(model)
     for module in model.modules():
         if isinstance(module, fx.GraphModule):
             module.recompile()

@@ -42,7 +42,7 @@ def _arguments(program: Program) -> Struct:
         y="element*",  # backward: its gradient
         dx="element*",
         total=Array(len(schedule.totals), "real*"),  # [C, taps] each, then [C] each
-        given=Array(len(schedule.tables) + len(schedule.channel), ENTRIES),  # [C, taps] for a table
+        given=Array(len(schedule.tables) + schedule.per_channel.given, ENTRIES),  # [C, taps] for a table
     )
 
 
@@ -89,6 +89,7 @@ def source(program: Program, dtype: torch.dtype, channels_last: bool, stride: St
     copies = _TILED, _TILED * min(program.signature.kernel_size[-1], 7)
     elements = (schedule.x, *schedule.tables)
     passes = [
+        emit.emit_pass("PerChannel", schedule.per_channel, ()),
         emit.emit_pass("Forward", schedule.forward, elements, copies=copies),
         emit.emit_pass("Backward", backward, elements, copies=copies),
     ]
@@ -133,12 +134,13 @@ class Kernel:
     def _launch(self, stages: Stages, entry: Any, **fields: Any) -> None:
         call, schedule, x = stages.call, self.schedule, stages.call.x
         shape, windows = call.geometry.output_shape(x, call.tensors["weight"]), call.geometry.windows
-        nodes = (*schedule.tables, *schedule.channel)
+        nodes, count = (*schedule.tables, *schedule.operands), len(schedule.tables)
         if all(node.op == "input" for node in nodes):
             values = [given(stages, node.attr, whole=bool(node.axes)) for node in nodes]
         else:
             hoisted = stages.unpack(stages.add(schedule.hoisted, stages.live_call()), len(nodes))
             values = [entries(value, call.program.signature.dtype) for value in hoisted]
+        values[count:count] = [given(stages, node.attr) for node in schedule.numbers]
         source = stages.read("x", None, _format(call))
         if shape[1] > x.shape[1]:
             repeated = stages.add(Tensor.repeat_interleave, source, shape[1] // x.shape[1], 1)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from layerswap.ir import Graph, Node, Ref, gradient, walk
+from layerswap.ir import POINTWISE, Graph, Node, Ref, Role, gradient, walk
 from layerswap.ir.interpret import evaluate
 from layerswap.ir.rewrite import exact_nodes, invert_divisors, push_sums
 from layerswap.runtime.call import Call, stacked
@@ -22,7 +22,8 @@ class DepthwiseSchedule:
     """What a kernel computes at one output position.
 
     Its elements are `x` and the `tables`; its slots start with `channel`, then `picks`, then, in the
-    backward, the gradient of `y`. Forward has the one result `y`. Backward repeats the sweeps that it needs:
+    backward, the gradient of `y`. The pass `per_channel` computes `channel` from `numbers` and `operands`,
+    once for each channel. Forward has the one result `y`. Backward repeats the sweeps that it needs:
 
     - its last sweep stores `x`, to be added to the input's gradient at each tap, and `total[i]` for each
       of `totals` that has the axis `K`;
@@ -34,17 +35,20 @@ class DepthwiseSchedule:
     x: Node
     grad_y: Node
     tables: tuple[Node, ...]  # [C, K] each
-    channel: tuple[Node, ...]  # [C] each
+    numbers: tuple[Node, ...]  # the float options
+    operands: tuple[Node, ...]  # [C] each: parameters, and what is reduced or picked from the weights
+    channel: tuple[Node, ...]
     picks: tuple[Node, ...]  # `x` at the tap `attr`
     totals: tuple[Node, ...]
+    per_channel: Pass
     forward: Pass
     backward: Pass
     grads: Mapping[Ref, Node]
     taps: int
 
     def hoisted(self, call: Call) -> list[Tensor]:
-        """`tables` and then `channel`, each contiguous, in the dtype of the maths."""
-        nodes, real = (*self.tables, *self.channel), call.program.signature.dtype
+        """`tables` and then `operands`, each contiguous, in the dtype of the maths."""
+        nodes, real = (*self.tables, *self.operands), call.program.signature.dtype
         return [
             value.to(real)
             .expand(len(call.tensors["weight"]), self.taps if "K" in node.axes else 1)
@@ -146,6 +150,15 @@ def schedule_of(program: Program) -> DepthwiseSchedule:
     exact = exact_nodes(roots)
     forward = plan_pass(graph, "K", [*channel, *picks], {}, trace.outputs, exact, is_leaf)
     backward = plan_pass(graph, "K", [*channel, *picks, grad_y], stores, results, exact, is_leaf, True)
+    given = [node for node in walk(channel, stop=_is_given) if _is_given(node)]
+    numbers = tuple(node for node in given if node.op == "input" and node.attr.role is Role.OPTION)
+    operands = tuple(node for node in given if node not in numbers)
+    values = {Ref("channel", at): node for at, node in enumerate(channel)}
+    passes = plan_pass(graph, "K", [*numbers, *operands], {}, values, exact), forward, backward
     return DepthwiseSchedule(
-        x, grad_y, tables, channel, picks, totals, forward, backward, grads, graph.sizes["K"]
+        x, grad_y, tables, numbers, operands, channel, picks, totals, *passes, grads, graph.sizes["K"]
     )
+
+
+def _is_given(node: Node) -> bool:
+    return node.op not in (*POINTWISE, "const")

@@ -13,7 +13,7 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from layerswap.backends.triton import load
-from layerswap.backends.triton.launch import Launch, Variant, index_type, limits
+from layerswap.backends.triton.launch import Launch, Variant, index_type, limits, number
 from layerswap.errors import BackendError
 from layerswap.ir import Node, Ref, gradient
 from layerswap.kinds.depthwise.triton_source import Maths, Tiling, source
@@ -93,15 +93,16 @@ class _Launches:
         self.shared = dict(zip(("N", "C", "D", "H", "W", "OD", "OH", "OW"), sizes, strict=True)) | {
             "x": stages.read("x", None, format_of(x)),
             "tables": tuple(self._by_tap(table) if tiling.last else table for table in values[:count]),
+            "numbers": tuple(number(stages, node.attr) for node in self.maths.schedule.numbers),
             "operands": tuple(values[count:]),
             "INDEX": index_type(x.numel(), math.prod(self.output.shape), call.tensors["weight"].numel()),
         }
 
     def _hoisted(self) -> list[Value]:
-        """The tables and the per-channel values. Plain parameters need no launch, not even a cast."""
+        """The tables and the operands. Plain parameters need no launch, not even a cast."""
         stages, schedule = self.stages, self.maths.schedule
-        nodes, tensors = (*schedule.tables, *schedule.channel), stages.call.tensors
-        inputs = all(node.op == "input" and node.attr not in stages.call.numbers for node in nodes)
+        nodes, tensors = (*schedule.tables, *schedule.operands), stages.call.tensors
+        inputs = all(node.op == "input" for node in nodes)
         if inputs and all(node.axes or tensors[node.attr.name].ndim == 1 for node in nodes):
             return [stages.read(node.attr.name) for node in nodes]
         return stages.unpack(stages.add(schedule.hoisted, stages.live_call()), len(nodes))

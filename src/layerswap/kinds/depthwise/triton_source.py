@@ -107,6 +107,7 @@ class Maths:
                 TAP_TOTALS=len(self.tapped),
                 IS_GRAD=[node is schedule.grad_y for node in self.fields],
             ),
+            emit.function("of_channel", {"given": schedule.per_channel.slots}, schedule.channel, exact=exact),
             emit.switch("uniforms", [({"slots": each.slots}, [s.uniforms]) for each, s in sweeps], exact),
             emit.switch(
                 "terms", [({"uniform": s.uniforms, "tap": tap}, [s.terms]) for _, s in sweeps], exact

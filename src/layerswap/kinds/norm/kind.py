@@ -40,6 +40,7 @@ class NormKind(Kind):
     optional = {name: name for name in STOCK}
     numbers = ("eps", MOMENTUM.name)
     switches: ClassVar[tuple[str, ...]] = ("fold",)
+    takes_residual = True
 
     def takes(self, formula: Formula) -> bool:
         return isinstance(kind_named(formula.kind), NormKind) and not formula.chunk_size

@@ -54,6 +54,8 @@ class Maths:
         found = schedule(whole, "S", self.axes.rjust(2, "C"), self._is_stream, self._amended)
         self.passes, self.elements = (found.forward, found.backward), found.elements
         self.given = found.forward.slots[2 : found.forward.given]
+        backward = {node.attr for node in walk(trace.grads.values()) if node.op == "input"}
+        self.unread = [name for name in self.passed_on if Ref(name) not in backward]  # by the backward
         self.per_sample = any("N" in slot.axes for slot in found.backward.slots)
 
     def is_side(self, ref: Ref, form: Form) -> bool:
@@ -97,7 +99,14 @@ class Maths:
             else done[node]
             for ref, node in trace.grads.items()
         }
-        return Trace(graph, {ref: done[node] for ref, node in trace.outputs.items()}, grads)
+        outputs = {ref: done[node] for ref, node in trace.outputs.items()}
+        if name := self.program.formula.rectified:
+            done = {outputs[Ref("y")]: trace.inputs[Ref(name)]}
+            for node in walk(grads.values(), stop=set(done)):
+                assert node is not trace.inputs[Ref(name)], "ReLU's gradient reads only its result"
+                done.setdefault(node, graph.rebuild(node, done))
+            grads = {ref: done[node] for ref, node in grads.items()}
+        return Trace(graph, outputs, grads)
 
 
 def maths_for(program: Program, synchronised: bool) -> Maths:

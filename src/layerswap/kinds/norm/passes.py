@@ -76,6 +76,8 @@ class NormPass(ABC):
         stages, dtype = self.stages, self.stream_dtype(ref)
         if ref.role is Role.GRADIENT and not self.backward:
             return None
+        if self.backward and ref.name in self.maths.unread and dtype == self.spec.dtype:
+            ref = Ref("x")
         if ref == Ref("x") and self.sizes.transposed:
             return stages.inputs[ref]
         if self.maths.stream(ref) is Stream.DENSE:
@@ -113,6 +115,12 @@ class NormPass(ABC):
         outputs = {"y": self.allocate(self.spec)}
         self.stores[Ref("y")] = outputs["y"], self.spec.dtype
         self._run()
+        # What is saved anyway takes the place of a residual, which may then be freed or overwritten.
+        kept = kept | {
+            Ref(n): stages.inputs[Ref("x")] for n in self.maths.unread if tensors[n].dtype == call.x.dtype
+        }
+        if rectified := call.program.formula.rectified:
+            kept[Ref(rectified)] = outputs["y"]
         if self.in_place:  # so that autograd notices if it had saved them
             moved = [stages.inputs[Ref(name)] for name in (*tracked, COUNT) if name in tensors]
             stages.add(increment_version, moved)

@@ -12,8 +12,8 @@
 //
 // The generated header defines `element`, `channels_last`, `pad_value`, and for each axis `size[]`,
 // `stride[]` and `dilation[]`. The maths reads x and then the `tables`, at one tap. Its slots are the
-// `channel_values`, x at each tap in `pick[]`, and, in the backward, the output's gradient. The backward
-// stores x's gradient and then the `tap_totals`; its results are x's gradient at each tap in `placed[]`,
+// `channel_values`, which are the results of `PerChannel`, x at each tap in `pick[]`, and, in the backward, the
+// output's gradient. The backward stores x's gradient and then the `tap_totals`; its results are x's gradient at each tap in `placed[]`,
 // and then the `plain_totals`.
 #pragma once
 #include "entries.h"
@@ -178,7 +178,9 @@ struct Shared {
           const i64 first = (channel + smaller(lane, width - 1)) * taps;
           for (int tap = 0; tap < taps; tap++) ((real*)(to + t * taps + tap))[lane] = get(from, first + tap);
         }
-      for (int i = 0; i < channel_values; i++) to[tables * taps + i] = get(a.given[tables + i], channel, width);
+      Array<PerChannel::slots> slot;
+      for (int i = 0; i < PerChannel::slots; i++) slot[i] = get(a.given[tables + i], channel, width);
+      PerChannel::finish(slot, to + tables * taps);
     }
     if (a.dx) fill(sums_of(team.rank), blocks * totals, 0);
     team.wait();

@@ -19,6 +19,7 @@
 #   PLACED         the rows of the taps that get a gradient of their own, from the first fields
 #   REDUCTIONS, OPENS   SUM, AMAX or AMIN for each reduction, and the first reduction of each sweep
 #   slots          for each output: the per-channel values, the picks, the gradient of y, then reductions
+#   of_channel(given)                  the per-channel values, from the numbers and the operands
 #   uniforms(slots, s), terms(uniform, tap, s)    what sweep s needs at all taps, and its reductions' terms
 #   output(slots)                      y
 #   outer(slots)                       the fields, and the terms of the totals that have no taps
@@ -38,11 +39,11 @@ SIZES = ["N", "C", "D", "H", "W", "OD", "OH", "OW"]
 
 
 @triton.jit(do_not_specialize=SIZES)
-def forward(x, tables, operands, y, N, C, D, H, W, OD, OH, OW, INDEX: tl.constexpr):
+def forward(x, tables, numbers, operands, y, N, C, D, H, W, OD, OH, OW, INDEX: tl.constexpr):
     inputs, outputs = extent(C, D, H, W, 1, INDEX), extent(C, OD, OH, OW, MULTIPLIER, INDEX)
     c, tile = channels(outputs[0], INDEX)
     place, live = locate(tile, N, c, outputs, STRIP)
-    slots = opening(x, inputs, place, live, per_channel(operands, c, outputs[0]))
+    slots = opening(x, inputs, place, live, per_channel(numbers, operands, c, outputs[0]))
     slots = sweeps(x, tables, inputs, place, live, slots, 0, FORWARD_SWEEPS)
     values = ()
     for r in tl.static_range(STRIP):
@@ -52,7 +53,7 @@ def forward(x, tables, operands, y, N, C, D, H, W, OD, OH, OW, INDEX: tl.constex
 
 @triton.jit(do_not_specialize=[*SIZES, "parts"])
 def at_outputs(
-    x, tables, operands, grad, fields, partials, parts, N, C, D, H, W, OD, OH, OW,
+    x, tables, numbers, operands, grad, fields, partials, parts, N, C, D, H, W, OD, OH, OW,
     COMPUTE: tl.constexpr,  # compute the fields and the totals without taps; otherwise read the fields
     HELD: tl.constexpr,  # the groups whose totals one program holds: all, one or none
     INDEX: tl.constexpr,
@@ -62,7 +63,7 @@ def at_outputs(
     first = tl.full((), 0, INDEX)
     if HELD == 1:
         first, part = part % GROUPS, part // GROUPS
-    channel = per_channel(operands, c, outputs[0])
+    channel = per_channel(numbers, operands, c, outputs[0])
     plain, tapped = zeros(PLAIN_TOTALS if COMPUTE else 0), zeros(HELD * GROUP * TAP_TOTALS)
     for tile in range(part, tl.cdiv(N * outputs[1] * outputs[2] * tl.cdiv(outputs[3], STRIP), BLOCK), parts):
         place, live = locate(tile, N, c, outputs, STRIP)
@@ -111,7 +112,7 @@ def at_outputs(
 
 
 @triton.jit(do_not_specialize=SIZES)
-def at_inputs(x, tables, operands, fields, out, N, C, D, H, W, OD, OH, OW, INDEX: tl.constexpr):
+def at_inputs(x, tables, numbers, operands, fields, out, N, C, D, H, W, OD, OH, OW, INDEX: tl.constexpr):
     COLUMNS: tl.constexpr = STRIP * STRIDE[2]  # so that it is known here which taps reach which column
     inputs, outputs = extent(C, D, H, W, 1, INDEX), extent(C, OD, OH, OW, MULTIPLIER, INDEX)
     c, tile = channels(inputs[0], INDEX)
@@ -119,7 +120,7 @@ def at_inputs(x, tables, operands, fields, out, N, C, D, H, W, OD, OH, OW, INDEX
     xs, sums = read(x, inputs, place, live, WIDE), zeros(COLUMNS)
     for copy in range(MULTIPLIER):
         own = c * MULTIPLIER + copy if MULTIPLIER > 1 else c
-        channel = per_channel(operands, own, outputs[0])
+        channel = per_channel(numbers, operands, own, outputs[0])
         for group in tl.range(0, GROUPS, loop_unroll_factor=UNROLL):
             kd, kh, kw = corner(group)
             above, reached = over(place, own, outputs, live, kd, kh, kw)

@@ -7,6 +7,23 @@
 #include <numeric>
 #include "depthwise.h"
 
+// A whole plane ahead is more than the first cache holds, so this fetches into the second.
+template <int count>
+INLINE void fetch_ahead(const element* from) {
+  unroll<divide_up(count * sizeof(element), 64)>([&](auto i) INLINED { __builtin_prefetch((const char*)from + 64 * i, 0, 2); });
+}
+
+// A store that does not read its cache line first. `to` is aligned to a vector, and a fence must follow.
+#if defined(__AVX512F__)
+constexpr bool can_stream = std::is_same_v<element, real>;
+INLINE void stream(element* to, vec value) { _mm512_stream_ps((float*)to, (__m512)value); }
+INLINE void fence() { _mm_sfence(); }
+#else
+constexpr bool can_stream = false;  // a narrower vector fills only a part of a line
+INLINE void stream(element*, vec) {}
+INLINE void fence() {}
+#endif
+
 struct Window {
   const element* const* source;
   vec* dx;
@@ -35,6 +52,9 @@ struct Ring {
   vec *dx, *total;  // [blocks, each] and [blocks, totals]
   i64 each, sample, begin, end;
   const Arguments& a = s.a;
+  // A gradient of this size leaves the cache before anything reads it.
+  const bool streams = can_stream && !forward && a.channels % lanes == 0 && (uintptr_t)a.dx % vector_bytes == 0 &&
+                       a.samples * a.input[0] * s.in_plane * a.channels * sizeof(element) >= (8 << 20);
 
   i64 x_at(i64 plane) const { return (sample * a.input[0] + plane - a.before[0]) * s.in_plane * a.channels; }
   bool exists(i64 plane) const { return plane >= a.before[0] && plane < a.before[0] + a.input[0]; }
@@ -59,7 +79,10 @@ struct Ring {
       element* to = a.dx + x_at(plane);
       each_position(plane, [&, own = dx + begin * each](i64 place, i64 at) INLINED {
         const vec* from = own + place;
-        for (i64 c = first; c < last; c += lanes, from += apart) store(to + at + smaller(c, limit), *from);
+        if (streams)
+          for (i64 c = first; c < last; c += lanes, from += apart) stream(to + at + c, *from);
+        else
+          for (i64 c = first; c < last; c += lanes, from += apart) store(to + at + smaller(c, limit), *from);
       });
     }
     for (i64 block = begin; block < end; block++) fill(dx + block * each + plane % span * s.plane, s.plane, 0);
@@ -82,9 +105,9 @@ struct Ring {
         for (i64 block = first; block < last; block++) {
           // Tiles cut across the order of memory, so the next plane is fetched along it meanwhile.
           const i64 ahead = done + block * lanes * outputs;
-          prefetch<outputs * lanes * spread>(next_x + ahead * spread);
-          prefetch<outputs * lanes>(next_y + ahead);
-          prefetch<forward ? 0 : outputs * lanes * spread>(next_dx + ahead * spread);
+          fetch_ahead<outputs * lanes * spread>(next_x + ahead * spread);
+          fetch_ahead<outputs * lanes>(next_y + ahead);
+          if (!forward && !streams) fetch_ahead<outputs * lanes * spread>(next_dx + ahead * spread);
           w.channel = smaller(block * lanes, channels - lanes), w.table = table + block * entries;
           if (!forward) w.dx = own_dx + block * apart, w.total = own_total + block * totals;
           tile<Pass, outputs>(w, at);
@@ -139,6 +162,7 @@ int run(const void* packed) {
       if (!forward) ring.begin = s.blocks * from / parts, ring.end = s.blocks * to / parts;
       if (from < to) ring.run(forward ? from : 0, forward ? to : a.output[0], forward ? nullptr : s.sums_of(team.rank));
     }
+    if (ring.streams) fence();
     s.end(team);
   });
   return 0;

@@ -59,11 +59,13 @@ def table_row(tables, c, C, group, j):
 
 
 @triton.jit
-def per_channel(operands, c, C):
+def per_channel(numbers, operands, c, C):
     values = ()
+    for i in tl.static_range(len(numbers)):
+        values += (number(numbers[i]),)
     for i in tl.static_range(len(operands)):
         values += (tl.load(operands[i] + c, c < C).to(DTYPE),)
-    return values
+    return of_channel(values)
 
 
 @triton.jit

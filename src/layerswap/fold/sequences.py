@@ -1,0 +1,145 @@
+"""A warm fold in an `nn.Sequential`, without a call of any of its modules.
+
+At batch 1 the Python of a layer, of a pending tensor and of an activation takes longer than the kernel.
+Where all that code is torch's or ours, its outcome is known for as long as the modules stay as they are.
+"""
+
+from __future__ import annotations
+
+import weakref
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from layerswap import torch_private
+from layerswap.layers import settings_of
+from layerswap.layers.reach import reach_of
+from layerswap.runtime import Binding, run
+from layerswap.runtime.call import Tensors
+from layerswap.runtime.overrides import overrides
+
+if TYPE_CHECKING:
+    from layerswap.fold.hosts import Scope
+    from layerswap.fold.pending import LayerCall
+    from layerswap.fold.routes import Route
+
+
+class Finished(NamedTuple):
+    """A fold that ran to the end of its route."""
+
+    route: Route
+    call: LayerCall  # of the composed formula
+    layers: tuple[Binding, ...]  # whose calls it stood for
+
+
+class Shortcut:
+    """It keeps no tensor, and reads them from the layers' tables on every call."""
+
+    def __init__(self, host: nn.Module, members: list[nn.Module], done: Finished) -> None:
+        self.members, self.types, self.layers = members, [*map(type, members)], done.layers
+        self.binding, tensors, self.rest = done.call.binding, done.call.tensors, done.call[2:]
+        self.tables = [table for one in members for table in (one._parameters, one._buffers) if table]
+        self.hooks = [
+            *torch_private.global_module_hooks(),
+            *(table for one in members for table in _hooks(one)),
+        ]
+        self.live = [host._modules, *map(vars, members), *(layer.options.current for layer in done.layers)]
+        self.before = [dict(table) for table in self.live]
+        self.records = torch.is_grad_enabled()
+        values = [tensors["x"], *[value for table in self.tables for value in table.values()]]
+        self.count = len(values)
+        self.absent = [at for at, value in enumerate(values) if value is None]
+        self.guard = torch_private.tensor_guard([value for value in values if value is not None])
+        places = {id(value): at for at, value in enumerate(values)}
+        self.places = {name: places[id(tensor)] for name, tensor in tensors.items()}
+
+    def __call__(self, x: Any) -> Tensor | None:
+        """None if anything has changed."""
+        try:
+            if any(self.hooks) or self.live != self.before or [*map(type, self.members)] != self.types:
+                return None
+        except (RuntimeError, ValueError):  # an attribute has become an array
+            return None
+        values = [x]
+        for table in self.tables:
+            values += table.values()
+        if len(values) != self.count or torch.is_grad_enabled() != self.records:
+            return None
+        present = values.copy()
+        for at in reversed(self.absent):
+            if present.pop(at) is not None:
+                return None
+        if not self.guard(*present):
+            return None
+        tensors: Tensors = dict(zip(self.places, map(values.__getitem__, self.places.values()), strict=False))
+        y = run(self.binding, tensors, *self.rest)[0]
+        if overrides().counting:
+            for layer in self.layers:
+                layer.fold.count(layer, self.binding)  # type: ignore[union-attr]
+        return y
+
+
+_shortcuts: weakref.WeakKeyDictionary[nn.Module, dict[str, Shortcut]] = weakref.WeakKeyDictionary()
+
+
+def runs_in_turn(cls: Any) -> bool:
+    return cls.forward is nn.Sequential.forward and cls.__iter__ is nn.Sequential.__iter__
+
+
+def forward(host: nn.Module, scope: Scope, x: Any) -> Any:
+    """`nn.Sequential.forward`."""
+    shortcuts = _shortcuts.get(host)
+    if shortcuts is None:
+        shortcuts = _shortcuts[host] = {}
+    finished = scope.finished = []
+    skipped, given = 0, None
+    child: Any
+    for name, child in host._modules.items():
+        if skipped:
+            skipped -= 1
+            continue
+        if name in shortcuts:
+            if (shortcut := shortcuts.get(name)) and (y := shortcut(x)) is not None:
+                x, skipped = y, len(shortcut.members) - 1
+                continue
+            shortcuts.pop(name, None)
+        if type(x) is Tensor:
+            given = x
+        x = child(x)
+        if finished:
+            _remember(host, shortcuts, finished.pop(), given)
+    return x
+
+
+def _remember(host: Any, shortcuts: dict[str, Shortcut], done: Finished, given: Any) -> None:
+    route, call = done.route, done.call
+    if call.tensors["x"] is not given or call.binding.formula.inputs:
+        return
+    names = list(host._modules)
+    first = names.index(route.layer[0])
+    if [stop.path for stop in route.stops] != [(name,) for name in names[first:][: len(route.stops)]]:
+        return
+    members = [host._modules[stop.path[0]] for stop in route.stops]
+    if any(
+        one._forward_pre_hooks or one._modules or reach_of(one).defined or _may_sync(one) for one in members
+    ):
+        return
+    own = {id(tensor) for one in members for tensor in (*one._parameters.values(), *one._buffers.values())}
+    if all(tensor is given or id(tensor) in own for tensor in call.tensors.values()):
+        shortcuts[route.layer[0]] = Shortcut(host, members, done)
+
+
+def _may_sync(module: nn.Module) -> bool:
+    """Whether it does depends on the process group, and not on the module alone."""
+    settings = settings_of(module)
+    return module.training and (isinstance(module, nn.SyncBatchNorm) or bool(settings and settings.sync))
+
+
+def _hooks(module: nn.Module) -> tuple[Any, ...]:
+    return (
+        module._forward_hooks,
+        module._forward_pre_hooks,
+        module._backward_hooks,
+        module._backward_pre_hooks,
+    )

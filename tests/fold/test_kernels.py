@@ -1,0 +1,96 @@
+"""Folds on the kernels, against the stock layers."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.testing import assert_close
+
+import layerswap as ls
+from tests.fold.models import Block, Residual, assert_alike, formulas, image, notes, pair, separable
+
+GPU = pytest.mark.gpu
+FULL = [GPU, pytest.mark.full]
+NORMS = {
+    "group_norm": lambda: nn.GroupNorm(2, 4),
+    "instance_norm": lambda: nn.InstanceNorm2d(4, affine=True),
+    "layer_norm": lambda: nn.LayerNorm(5),
+    "rms_norm": lambda: nn.RMSNorm(5, eps=1e-5),
+}
+
+
+def check(build, device, x, layout=torch.contiguous_format, **how):
+    backend = "cpp" if device == "cpu" else "triton"
+    model, stock = (
+        one.to(device, memory_format=layout) for one in pair(build(), "fast", backend, torch.float32)
+    )
+    with torch.backends.cudnn.flags(enabled=False):
+        assert_alike(model, stock, x.float().to(device, memory_format=layout), rtol=1e-4, atol=1e-4, **how)
+    assert {row.backend for row in ls.report(model)} == {backend} and not notes(model)
+    return model
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=GPU)])
+def test_a_residual_block(device):
+    check(Residual, device, image(), modes=[True])
+
+
+@pytest.mark.parametrize(
+    ("device", "layout"),
+    [
+        ("cpu", torch.contiguous_format),
+        ("cpu", torch.channels_last),
+        pytest.param("cuda", torch.contiguous_format, marks=FULL),
+        pytest.param("cuda", torch.channels_last, marks=FULL),
+    ],
+)
+def test_a_convolution_its_norm_and_its_activation(device, layout):
+    model = check(lambda: separable(nn.SiLU(), 20), device, image(2, 20, 5, 6), layout, modes=[False])
+    assert formulas(model)["0"] == "depthwise_conv+batch_norm+silu"
+    assert not model[1]._layerswap.binding.fold.bindings  # the norm has run in no kernel of its own
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=FULL)])
+@pytest.mark.parametrize("kind", NORMS)
+def test_every_kind_of_norm(kind, device):
+    body = lambda self, x: F.relu(x + self.norm(self.conv(x)))  # noqa: E731
+    model = check(lambda: Block(body, norm=NORMS[kind]()), device, image(), modes=[True])
+    assert formulas(model) == {"norm": f"{kind}+add+relu"}
+
+
+def saved_bytes(model, x):
+    sizes = {}
+
+    def pack(tensor):
+        if tensor.numel() == x.numel():
+            sizes[tensor.data_ptr()] = tensor.nbytes
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        model(x)
+    return sum(sizes.values())
+
+
+def overwritten(self, x):
+    r = x * 2
+    y = self.norm(self.conv(x)) + r
+    return y + r.zero_()
+
+
+@pytest.mark.parametrize("build", [Residual, lambda: Block(overwritten)])
+def test_a_residual_is_not_saved_and_second_derivatives_are_right(build):
+    model, stock = pair(build(), "fast", "cpp", torch.float32)
+    x, results = image().float().requires_grad_(), []
+    assert saved_bytes(model, x) == saved_bytes(stock, x)
+    for one in (model, stock):
+        (grad,) = torch.autograd.grad(one(x).square().sum(), x, create_graph=True)
+        results.append(torch.autograd.grad(grad.sin().sum(), [x, *one.parameters()], materialize_grads=True))
+    assert_close(*results, rtol=1e-3, atol=1e-3)
+    assert "+add" in str(formulas(model))
+
+
+def test_verify_checks_the_folded_kernels_too():
+    model = pair(Residual(), "fast", "cpp", torch.float32)[0]
+    result = ls.verify(model, image().float())
+    assert result.ok and max(row.from_stock for row in result) < 1e-5
+    assert model.bn2._layerswap.binding.fold.bindings and not any(row.calls for row in ls.report(model))
