@@ -56,7 +56,16 @@ def sentences(length=200):
 def main():
     torch.manual_seed(0)
     images, classes = torch.randn(8, 3, 224, 224), torch.randint(10, (8,))
-    net, rules = mobilenet_v2(num_classes=10), ["l1_norm", "funnel"]
+    net = mobilenet_v2(num_classes=10)
+    show(
+        "MobileNetV2 with fast: the stock maths, folded",
+        net,
+        "fast",
+        lambda: (images, classes),
+        steps=6,
+        lr=3e-3,
+    )
+    rules = [{"use": use, "fold": True} for use in ("l1_norm", "funnel")]
     show("MobileNetV2 with l1_norm and funnel", net, rules, lambda: (images, classes), steps=6, lr=3e-3)
     rules = [{"use": "choice_lstm", "with": {"straight_through": True}}]
     show("A tagger with choice_lstm", Tagger(), rules, sentences, steps=60, lr=1e-2)

@@ -4,4 +4,3 @@ version: 1
 rules:
   - match: {type: ReLU}
     use: layerswap.builtin.frelu:frelu
-    then: {use: stock_batch_norm, fold: true}

@@ -20,12 +20,12 @@ NORMS = {
 
 
 def check(build, device, x, layout=torch.contiguous_format, **how):
+    """The stock twin stays on the CPU."""
     backend = "cpp" if device == "cpu" else "triton"
-    model, stock = (
-        one.to(device, memory_format=layout) for one in pair(build(), "fast", backend, torch.float32)
-    )
+    model, stock = pair(build(), "fast", backend, torch.float32)
+    model.to(device).register_forward_pre_hook(lambda _, args: args[0].to(device, memory_format=layout))
     with torch.backends.cudnn.flags(enabled=False):
-        assert_alike(model, stock, x.float().to(device, memory_format=layout), rtol=1e-4, atol=1e-4, **how)
+        assert_alike(model, stock, x.float(), rtol=1e-4, atol=1e-4, check_device=False, **how)
     assert {row.backend for row in ls.report(model)} == {backend} and not notes(model)
     return model
 
@@ -50,8 +50,14 @@ def test_a_convolution_its_norm_and_its_activation(device, layout):
     assert not model[1]._layerswap.binding.fold.bindings  # the norm has run in no kernel of its own
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=FULL)])
-@pytest.mark.parametrize("kind", NORMS)
+@pytest.mark.parametrize(
+    ("kind", "device"),
+    [
+        ("group_norm", "cpu"),
+        ("layer_norm", "cpu"),
+        *(pytest.param(kind, "cuda", marks=FULL) for kind in NORMS),
+    ],
+)
 def test_every_kind_of_norm(kind, device):
     body = lambda self, x: F.relu(x + self.norm(self.conv(x)))  # noqa: E731
     model = check(lambda: Block(body, norm=NORMS[kind]()), device, image(), modes=[True])

@@ -8,12 +8,19 @@ from torch import Tensor, nn
 from layerswap import layers, runtime
 from layerswap.builtin import stock_batch_norm, stock_depthwise_conv
 from layerswap.errors import LayerSwapError
+from layerswap.fold.folds import Fold
+from layerswap.fold.hosts import Host
+from layerswap.fold.routes import Route, Stop
+from layerswap.fold.steps import Step
+from layerswap.layers.classes import add_mixin
 
 _LAYERS = {1: (nn.Conv1d, nn.BatchNorm1d), 2: (nn.Conv2d, nn.BatchNorm2d), 3: (nn.Conv3d, nn.BatchNorm3d)}
 
+_ROUTE = Route("FReLU", ("norm",), (Step("maximum"),), (Stop(("norm",), None, entered=False),))
+
 
 class FReLU(nn.Module):
-    """`max(x, BatchNorm(depthwise conv(x)))` on fused kernels. `axes` counts the spatial axes."""
+    """`max(x, BatchNorm(depthwise conv(x)))` on two fused kernels. `axes` counts the spatial axes."""
 
     def __init__(self, channels: int, kernel_size: int = 3, axes: int = 2) -> None:
         super().__init__()
@@ -27,6 +34,8 @@ class FReLU(nn.Module):
                 settings = layers.Settings(runtime.Binding(formula))
                 layers.check(layer, settings)
                 layers.convert(layer, settings)
+        self.norm._layerswap.binding.fold = Fold({True: _ROUTE, False: _ROUTE})
+        add_mixin(self, Host)
 
     def forward(self, x: Tensor) -> Tensor:
         return torch.maximum(x, self.norm(self.conv(x)))

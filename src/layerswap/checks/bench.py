@@ -201,6 +201,7 @@ def _notes(model: nn.Module, timed: list[str]) -> list[str]:
     groups = {
         "Never ran": [row for row in rows if not row.calls],
         "Ran eagerly, not as kernels": [row for row in rows if row.backend == "eager"],
+        "Folded only in the total": [row for row in rows if "+" in row.formula],
         "Not modules, so only in the total": [row for row in rows if row.calls and row.name not in timed],
     }
     return [f"{what}: {_named([row.name for row in found])}" for what, found in groups.items() if found]

@@ -29,9 +29,9 @@ class Route(NamedTuple):
     layer: Path
     steps: tuple[Step, ...]
     stops: tuple[Stop, ...]
-    flags: tuple[tuple[Path, str, bool | None], ...]  # the attributes that may have chosen this path
-    norm: Path | None  # of the layer that is the first step
-    waits: bool  # whether other work comes between the layer's call and its last step
+    flags: tuple[tuple[Path, str, bool | None], ...] = ()  # the attributes that may have chosen this path
+    norm: Path | None = None  # of the layer that is the first step
+    waits: bool = False  # whether other work comes between the layer's call and its last step
 
     def obstacle(self, host: nn.Module) -> str | None:
         if any(_GLOBAL_HOOKS):

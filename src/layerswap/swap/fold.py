@@ -85,7 +85,7 @@ def prepare(model: nn.Module, found: Candidate, formula: Formula) -> tuple[Foldi
     activation = _activation(follower, module)
     if activation is None:
         return None, "not folded: no activation follows"
-    if users_hooks(found.module) or users_hooks(module):
+    if users_hooks(found.module) or users_hooks(module.was[2] if isinstance(module, Folded) else module):
         return None, "not folded: a hook reads the value between"
     path = found.site.path if found.site else node.target
     return Folding(graph, path, _composed(formula, activation)), f"with the {activation[0]} that follows"
