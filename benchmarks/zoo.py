@@ -18,6 +18,7 @@ import time
 import warnings
 from collections import Counter
 from fnmatch import fnmatch
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -209,12 +210,16 @@ def liven(model):
             parameter.uniform_(0.25, 0.75)
 
 
+def example(name):
+    tokens = name in ("Mamba", "Mamba2", "ConvBert", "GPT2")
+    return torch.randint(64, RUN[name]) if tokens else torch.rand(RUN[name], dtype=torch.float64)
+
+
 def run(source, name, backend):
     torch.manual_seed(0)
     stock = build(source, name, small=True).eval().double()
     liven(stock)
-    tokens = name in ("Mamba", "Mamba2", "ConvBert", "GPT2")
-    x = torch.randint(64, RUN[name]) if tokens else torch.rand(RUN[name], dtype=torch.float64)
+    x = example(name)
     model = ls.swap_layers(copy.deepcopy(stock), "stock_all", backend=backend)
     called = set()
     for path in targets(stock):
@@ -254,6 +259,24 @@ def pretrained(backend):
     return int(found > 1e-5)
 
 
+def each(check, globs, only_run):
+    """Prints a line for each model, and returns the sum of the counts that `check` gives."""
+    totals = Counter()
+    for source, name in models():
+        if not any(fnmatch(name, glob) for glob in globs) or (only_run and name not in RUN):
+            continue
+        try:
+            counts, line = check(source, name)
+        except Exception as error:
+            counts, line = Counter(failed=1), f"FAILED: {type(error).__name__}: {str(error)[:300]}"
+        totals += counts + Counter(models=1)
+        print(f"{source:28} {name:48} {line}", flush=True)
+    print()
+    for what, count in totals.items():
+        print(f"{count:7}  {what}")
+    return totals
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("names", nargs="*", default=["*"], help="globs; all models by default")
@@ -266,19 +289,7 @@ def main():
     warnings.simplefilter("ignore")
     if options.pretrained:
         return pretrained(options.backend)
-    totals = Counter()
-    for source, name in models():
-        if not any(fnmatch(name, glob) for glob in options.names) or (options.run and name not in RUN):
-            continue
-        try:
-            counts, line = run(source, name, options.backend) if options.run else sweep(source, name)
-        except Exception as error:
-            counts, line = Counter(failed=1), f"FAILED: {type(error).__name__}: {str(error)[:300]}"
-        totals += counts + Counter(models=1)
-        print(f"{source:28} {name:48} {line}", flush=True)
-    print()
-    for what, count in totals.items():
-        print(f"{count:7}  {what}")
+    totals = each(partial(run, backend=options.backend) if options.run else sweep, options.names, options.run)
     return int(totals["failed"] > 0 or totals["swapped"] < 0.99 * totals["layers"] or not totals["models"])
 
 

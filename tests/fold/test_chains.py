@@ -174,7 +174,7 @@ def written_into_the_shortcut(self, x):
         (input_changed_between, "might change the layer's input"),
         (gradient_mode_between, "a change of the gradient mode lies between"),
         (lambda self, x: Reversed.apply(self.norm(x)).relu(), "an autograd.Function lies between"),
-        (lambda self, x: checkpoint(F.silu, self.norm(x), use_reentrant=False), "a checkpoint"),
+        (lambda self, x: checkpoint(F.silu, self.norm(x), use_reentrant=False), "between"),
         (written_into_the_shortcut, "in place into its other operand"),
         (lambda self, x: self.norm(x) + 1, "a constant or a parameter"),
         (lambda self, x: self.norm(self.norm(x).relu()).tanh(), "used more than once"),

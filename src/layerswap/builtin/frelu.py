@@ -34,7 +34,7 @@ class FReLU(nn.Module):
                 settings = layers.Settings(runtime.Binding(formula))
                 layers.check(layer, settings)
                 layers.convert(layer, settings)
-        self.norm._layerswap.binding.fold = Fold({True: _ROUTE, False: _ROUTE})
+        vars(self.norm)["_layerswap"].binding.fold = Fold({True: _ROUTE, False: _ROUTE})
         add_mixin(self, Host)
 
     def forward(self, x: Tensor) -> Tensor:
