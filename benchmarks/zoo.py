@@ -5,9 +5,9 @@
 
 A model passes the sweep if no key changes, no Parameter is replaced, every norm, LSTM and depthwise layer
 is swapped or listed with a reason, and `restore` gives the stock classes back. One that is run must
-also give the stock outputs under `stock_all`. Then each layer's formula is changed in a way that the stock layer
-can imitate by its weights, and the two must agree again, with a call counted for each layer that the stock
-model used. Only --pretrained downloads anything.
+also give the stock outputs under `stock_all`. Then each layer's formula is changed in a way that the stock
+layer can imitate by its weights, and the two must agree again, with a call counted for each layer that the
+stock model used. Only --pretrained downloads anything.
 """
 
 import argparse

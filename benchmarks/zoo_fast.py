@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_leaves
 
 import layerswap as ls
 
-ACTIVATIONS = "relu relu6 leaky_relu hardtanh elu gelu silu mish hardswish hardsigmoid sigmoid tanh".split()
+ACTIVATIONS = re.compile("(leaky_)?relu6?|(hard)?(tanh|sigmoid)|(g?e|si)lu|mish|hardswish")
 BINARY = ("add", "max", "maximum")
 
 
@@ -36,7 +36,7 @@ class Readers(torch.overrides.TorchFunctionMode):
         versions = [tensor._version for tensor in given]
         result, name = func(*args, **(kwargs or {})), func.__name__.strip("_")
         alike = len(given) == 2 and given[0].shape == given[1].shape
-        call = [name in ACTIVATIONS or (name in BINARY and alike)]
+        call = [bool(ACTIVATIONS.fullmatch(name)) or (name in BINARY and alike)]
         for tensor, version in zip(given, versions, strict=True):
             if tensor in self.live and any(map(torch.is_tensor, tree_leaves(result))):
                 self.live[tensor].append(call)
