@@ -34,7 +34,7 @@ _TEMPLATE = Path(__file__).with_name("templates") / "norm.h"
 _TABLES = Struct("Reductions", of_chunk="real*", of_sample="real*")
 _DENSE_REAL = len(Stream)
 _RUN = 1 << 11  # bytes that are worth reading in a row
-_TILE = 1 << 13  # bytes of one sample's tile, so that its streams stay in the first cache
+_TILE = 1 << 15  # bytes of a tile of one sample
 _ROWS = 16  # the most lanes of any CPU
 
 
@@ -98,7 +98,6 @@ def source(
         ]
         return emit.emit_pass(name, plan, maths.elements, extra)
 
-    reads_x = Ref("x") in inputs
     return emit.assemble(
         _TEMPLATE,
         dtype,
@@ -106,8 +105,8 @@ def source(
         emit.integers(
             channels_last=int(channels_last),
             inputs=len(inputs),
-            x_input=inputs.index(Ref("x")) if reads_x else 0,
-            may_be_transposed=int(reads_x and maths.has_rows),
+            x_input=inputs.index(Ref("x")) if Ref("x") in inputs else -1,
+            has_rows=int(maths.has_rows),
         ),
         streams("input_stream", inputs),
         emit.array("bool", "is_table", (maths.is_side(node.attr, Form.CHANNELS) for node in maths.given)),

@@ -140,10 +140,10 @@ INLINE void store(T* to, V value, int count = lanes) {
   }
 }
 
-// Starts to fetch `count` values. The address need not be valid.
-template <int count, class T>
+// Starts to fetch `count` values into the cache of this `level`. The address need not be valid.
+template <int count, int level = 1, class T>
 INLINE void prefetch(const T* from) {
-  unroll<divide_up(count * sizeof(T), 64)>([&](auto i) INLINED { __builtin_prefetch((const char*)from + 64 * i); });
+  unroll<divide_up(count * sizeof(T), 64)>([&](auto i) INLINED { __builtin_prefetch((const char*)from + 64 * i, 0, 4 - level); });
 }
 
 // One half of the exchange of blocks of `width` lanes between a and b.

@@ -64,8 +64,8 @@ void run_tile(const Arguments& a, const Tile& tile, const Team& team, Column<Pas
     if (i < a.first_sweep || i >= a.end_sweep) return;
     for (i64 c = 0; c < columns; c++)
       for (int f = 0; f < Sweep::reductions; f++) own[c].total[f].start(Sweep::reduction[f]);
-    if constexpr (channels_last) sweep_pixels<Pass, Sweep>(a, tile, team, own, streams, i % 2);
-    else sweep_planes<Pass, Sweep>(a, tile, team, own, streams);
+    if constexpr (channels_last) sweep_pixels<Pass, i>(a, tile, team, own, streams);
+    else sweep_planes<Pass, i>(a, tile, team, own, streams);
     if constexpr (Sweep::reductions > 0) join<Pass, Sweep>(a, tile, team, all);
   });
   if constexpr (Pass::results > 0)
@@ -97,7 +97,7 @@ int run(const void* packed) {
       const i64 index = at / a.channels, first = at % a.channels;
       const Tile tile{index, index * a.chunk, smaller((index + 1) * a.chunk, a.samples), first,
                       smaller(a.together, smaller(a.channels - first, end - at))};
-      if constexpr (may_be_transposed)
+      if constexpr (has_rows && x_input >= 0)
         if (a.transposed) stage_transposed(a, tile, staged.data + team.rank * a.together * a.positions, streams);
       run_tile<Pass>(a, tile, working, columns.data + sharing.rank * a.columns, streams);
       at += tile.count;

@@ -26,8 +26,9 @@ INLINE vec across_rows(Reduction reduction, vec* rows, int count) {
   return rows[0];
 }
 
-template <class Pass, class Sweep>
+template <class Pass, int index>
 NOINLINE void sweep_planes(const Arguments& a, const Tile& tile, const Team& team, Column<Pass>* columns, const Streams<Pass>& given) {
+  using Sweep = SweepOf<Pass, index>;
   constexpr i64 block = 64 * lanes;  // elements summed in plain arithmetic
   const Streams<Pass> streams = given;
   const Runs runs(a);
@@ -40,20 +41,29 @@ NOINLINE void sweep_planes(const Arguments& a, const Tile& tile, const Team& tea
   const i64 whole = length / lanes * lanes, last = larger(length - lanes, 0);
   const mask counted = whole ? ~first_lanes(whole - last) : first_lanes(length);
 
+  // Each sweep fetches its share of the next tile, if the cache can hold that too. Otherwise memory would rest
+  // during all sweeps but the first. Long rows are also fetched into the first cache, just ahead.
+  const i64 run = tile.count * positions, next = run + index * run / Pass::sweeps;
+  const i64 fits = run * samples * sizeof(element) <= (1 << 19) ? -1 : 0;
+
   auto sweep_row = [&](const vec* u, vec* even, Place row, i64 in_run) INLINED {
-    auto fetch = [&](i64 at) INLINED { return row.dense + at + runs.skip + (in_run + at >= runs.turn ? runs.gap : 0); };
+    auto fetch = [&](auto count, i64 at) INLINED {
+      streams.template prefetch<0, Pass::sweeps - 1, divide_up(count, Pass::sweeps), 2>(row.dense - in_run + next + ((uint64_t(in_run + at) / Pass::sweeps) & fits));
+      if constexpr (!has_rows)
+        streams.template prefetch<index, index, count>(row.dense + at + runs.skip + (in_run + at >= runs.turn ? runs.gap : 0));
+    };
     Array<Sweep::reductions> odd;
     Array<Sweep::reductions, Total> total;
     start_terms<Sweep>(even), start_terms<Sweep>(odd);
     if (whole >= block) unroll<Sweep::reductions>([&](auto f) INLINED { total[f].start(Sweep::reduction[f]); });
     i64 at = 0;
     while (at + 2 * lanes <= whole) {
-      streams.template prefetch<Sweep, 2 * lanes>(fetch(at));
+      fetch(std::integral_constant<int, 2 * lanes>{}, at);
       streams.template step<Sweep>(u, even, row + at, lanes);
       streams.template step<Sweep>(u, odd, row + (at + lanes), lanes);
       if ((at += 2 * lanes) % block == 0) hand_over<Sweep>(total, even), hand_over<Sweep>(total, odd);
     }
-    if (at < length) streams.template prefetch<Sweep, lanes>(fetch(last));
+    if (at < length) fetch(std::integral_constant<int, lanes>{}, last);
     if (at < whole) streams.template step<Sweep>(u, even, row + at, lanes);
     if (!whole) streams.template step<Sweep>(u, odd, row, length, &counted);
     else if (whole < length) streams.template step<Sweep>(u, odd, row + last, lanes, &counted);
@@ -89,18 +99,19 @@ NOINLINE void sweep_planes(const Arguments& a, const Tile& tile, const Team& tea
 // Copies a tile of x[N, S, C] into rows, where the sweeps then read it.
 template <class Pass>
 NOINLINE void stage_transposed(const Arguments& a, const Tile& tile, element* rows, Streams<Pass>& streams) {
-  const element* x = (const element*)a.streams[x_input] + tile.begin * a.positions * a.channels + tile.first;
+  constexpr int place = larger(x_input, 0);
+  const element* x = (const element*)a.streams[place] + tile.begin * a.positions * a.channels + tile.first;
   for (i64 j = 0; j < tile.columns(); j++)
     for (i64 at = 0; at < a.positions; at += lanes) {
       const int height = smaller(lanes, a.positions - at), width = tile.width(j);
       vec square[lanes] = {};
       for (int r = 0; r < height; r++) {
         const element* from = x + (at + r) * a.channels + j * lanes;
-        prefetch<lanes>(from + a.together);
+        prefetch<lanes, 2>(from + a.together);
         square[r] = load(from, width);
       }
       transpose(square);
       for (int c = 0; c < width; c++) store(rows + (j * lanes + c) * a.positions + at, square[c], height);
     }
-  streams.in[x_input] = (const void*)((uintptr_t)rows - (tile.begin * a.channels + tile.first) * a.positions * sizeof(element));
+  streams.in[place] = (const void*)((uintptr_t)rows - (tile.begin * a.channels + tile.first) * a.positions * sizeof(element));
 }

@@ -1,6 +1,7 @@
 // What the sweeps of both layouts share. Outside the elements, lanes run along the channels.
 //
-// The generated header defines `element` (the type in memory), `inputs`, `input_stream[]`, `x_input`,
+// The generated header defines `element` (the type in memory), `has_rows` (as a layer norm does),
+// `inputs`, `input_stream[]`, `x_input`,
 // `is_table[]` (a given slot of shape [N, C]), `is_copy[]` (a forward's result that only keeps a buffer for the
 // backward), and `Forward` and `Backward`. Those have an `output_stream[]`, and mark the slots that have a value
 // `per_sample` of a chunk, or are reduced `per_group`.
@@ -129,15 +130,20 @@ struct Streams {
     });
   }
 
-  template <class Sweep, int count>
+  // Starts to fetch what the sweeps from `first` to `last` read and write.
+  template <int first, int last, int count, int level = 1>
   INLINE void prefetch(i64 at) const {
+    bool stores = false;
     unroll<inputs>([&](auto i) INLINED {
       constexpr Stream stream = Stream(input_stream[i]);
-      if constexpr (Sweep::reads[i] && is_dense(stream)) ::prefetch<count>((const TypeOf<stream>*)in[i] + at);
+      bool reads = false;
+      unroll<last - first + 1>([&](auto s) INLINED { reads |= SweepOf<Pass, first + s>::reads[i]; });
+      if (reads && is_dense(stream)) ::prefetch<count, level>((const TypeOf<stream>*)in[i] + at);
     });
-    unroll<Sweep::stores>([&](auto i) INLINED {
+    unroll<last - first + 1>([&](auto s) INLINED { stores |= SweepOf<Pass, first + s>::stores > 0; });
+    unroll<Pass::stores>([&](auto i) INLINED {
       constexpr Stream stream = Stream(Pass::output_stream[i]);
-      if constexpr (is_dense(stream)) ::prefetch<count>((const TypeOf<stream>*)out[i] + at);
+      if (stores && is_dense(stream)) ::prefetch<count, level>((const TypeOf<stream>*)out[i] + at);
     });
   }
 };
