@@ -24,7 +24,7 @@ def mapped(fn: Callable[[Tensors], Tensors]) -> Callable[[Tensors], Tensors]:
 
     def over(operands: Tensors) -> Tensors:
         try:
-            with _adapting():
+            with adapting():
                 return torch.vmap(fn, randomness="different")(operands)
         except RuntimeError as error:
             if not any(word in str(error) for word in ("vmap", "functorch", "Batching rule", "have storage")):
@@ -42,7 +42,7 @@ def in_formula() -> bool:
 
 
 @contextmanager
-def _adapting() -> Iterator[None]:
+def adapting() -> Iterator[None]:
     with _lock:
         _inside.append(threading.get_ident())
         Function.apply = classmethod(_apply)

@@ -48,6 +48,7 @@ class Kind(ABC):
     cpp        specialisation(call), source(program, *specialisation) and Kernel(library, program)
     triton     variant_key(call) and variants(call)
     onnx       Op(call), a `CustomOp`
+    flops      forward(call) and backward(call, needs)
     samples    SAMPLES, a `Samples` by the name of each kind
     """
 

@@ -3,13 +3,13 @@
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from layerswap import torch_private
+from layerswap.importing import when_imported
 from layerswap.layers import checkpoints, displacement, opacus
 from layerswap.layers.attributes import shown_options
 from layerswap.layers.base import Settings, settings_of
 from layerswap.layers.classes import is_plain_forward
 from layerswap.layers.conversion import adapt_stock_state, check, convert, kind_of, revert
 from layerswap.layers.feeding import feed
-from layerswap.layers.importing import when_imported
 
 __all__ = [
     "Settings",

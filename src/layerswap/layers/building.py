@@ -10,10 +10,10 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from layerswap.builtin import FORMULAS
 from layerswap.errors import FormulaError, RuleError
 from layerswap.formula import Formula, as_kind
+from layerswap.importing import when_imported
 from layerswap.kinds import all_kinds
 from layerswap.layers import timm
 from layerswap.layers.base import Swapped
-from layerswap.layers.importing import when_imported
 from layerswap.layers.recipes import Recipe
 from layerswap.layers.routing import needs_interception
 from layerswap.runtime import Binding

@@ -16,9 +16,9 @@ from torch import Tensor
 from layerswap import backends, compat, torch_private
 from layerswap.backends import eager
 from layerswap.errors import BackendError
+from layerswap.importing import when_imported
 from layerswap.ir import Ref, Role, gradient, option
 from layerswap.kinds import FAMILIES
-from layerswap.layers.importing import when_imported
 from layerswap.runtime import flops, plain_onnx
 from layerswap.runtime.binding import BINDINGS, Binding, members_of
 from layerswap.runtime.call import Call, Tensors, dense, spec_of

@@ -6,7 +6,7 @@ import warnings
 
 from torch import Tensor
 
-from layerswap.backends.vmap import _adapting
+from layerswap.backends.vmap import adapting
 from layerswap.errors import ExportError
 from layerswap.runtime.call import Call
 from layerswap.runtime.overrides import overrides
@@ -38,7 +38,7 @@ def output(call: Call, synchronised: bool = False) -> Tensor:
 
     kind = call.program.kind
     # As within a formula, its calls of the stock functions must not be given the formula again.
-    with _adapting(), warnings.catch_warnings():
+    with adapting(), warnings.catch_warnings():
         # The tracer rightly takes the definition's constants, and the count of channels, as fixed.
         warnings.filterwarnings(
             "ignore", r"Converting a tensor to a Python|torch\.\w+ results are registered"

@@ -114,3 +114,13 @@ def test_an_rms_norm_with_other_maths_is_refused():
     rule = {"match": {"type": "GemmaRMSNorm"}, "use": "layerswap.builtin.rms:as_rms_norm"}
     with pytest.raises(ls.RuleError, match="does not compute"):
         ls.swap_layers(nn.Sequential(gemma.GemmaRMSNorm(8)), rule)
+
+
+def test_evonorm_s0_is_timms():
+    theirs = pytest.importorskip("timm.layers").EvoNorm2dS0(8, groups=2)
+    for parameter in theirs.parameters():
+        nn.init.normal_(parameter)
+    ours = ls.swap_layers(nn.GroupNorm(2, 8), "evonorm_s0", backend="eager")
+    ours.load_state_dict(theirs.state_dict())
+    x = torch.randn(3, 8, 4, 5)
+    assert_close(ours(x), theirs(x))
