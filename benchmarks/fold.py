@@ -1,57 +1,62 @@
-"""What `fold: true` gains: the same traced model with its activations outside and inside the kernels.
+"""Whole models with the set `fast`, as a multiple of the stock model in the same layout.
 
-    python benchmarks/fold.py [--device cuda] [--rounds 9]
+    python benchmarks/fold.py [words] [--compiled]         times and memory on the CPU
+    python -m tests.mock_gpu benchmarks/fold.py            launches and bytes for CUDA; nothing is run
+    python -m tests.mock_gpu --idle benchmarks/fold.py     the host's time for CUDA; launches do nothing
 
-The two are timed in turns. Each ratio is folded over unfolded within one round, so below 1 is a gain; the
-table gives the median and the range. "saved" is the size of the tensors kept for the backward pass.
+"unfolded" is the set `stock`. On the CPU, "floor" is the stock model's dense convolutions and linear layers
+alone, which no fold touches. The CUDA tables leave out the dense convolutions.
 """
 
 import argparse
 import copy
-import statistics
-import time
+import os
+import sys
+from functools import partial
+from statistics import median
+from typing import NamedTuple
 
 import steady  # noqa: F401
 import torch
 import torchvision
-from torch import fx, nn
+from torch import nn
 
 import layerswap as ls
-from layerswap.text import table
+from layerswap.backends.timing import ratio, turns
+from layerswap.checks.steps import step_of
 
-CASES = {
-    "BatchNorm, ReLU": (lambda: nn.Sequential(nn.BatchNorm2d(128), nn.ReLU(inplace=True)), (32, 128, 28, 28)),
-    "BatchNorm, SiLU": (lambda: nn.Sequential(nn.BatchNorm2d(128), nn.SiLU()), (32, 128, 28, 28)),
-    "depthwise 3x3, GELU": (
-        lambda: nn.Sequential(nn.Conv2d(96, 96, 3, padding=1, groups=96), nn.GELU()),
-        (16, 96, 56, 56),
-    ),
-    "MobileNetV2": (torchvision.models.mobilenet_v2, (8, 3, 128, 128)),
-    "EfficientNet-B0": (torchvision.models.efficientnet_b0, (8, 3, 128, 128)),
-}
+NAMES = {"MobileNetV2": "mobilenet_v2", "EfficientNet-B0": "efficientnet_b0", "ResNet-50": "resnet50"}
+LAYOUTS = {"contiguous": torch.contiguous_format, "channels-last": torch.channels_last}
+RULES = {"fast": "fast", "unfolded": "stock"}
 
 
-def swapped(model, fold):
-    rules = [
-        {"use": use, "fold": fold, "optional": True} for use in ("stock_batch_norm", "stock_depthwise_conv")
-    ]
-    return ls.swap_layers(fx.symbolic_trace(copy.deepcopy(model)), rules, strict=True)
+class Row(NamedTuple):
+    model: str
+    trains: bool
+    layout: str
+    target: float
+
+    def __str__(self):
+        return f"{self.model}, {'training' if self.trains else 'inference'}, {self.layout}"
+
+    def build(self, batch, device="cpu"):
+        stock = torchvision.models.get_model(NAMES[self.model]).train(self.trains)
+        models = {"stock": stock}
+        models |= {way: ls.swap_layers(copy.deepcopy(stock), rules) for way, rules in RULES.items()}
+        place = {"device": device, "memory_format": LAYOUTS[self.layout]}
+        return {way: model.to(**place) for way, model in models.items()}, torch.randn(batch, 3, 224, 224).to(
+            **place
+        )
+
+    def step(self, model, x):
+        return step_of(partial(model, x), model.parameters(), self.trains)
 
 
-def step(model, x):
-    with torch.set_grad_enabled(model.training):
-        y = model(x)
-        if model.training:
-            torch.autograd.grad(y, [x, *model.parameters()], y.detach())
-
-
-def seconds(model, x, repeats):
-    start = time.perf_counter()
-    for _ in range(repeats):
-        step(model, x)
-    if x.is_cuda:
-        torch.cuda.synchronize()
-    return (time.perf_counter() - start) / repeats
+def rows():
+    for model in NAMES:
+        works = {True: (0.95, 0.97)} if model == "ResNet-50" else {True: (0.62, 0.72), False: (0.75, 0.85)}
+        for trains, targets in works.items():
+            yield from (Row(model, trains, *pair) for pair in zip(LAYOUTS, targets, strict=True))
 
 
 def saved_bytes(model, x):
@@ -59,42 +64,114 @@ def saved_bytes(model, x):
 
     def pack(tensor):
         sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-        return tensor.detach()
+        return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
-        model(x)
+        y = model(x)
+    y.sum().backward()  # an output that is saved as it is would otherwise hold its own graph for ever
     return sum(sizes.values())
 
 
-def measure(model, x, rounds):
-    pair = [swapped(model, fold) for fold in (False, True)]
-    for one in pair:
-        seconds(one, x, 2)  # compiles
-    repeats = max(1, round(0.1 / seconds(pair[0], x, 1)))
-    times = [[seconds(one, x, repeats) for one in pair] for _ in range(rounds)]
-    ratios = [folded / plain for plain, folded in times]
-    saved = f"{saved_bytes(pair[1], x) / saved_bytes(pair[0], x):.2f}" if model.training else "-"
-    return (
-        sum("+" in row.formula for row in ls.report(pair[1])),
-        f"{1e3 * statistics.median(plain for plain, _ in times):.1f}",
-        f"{statistics.median(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f})",
-        saved,
+def is_dense(module):
+    return isinstance(module, nn.Conv2d) and module.groups == 1
+
+
+def floor(row, stock, x):
+    steps = []
+
+    def catch(layer, args):
+        given = args[0].detach().clone().requires_grad_(row.trains and args[0] is not x)
+        leaves = [given] * given.requires_grad + list(layer.parameters())
+        steps.append(step_of(partial(layer, given), leaves, row.trains))
+
+    layers = [module for module in stock.modules() if is_dense(module) or isinstance(module, nn.Linear)]
+    hooks = [layer.register_forward_pre_hook(catch) for layer in layers]
+    with torch.no_grad():
+        stock(x)
+    for hook in hooks:
+        hook.remove()
+    return lambda: [step() and None for step in steps]
+
+
+def on_cpu(row, options):
+    models, x = row.build(8 if row.trains else 1)
+    steps = {way: row.step(model, x) for way, model in models.items()}
+    if options.compiled:
+        torch.compiler.reset()
+        steps["torch.compile"] = row.step(torch.compile(copy.deepcopy(models["stock"])), x)
+    else:
+        steps["floor"] = floor(row, models["stock"], x)
+    times = turns(steps, seconds=options.seconds * (1 if row.trains else 0.25))
+    cells = {"Stock, ms": f"{1e3 * median(times['stock']):.3g}", "Target": str(row.target)}
+    cells |= {way: ratio(found, times["stock"]) for way, found in times.items() if way != "stock"}
+    saved = row.trains and saved_bytes(models["fast"], x) / saved_bytes(models["stock"], x)
+    return cells | {"Saved for backward": f"{saved:.2f}" if saved else ""}
+
+
+class Allocating(torch.autograd.Function):
+    """A dense convolution that launches nothing."""
+
+    @staticmethod
+    def forward(ctx, x, weight, bias, conv, layout):
+        ctx.like = [None if t is None else (t.shape, t.stride()) for t in (x, weight, bias)]
+        sizes = [(size - 1) // stride + 1 for size, stride in zip(x.shape[2:], conv.stride, strict=True)]
+        return torch.empty((len(x), len(weight), *sizes), device=x.device, memory_format=layout)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return *(like and torch.empty_strided(*like, device=grad.device) for like in ctx.like), None, None
+
+
+def on_mock(row, options):
+    from layerswap.backends.triton.first_use import Choice
+
+    Choice._decide = lambda choice, call: choice.variants[0]  # no kernel can pass its check without running
+    models, x = row.build(32 if row.trains else 1, "cuda")
+    for model in models.values():
+        model.classifier = model.fc = nn.Identity()
+        for conv in filter(is_dense, model.modules()):
+            conv._conv_forward = lambda *tensors, conv=conv: Allocating.apply(
+                *tensors, conv, LAYOUTS[row.layout]
+            )
+    steps = {way: row.step(model, x) for way, model in models.items()}
+    if (gpu := sys.modules.get("tests.mock_gpu.gpu")) is None:  # as under --idle
+        for model in models.values():  # the mock has cuDNN's norms, but none of its convolutions
+            for conv in [m for m in model.modules() if type(m) is nn.Conv2d and not is_dense(m)]:
+                conv._conv_forward = partial(native_depthwise, conv)
+        times = turns(steps, seconds=options.seconds / 4)
+        cells = {way: ratio(times[way], times["stock"]) for way in RULES}
+        return {"Stock, ms": f"{1e3 * median(times['stock']):.3g}", **cells}
+    counts = {}
+    for way, step in steps.items():
+        with gpu.setting(executes=False):
+            step()
+            with gpu.watched() as counts[way]:
+                step()
+    launches = {f"Launches, {way}": str(len(found)) for way, found in counts.items()}
+    return launches | {
+        f"MB, {way}": f"{sum(one.bytes for one in found) / 1e6:,.0f}" for way, found in counts.items()
+    }
+
+
+def native_depthwise(conv, x, weight, bias):
+    return torch.ops.aten._conv_depthwise2d(
+        x, weight, conv.kernel_size, bias, conv.stride, conv.padding, conv.dilation
     )
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--device", default="cpu")
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("words", nargs="*", help="keep the rows that mention all of these")
+    parser.add_argument("--compiled", action="store_true", help="time torch.compile in the floor's place")
+    parser.add_argument("--seconds", type=float, default=20, help="for each training row")
     options = parser.parse_args()
-    rows = []
-    for name, (build, shape) in CASES.items():
-        x = torch.randn(shape, device=options.device, requires_grad=True)
-        for mode in ("train", "eval"):
-            model = build().to(options.device).train(mode == "train")
-            rows.append((name, "x".join(map(str, shape)), mode, *measure(model, x, options.rounds)))
-    print(f"torch {torch.__version__}, {options.device}, {torch.get_num_threads()} threads, float32")
-    print(table(("model", "input", "mode", "folds", "unfolded ms", "time", "saved"), rows))
+    measure, header = on_mock if "MOCK_GPU_DEVICES" in os.environ else on_cpu, None
+    for row in rows():
+        if all(word in str(row) for word in options.words):
+            cells = measure(row, options)
+            if header is None:
+                print(header := f"| Work | {' | '.join(cells)} |\n|---|{'---:|' * len(cells)}")
+            print(f"| {row} | {' | '.join(cells.values())} |", flush=True)
 
 
 if __name__ == "__main__":

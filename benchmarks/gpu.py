@@ -1,6 +1,6 @@
 """Everything for a real GPU in one run, from a bare checkout and without a network: `make gpu`.
 
-Values come first. Then each target row and three whole models are timed beside the stock layers,
+Values come first. Then each target row and some whole models are timed beside the stock layers,
 torch.compile and a copy of the input, both eagerly and from a CUDA graph. Results are saved as they come.
 """
 
@@ -81,9 +81,11 @@ class Model:
             return LanguageModel(words, hidden).cuda(), torch.randint(words, shape).cuda()
         from torchvision import models
 
-        model = {"ResNet-50": models.resnet50, "MobileNetV2": partial(models.mobilenet_v2, dropout=0.0)}[
-            self.name
-        ]()
+        model = {
+            "ResNet-50": models.resnet50,
+            "MobileNetV2": partial(models.mobilenet_v2, dropout=0.0),
+            "EfficientNet-B0": partial(models.efficientnet_b0, dropout=0.0),
+        }[self.name]()
         x = torch.randn((2, 3, 33, 33) if self.small else (32, 3, 224, 224))
         return (each.to("cuda", memory_format=torch.channels_last) for each in (model, x))
 
@@ -174,7 +176,8 @@ def main():
             for row in rows
         ]
     models = {"ResNet-50": "l1_norm", "MobileNetV2": "funnel", "LSTM language model": "choice_lstm"}
-    works = [*map(Layer, rows), *(Model(*pair, args.small) for pair in models.items())]
+    pairs = [*models.items(), *((name, "fast") for name in ("ResNet-50", "MobileNetV2", "EfficientNet-B0"))]
+    works = [*map(Layer, rows), *(Model(*pair, args.small) for pair in pairs)]
     works = {str(work): work for work in works if args.only in str(work)}
 
     with Workers() as workers:

@@ -35,6 +35,12 @@ def added_in_place(self, x):
     return y
 
 
+def unpacked(self, x):
+    y = self.norm(x)
+    samples, channels, height, width = y.shape
+    return y.relu().view(samples, channels, height * width)
+
+
 def branch_before(self, x):
     if x.sum() > 0:
         x = x * 2
@@ -48,6 +54,7 @@ def branch_before(self, x):
         (lambda self, x: F.leaky_relu(self.norm(x), 0.3), "leaky_relu"),
         (lambda self, x: self.norm(x).sigmoid(), "sigmoid"),
         (in_place, "relu"),
+        (unpacked, "relu"),
         (branch_before, "relu"),
         (lambda self, x: x + self.norm(self.conv(x)), "add"),
         (lambda self, x: torch.add(self.norm(x), x), "add"),
@@ -174,7 +181,7 @@ def written_into_the_shortcut(self, x):
         (input_changed_between, "might change the layer's input"),
         (gradient_mode_between, "a change of the gradient mode lies between"),
         (lambda self, x: Reversed.apply(self.norm(x)).relu(), "an autograd.Function lies between"),
-        (lambda self, x: checkpoint(F.silu, self.norm(x), use_reentrant=False), "between"),
+        (lambda self, x: checkpoint(F.silu, self.norm(x), use_reentrant=False), "a checkpoint"),
         (written_into_the_shortcut, "in place into its other operand"),
         (lambda self, x: self.norm(x) + 1, "a constant or a parameter"),
         (lambda self, x: self.norm(self.norm(x).relu()).tanh(), "used more than once"),

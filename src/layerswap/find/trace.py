@@ -12,7 +12,6 @@ import math
 import operator
 import random
 import warnings
-import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass, field
@@ -42,7 +41,7 @@ class Trace:
     calls: list[FunctionCall]
     finished: bool
     guessed: bool  # it took one side of a branch on a tensor, so there are other paths
-    kept: list[fx.Node] = field(default_factory=list)  # whose values the forward stored somewhere
+    kept: list[fx.Node] = field(default_factory=list)  # whose values the forward left in its module
 
 
 class _Proxy(fx.Proxy):
@@ -64,7 +63,6 @@ class _Tracer(GraphAppendingTracer):
         self.answers = answers
         self.asked = 0
         self.watch: Watch | None = None
-        self.proxies: list[weakref.ref[fx.Proxy]] = []
         self.seen = self._state()
 
     def _state(self) -> dict[str, object]:
@@ -85,8 +83,7 @@ class _Tracer(GraphAppendingTracer):
         return node
 
     def proxy(self, node: fx.Node) -> fx.Proxy:
-        self.proxies.append(weakref.ref(proxy := _Proxy(node, self)))
-        return proxy
+        return _Proxy(node, self)
 
     def to_bool(self, obj: fx.Proxy) -> bool:
         self.asked += 1
@@ -149,8 +146,10 @@ def _attempt(module: nn.Module, training: bool | None, answers: list[bool]) -> T
             result = forward(*args)
         result = dict(result) if isinstance(result, dict) else result
         tracer.create_node("output", "output", (tracer.create_arg(result),), {})
-        del args, result
-        finished, kept = True, [proxy.node for made in tracer.proxies if (proxy := made()) is not None]
+        finished, kept = (
+            True,
+            [one.node for one in torch_private.tree_leaves(vars(root)) if type(one) is _Proxy],
+        )
     return Trace(tracer.graph, tracer.watch.calls if tracer.watch else [], finished, tracer.asked > 0, kept)
 
 
