@@ -17,8 +17,7 @@ rules:
   - use: stock_rms_norm
     fold: true
     optional: true
-  - use: stock_lstm
-    optional: true
   - use: stock_depthwise_conv
     fold: true
     optional: true
+  - stock_all

@@ -292,6 +292,10 @@ def within_autograd_context(context: AutogradContext) -> Iterator[None]:
         yield
 
 
+# None, unless Dynamo looks at each frame that this thread enters, as it does after a graph break.
+dynamo_callback: Callable[[], Any] = torch._C._dynamo.eval_frame.get_eval_frame_callback  # type: ignore[attr-defined]
+
+
 def is_traced_or_transformed() -> bool:
     """By anything but Dynamo."""
     return bool(dispatch_modes()) or jit_tracing() or func_transforms_active() or forward_ad_active()

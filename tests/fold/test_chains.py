@@ -161,6 +161,11 @@ def gradient_mode_between(self, x):
     return y * x
 
 
+@torch.compile(backend="eager")
+def compiled(x):
+    return x.relu()
+
+
 def written_into_the_shortcut(self, x):
     x = x * 2
     x += self.norm(self.conv(x.clone()))
@@ -182,6 +187,7 @@ def written_into_the_shortcut(self, x):
         (gradient_mode_between, "a change of the gradient mode lies between"),
         (lambda self, x: Reversed.apply(self.norm(x)).relu(), "an autograd.Function lies between"),
         (lambda self, x: checkpoint(F.silu, self.norm(x), use_reentrant=False), "a checkpoint"),
+        (lambda self, x: compiled(self.norm(x)), "compiled code lies between"),
         (written_into_the_shortcut, "in place into its other operand"),
         (lambda self, x: self.norm(x) + 1, "a constant or a parameter"),
         (lambda self, x: self.norm(self.norm(x).relu()).tanh(), "used more than once"),

@@ -272,6 +272,22 @@ def test_tracing_compiling_and_exporting_run_the_layers_unfolded():
     assert notes(model)["0.bn1"] == "not folded: it is compiled or exported"
 
 
+def broken(self, x):
+    y = self.norm(x)
+    if torch.compiler.is_compiling():
+        torch._dynamo.graph_break()
+    return self.act(y)
+
+
+def test_graph_breaks_leave_nothing_pending_in_compiled_code():
+    model, stock = pair(
+        nn.Sequential(Block(broken), *separable(), Block(broken).requires_grad_(False)).eval()
+    )
+    with torch._dynamo.config.patch(recompile_limit=1):
+        assert_close(torch.compile(model, backend="eager")(x := image()), stock(x))
+    assert all("+" in formula for formula in formulas(model).values())
+
+
 def test_side_inputs_and_inference_mode():
     model, unfolded = pair(separable(), {"use": "masked_norm", "fold": True})
     swap(unfolded, "masked_norm")

@@ -68,6 +68,7 @@ class _Tracer(GraphAppendingTracer):
     def _state(self) -> dict[str, object]:
         return {
             "a branch": self.asked,
+            "compiled code": torch.compiler.is_compiling() or torch_private.dynamo_callback() is not None,
             "a checkpoint or an autograd.Function": (
                 torch_private.next_node_number(),
                 torch_private.recomputed_region(),

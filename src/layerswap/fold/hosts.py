@@ -13,7 +13,7 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from layerswap.fold import sequences
-from layerswap.torch_private import autograd_context
+from layerswap.torch_private import autograd_context, dynamo_callback
 
 if TYPE_CHECKING:
     from layerswap.fold.pending import Pending, Work
@@ -70,7 +70,7 @@ def _scoped(base: Any) -> Any:
 
     @functools.wraps(base.forward)
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling() or not _enabled.get():
+        if is_dynamo_compiling() or dynamo_callback() is not None or not _enabled.get():
             return base.forward(self, *args, **kwargs)
         token = _scope.set(scope := Scope(self, _scope.get()))
         try:
@@ -84,4 +84,5 @@ def _scoped(base: Any) -> Any:
             scope.close()
         return result
 
+    forward.__code__ = forward.__code__.replace()  # Dynamo limits the graphs of each code object
     return forward

@@ -16,6 +16,7 @@ from layerswap.fold.hosts import Scope
 from layerswap.fold.routes import Route
 from layerswap.fold.sequences import Finished
 from layerswap.fold.steps import Step, step_of
+from layerswap.layers.calls import tensors_in
 from layerswap.runtime.call import Spec, Tensors
 from layerswap.runtime.overrides import overrides
 from layerswap.runtime.plan import PLAIN
@@ -139,7 +140,7 @@ class Pending(Tensor):
                 elif residual := one.as_residual(args[1 - at], leads=at == 0):
                     return one.advance(residual, in_place)
         name = getattr(func.__self__ if func.__name__ == "__get__" else func, "__name__", "a function")
-        for one in torch_private.tree_leaves((args, kwargs)):
+        for one in tensors_in([*args, *kwargs.values()]):
             if type(one) is Pending:
                 one.settle(f"{name} reads the value between")
         return func(*args, **kwargs)
@@ -181,7 +182,7 @@ class Pending(Tensor):
         self._become(value)
 
     def _become(self, value: Tensor) -> Tensor:
-        vars(self).clear()
+        del self.work, self.taken, self.operand
         torch_private.become(self, value)
         return self
 

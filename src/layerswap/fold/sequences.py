@@ -46,7 +46,8 @@ class Shortcut:
         ]
         self.live = [host._modules, *map(vars, members), *(layer.options.current for layer in done.layers)]
         self.before = [dict(table) for table in self.live]
-        self.records = torch.is_grad_enabled()
+        self.device = tensors["x"].device.type
+        self.modes = torch.is_grad_enabled(), torch.get_autocast_dtype(self.device)
         values = [tensors["x"], *[value for table in self.tables for value in table.values()]]
         self.count = len(values)
         self.absent = [at for at, value in enumerate(values) if value is None]
@@ -64,7 +65,10 @@ class Shortcut:
         values = [x]
         for table in self.tables:
             values += table.values()
-        if len(values) != self.count or torch.is_grad_enabled() != self.records:
+        if len(values) != self.count or self.modes != (
+            torch.is_grad_enabled(),
+            torch.get_autocast_dtype(self.device),
+        ):
             return None
         present = values.copy()
         for at in reversed(self.absent):
