@@ -63,6 +63,55 @@ class Layer:
         return steps | {"copy": partial(torch.empty_like(x).copy_, x.detach())}
 
 
+class ResetBefore(nn.Module):
+    """The GRU as first published, which takes two products in a row."""
+
+    def __init__(self, hidden):
+        super().__init__()
+        self.gates, self.candidate = nn.Linear(2 * hidden, 2 * hidden), nn.Linear(2 * hidden, hidden)
+
+    def forward(self, x, h):
+        r, z = self.gates(torch.cat([x, h], 1)).sigmoid().chunk(2, 1)
+        return torch.lerp(h, self.candidate(torch.cat([x, r * h], 1)).tanh(), z)
+
+
+class Heads(nn.Module):
+    """A light GRU whose recurrent weights are four blocks."""
+
+    def __init__(self, hidden):
+        super().__init__()
+        self.input = nn.Linear(hidden, 2 * hidden)
+        self.blocks = nn.Parameter(torch.randn(4, hidden // 4, hidden // 2) / hidden**0.5)
+
+    def forward(self, x, h):
+        mixed = torch.einsum("bnd,nde->bne", h.unflatten(1, (4, -1)), self.blocks)
+        z, n = (part.flatten(1) for part in (self.input(x).view_as(mixed) + mixed).chunk(2, 2))
+        return torch.lerp(n.tanh(), h, z.sigmoid())
+
+
+@dataclass(frozen=True)
+class Unrolled:
+    """A cell through `ls.unroll` in float16, beside cuDNN's GRU of the same size."""
+
+    cell: type
+    small: bool
+    target = 1.0
+
+    def __str__(self):
+        return f"`ls.unroll` of {self.cell.__name__}, " + "T{} B{} H{}".format(*self.shape)
+
+    @property
+    def shape(self):
+        return (2, 4, 8) if self.small else (256, 16, 768)
+
+    def steps(self, compiled):
+        x, hidden = torch.randn(self.shape, device="cuda").half().requires_grad_(), self.shape[2]
+        stock, cell = (one.to(x) for one in (nn.GRU(hidden, hidden), self.cell(hidden)))
+        unrolled = partial(ls.unroll, cell, x, x.new_zeros(x.shape[1:]), strict=True)
+        ways = {"stock": (stock, partial(stock, x)), "layerswap": (cell, unrolled)}
+        return {way: step_of(run, [x, *layer.parameters()], True) for way, (layer, run) in ways.items()}
+
+
 @dataclass(frozen=True)
 class Model:
     """A training step with SGD under float16 autocast. Its torch.compile is that of the stock model."""
@@ -127,7 +176,7 @@ def warm(work):
 
 def warm_compiler(work):
     torch.compiler.reset()
-    work.steps(compiled=True)["torch.compile"]()
+    work.steps(compiled=True).get("torch.compile", tuple)()
 
 
 def timed(work, compiled):
@@ -178,6 +227,7 @@ def main():
     models = {"ResNet-50": "l1_norm", "MobileNetV2": "funnel", "LSTM language model": "choice_lstm"}
     pairs = [*models.items(), *((name, "fast") for name in ("ResNet-50", "MobileNetV2", "EfficientNet-B0"))]
     works = [*map(Layer, rows), *(Model(*pair, args.small) for pair in pairs)]
+    works += [Unrolled(cell, args.small) for cell in (ResetBefore, Heads)]
     works = {str(work): work for work in works if args.only in str(work)}
 
     with Workers() as workers:

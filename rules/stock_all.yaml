@@ -16,3 +16,7 @@ rules:
     optional: true
   - use: stock_depthwise_conv
     optional: true
+  - use: stock_gru
+    optional: true
+  - use: stock_rnn
+    optional: true

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import layerswap as ls
-from examples import demo, digits, my_layers
+from examples import demo, digits, my_layers, unrolled
 from examples.own_kernel import train as own_kernel
 from layerswap import builtin
 from tests import mock_gpu
@@ -23,6 +23,11 @@ def test_training_on_kernels_follows_the_eager_formula(build, formula):
     assert losses == pytest.approx(digits.train(model, formula, "eager", epochs=3)[0], rel=0.02)
     assert losses[-1] < 0.6 * losses[0]
     assert accuracy > 0.6
+
+
+def test_the_unrolled_cell_learns_as_its_loop_does():
+    (looped, *_), (fused, *_) = unrolled.both(epochs=1).values()
+    assert fused == pytest.approx(looped, rel=1e-3) and fused[0] < 2.25  # guessing gives ln 10
 
 
 def test_the_demos_tagger_learns_on_a_kernel(capsys):

@@ -23,8 +23,9 @@ if TYPE_CHECKING:
     from layerswap.formula import Formula, Noise, Param
     from layerswap.kinds.depthwise.decorator import depthwise_conv
     from layerswap.kinds.norm.decorator import batch_norm, group_norm, instance_norm, layer_norm, rms_norm
-    from layerswap.kinds.recurrent.decorator import lstm
+    from layerswap.kinds.recurrent.decorator import gru, lstm, rnn
     from layerswap.kinds.recurrent.state import State
+    from layerswap.kinds.recurrent.unroll.api import unroll
     from layerswap.layers import feed
     from layerswap.layers.building import layer_class
     from layerswap.onnx import export_onnx
@@ -52,6 +53,7 @@ __all__ = [
     "export_onnx",
     "feed",
     "group_norm",
+    "gru",
     "instance_norm",
     "layer_class",
     "layer_norm",
@@ -62,9 +64,11 @@ __all__ = [
     "report",
     "restore",
     "rms_norm",
+    "rnn",
     "rules_of",
     "show",
     "swap_layers",
+    "unroll",
     "verify",
 ]
 
@@ -77,8 +81,9 @@ _HOMES = {
     "formula": ("Formula", "Noise", "Param"),
     "kinds.depthwise.decorator": ("depthwise_conv",),
     "kinds.norm.decorator": ("batch_norm", "group_norm", "instance_norm", "layer_norm", "rms_norm"),
-    "kinds.recurrent.decorator": ("lstm",),
+    "kinds.recurrent.decorator": ("gru", "lstm", "rnn"),
     "kinds.recurrent.state": ("State",),
+    "kinds.recurrent.unroll.api": ("unroll",),
     "layers": ("feed",),
     "layers.building": ("layer_class",),
     "onnx": ("export_onnx",),

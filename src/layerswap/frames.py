@@ -9,12 +9,16 @@ import traceback
 from types import FrameType
 from typing import Any
 
-_PLUMBING = {"layerswap", "torch", "IPython", *sys.stdlib_module_names}
+_PLUMBING = {"layerswap", "torch", "numpy", "sympy", "mpmath", "IPython", *sys.stdlib_module_names}
 _PLACE = re.compile(r"(\S+):(\d+)\b")
 
 
 def is_users(frame: FrameType) -> bool:
-    return str(frame.f_globals.get("__name__")).partition(".")[0] not in _PLUMBING
+    return not is_library(str(frame.f_globals.get("__name__")))
+
+
+def is_library(module: str) -> bool:
+    return module.partition(".")[0] in _PLUMBING
 
 
 def ipython() -> Any:

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch.fx.experimental.sym_node import DynamicInt
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_flatten as tree_flatten
 from torch.utils._pytree import tree_leaves as tree_leaves
@@ -136,6 +137,43 @@ def is_fake(tensor: torch.Tensor) -> bool:
     return is_fake(tensor)
 
 
+def is_subclass(tensor: torch.Tensor) -> bool:
+    """Whether its class computes in a way of its own, as a DTensor's does. Those of tracing do not."""
+    from torch._subclasses.fake_tensor import FakeTensor
+    from torch._subclasses.functional_tensor import FunctionalTensor
+
+    return type(tensor) not in (torch.Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    """What it is a view of, or else itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+@contextmanager
+def uncached_parametrizations() -> Iterator[None]:
+    """Within `parametrize.cached()`, a trace would leave its fake weights in the cache."""
+    from torch.nn.utils import parametrize
+
+    depth, parametrize._cache_enabled = parametrize._cache_enabled, 0
+    try:
+        yield
+    finally:
+        parametrize._cache_enabled = depth
+
+
+def without_function_modes() -> Any:
+    return torch._C.DisableTorchFunction()
+
+
+def wrapped_after_dynamo(wrapper: Callable[..., Any], body: Callable[[], Any]) -> Any:
+    """Dynamo traces `body` to a graph.
+
+    What runs is `wrapper(graph)`, on the tensors and sizes that it reads.
+    """
+    return torch.ops.higher_order.dynamo_bypassing_wrapper(wrapper, body)
+
+
 def needs_real_data(error: BaseException) -> bool:
     """Whether `error` says that a fake tensor cannot stand in for a real one."""
     from torch._subclasses import fake_tensor
@@ -231,7 +269,6 @@ def _with_plain_device(kind: type) -> type:
 @contextmanager
 def simulating() -> Iterator[None]:
     """Keep swapped layers on their registered ops, as any dispatch mode does, and mute fake tensors."""
-    from torch.utils._python_dispatch import TorchDispatchMode
 
     class PassThrough(TorchDispatchMode):
         def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

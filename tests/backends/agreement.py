@@ -13,14 +13,15 @@ import torch
 
 from layerswap import LayerSwapWarning, runtime
 from layerswap.builtin import FORMULAS
+from layerswap.kinds import kind_named
 from layerswap.kinds.norm.geometry import Update
 from tests.references import cells, convs, norms
 
 # The largest error, as a share of the largest expected value.
 TOLERANCE = {torch.float64: 1e-10, torch.float32: 3e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 NORMS, CELLS, CONVS = (
-    [name for name, formula in FORMULAS.items() if formula.kind == kind]
-    for kind in ("batch_norm", "lstm", "depthwise_conv")
+    [name for name, formula in FORMULAS.items() if formula.kind in kinds]
+    for kinds in (["batch_norm"], ["lstm", "gru", "rnn"], ["depthwise_conv"])
 )
 DEVICES = {"cpp": "cpu", "triton": "cuda"}
 each_backend = pytest.mark.parametrize("backend", ["cpp", pytest.param("triton", marks=pytest.mark.gpu)])
@@ -150,9 +151,11 @@ def check_lstm(
     packed, lengths = lengths is not None, lengths or [1 if single_step else steps] * batch
     steps, batch = lengths[0], len(lengths)
     sizes = [sum(length > step for length in lengths) for step in range(steps)]
-    rows, width, names = sum(sizes), len(declared.gates) * hidden, ("h", "c", *declared.states)
+    rows, width, names = sum(sizes), len(declared.gates) * hidden, kind_named(declared.kind).states(declared)
     tensors = {"x": torch.randn(rows, features), "h": torch.randn(batch, projection or hidden) / 2}
-    tensors |= {"c": torch.randn(batch, hidden)} | {key: torch.rand(batch, hidden) + 1 for key in names[2:]}
+    tensors |= {key: torch.randn(batch, hidden) for key in names[1:2]} | {
+        key: torch.rand(batch, hidden) + 1 for key in names[2:]
+    }
     tensors["weight_ih"] = torch.randn(width, features) / math.sqrt(features)
     tensors["weight_hh"] = torch.randn(width, projection or hidden) / math.sqrt(projection or hidden)
     tensors |= {key: torch.randn(width) / 3 for key in ("bias_ih", "bias_hh")} if bias else {}
@@ -232,7 +235,13 @@ def _own_step(formula, x, state, weights, options, training, noise, side):
             strict=True,
         )
     )
-    outputs = []
+    terms |= {key: weights[key].view(len(formula.gates), -1) for key in ("bias_ih", "bias_hh")}
+    outputs, gates = [], terms["from_input"] + terms["from_hidden"] + terms["bias"]
     layer = SimpleNamespace(**weights | terms | noise | side, training=training, output=outputs.append)
-    state = list(formula(sum(terms.values()), tuple(state), layer, **options))
+    layer.nonlinearity = torch.tanh
+    state = (
+        [*formula(gates, tuple(state), layer, **options)]
+        if state[1:]
+        else [formula(gates, *state, layer, **options)]
+    )
     return [*outputs, state[0]][0], state

@@ -93,7 +93,8 @@ def test_nan_from_a_kernel_is_caught_and_nan_from_the_formula_is_noted(x, monkey
 
 @pytest.mark.parametrize("fault", [None, "forward", "backward"])
 def test_sixteen_bits_pass_and_their_faults_do_not(x, monkeypatch, fault):
-    model = ls.swap_layers(Net(), [funnel, l1_norm, choice_lstm])
+    # Where a cell jumps, as choice_lstm does, the rounding of its h could explain such a fault.
+    model = ls.swap_layers(Net(), [funnel, l1_norm, "peephole" if fault else choice_lstm])
     if fault:
         plant(monkeypatch, fault, "y" if fault == "forward" else "x", one_value(0.06))
     with torch.autocast("cpu", torch.bfloat16):

@@ -173,6 +173,7 @@ def _lstm_cell_backward(grad_h, grad_c, old_c, c, gates, has_bias):
 
 # The operations that have no CPU kernel.
 _BY_HAND = {
+    aten.addmm.dtype_out: lambda c, a, b, dtype, out: torch.addmm(c, a.to(dtype), b.to(dtype), out=out),
     aten.mm.dtype_out: lambda a, b, dtype, out: torch.mm(a.to(dtype), b.to(dtype), out=out),
     aten._thnn_fused_lstm_cell.default: _lstm_cell,
     aten._thnn_fused_lstm_cell_backward_impl.default: _lstm_cell_backward,

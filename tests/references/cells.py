@@ -2,7 +2,7 @@
 
 REFERENCES[name](x, state, tensors, options, *, training, noise, inputs) -> (y, final_state)
 
-One layer, one direction. x is [T, B, I] and `state` is (h, c, *extras), each [B, H]. `tensors` maps
+One layer, one direction. x is [T, B, I] and `state` is (h, c, *extras) or (h,), each [B, H]. `tensors` maps
 names without `_l0` to tensors; the biases may be missing. `noise` maps names to [T, B, H] or, for a
 whole sequence, [B, H]; it is read only in training. `inputs` maps side inputs to [T, B].
 """
@@ -22,7 +22,7 @@ def reference(step):
         outputs = []
         for t, row in enumerate(x):
             cell = SimpleNamespace(**{"bias_ih": None, "bias_hh": None, **tensors}, training=training)
-            cell.hidden = state[1].shape[1]
+            cell.hidden = state[-1].shape[1]
             cell.noise = {name: value[t] if value.dim() == 3 else value for name, value in noise.items()}
             cell.inputs = {name: value[t, :, None] for name, value in inputs.items()}
             y, *state = step(cell, row, *state, **options)
@@ -159,3 +159,40 @@ def hard_sigmoid_lstm(cell, x, h, c, keras):
 def episode_reset(cell, x, h, c):
     carry = cell.inputs.get("reset", 0) == 0
     return stock_lstm(cell, x, h * carry, c * carry)
+
+
+@reference
+def stock_gru(cell, x, h):
+    h = torch.gru_cell(x, h, cell.weight_ih, cell.weight_hh, cell.bias_ih, cell.bias_hh)
+    return h, h
+
+
+@reference
+def layer_norm_gru(cell, x, h, eps):
+    size = [3 * cell.hidden]
+    xr, xz, xn = F.layer_norm(x @ cell.weight_ih.T, size, cell.gain_input.flatten(), cell.bias_ih, eps).chunk(
+        3, 1
+    )
+    hr, hz, hn = F.layer_norm(
+        h @ cell.weight_hh.T, size, cell.gain_hidden.flatten(), cell.bias_hh, eps
+    ).chunk(3, 1)
+    h = torch.lerp(xn.addcmul((xr + hr).sigmoid(), hn).tanh(), h, (xz + hz).sigmoid())
+    return h, h
+
+
+@reference
+def episode_reset_gru(cell, x, h):
+    return stock_gru(cell, x, h * (cell.inputs.get("reset", 0) == 0))
+
+
+@reference
+def augru(cell, x, h):
+    """Scaling the update gate scales the whole move that a GRU would make."""
+    h = h + cell.inputs.get("attention", 1) * (stock_gru(cell, x, h)[0] - h)
+    return h, h
+
+
+@reference
+def stock_rnn(cell, x, h):
+    h = torch.rnn_tanh_cell(x, h, cell.weight_ih, cell.weight_hh, cell.bias_ih, cell.bias_hh)
+    return h, h

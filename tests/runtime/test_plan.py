@@ -241,8 +241,8 @@ def test_plans_do_not_pile_up_and_hold_no_tensor():
 
 
 def test_an_unknown_kind_is_an_error():
-    with pytest.raises(ls.FormulaError, match="unknown kind 'gru'"):
-        dataclasses.replace(ls.builtin.stock_lstm, kind="gru")
+    with pytest.raises(ls.FormulaError, match="unknown kind 'attention'"):
+        dataclasses.replace(ls.builtin.stock_lstm, kind="attention")
 
 
 def test_no_kind_is_named_outside_its_family():

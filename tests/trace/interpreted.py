@@ -9,7 +9,7 @@ import layerswap as ls
 from layerswap.ir import Ref, Role
 from layerswap.ir.interpret import evaluate
 from layerswap.ir.rewrite import invert_divisors, push_sums
-from layerswap.kinds.recurrent.passes import TERMS, separate_gate_terms
+from layerswap.kinds.recurrent.operands import TERMS, separate_gate_terms
 from layerswap.trace import view
 from layerswap.trace.program import Source
 

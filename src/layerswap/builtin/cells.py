@@ -1,4 +1,4 @@
-"""Built-in LSTM cells."""
+"""Built-in recurrent cells."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from torch import Tensor, sigmoid, tanh
 
 from layerswap.errors import FormulaError
 from layerswap.formula import Noise, Param
-from layerswap.kinds.recurrent.decorator import lstm
+from layerswap.kinds.recurrent.decorator import gru, lstm, rnn
 
 States = tuple[Tensor, ...]
 
@@ -165,3 +165,48 @@ def episode_reset(gates: Tensor, state: States, layer: Any) -> States:
     i, f, g, o = layer.from_input + torch.where(reset, 0.0, layer.from_hidden) + layer.bias
     c = sigmoid(f) * torch.where(reset, 0.0, state[1]) + sigmoid(i) * tanh(g)
     return sigmoid(o) * tanh(c), c
+
+
+def _gru_gates(from_input: Tensor, from_hidden: Tensor) -> tuple[Tensor, Tensor]:
+    """The update gate and the candidate. The reset gate scales the candidate's recurrent term."""
+    r, z = sigmoid(from_input[:2] + from_hidden[:2])
+    return z, tanh(from_input[2] + r * from_hidden[2])
+
+
+@gru
+def stock_gru(gates: Tensor, h: Tensor, layer: Any) -> Tensor:
+    """The GRU cell with unchanged maths."""
+    z, n = _gru_gates(layer.from_input + layer.bias_ih, layer.from_hidden + layer.bias_hh)
+    return (1 - z) * n + z * h
+
+
+@gru(params={"gain_input": Param(3, init=1.0), "gain_hidden": Param(3, init=1.0)})
+def layer_norm_gru(gates: Tensor, h: Tensor, layer: Any, *, eps: float = 1e-5) -> Tensor:
+    """LayerNorm on W x and on U h, each over all three gates; the stock biases are its shifts."""
+    from_input = layer.gain_input * _standardise(layer.from_input, eps) + layer.bias_ih
+    from_hidden = layer.gain_hidden * _standardise(layer.from_hidden, eps) + layer.bias_hh
+    z, n = _gru_gates(from_input, from_hidden)
+    return (1 - z) * n + z * h
+
+
+@gru(inputs={"reset": 0.0})
+def episode_reset_gru(gates: Tensor, h: Tensor, layer: Any) -> Tensor:
+    """A GRU in which a step whose `reset` is not zero starts from a zero state."""
+    reset = layer.reset != 0
+    from_hidden = torch.where(reset, 0.0, layer.from_hidden)
+    z, n = _gru_gates(layer.from_input + layer.bias_ih, from_hidden + layer.bias_hh)
+    return (1 - z) * n + z * torch.where(reset, 0.0, h)
+
+
+@gru(inputs={"attention": 1.0})
+def augru(gates: Tensor, h: Tensor, layer: Any) -> Tensor:
+    """DIEN's AUGRU: each step's `attention` scales how much of the candidate enters the state."""
+    z, n = _gru_gates(layer.from_input + layer.bias_ih, layer.from_hidden + layer.bias_hh)
+    update = layer.attention * (1 - z)  # PyTorch's z is the share that is kept
+    return update * n + (1 - update) * h  # type: ignore[no-any-return]
+
+
+@rnn
+def stock_rnn(gates: Tensor, h: Tensor, layer: Any) -> Tensor:
+    """The Elman cell with unchanged maths, and the layer's own tanh or ReLU."""
+    return layer.nonlinearity(gates[0])  # type: ignore[no-any-return]

@@ -18,6 +18,7 @@ from layerswap.builtin import (
     stock_batch_norm,
     stock_depthwise_conv,
     stock_group_norm,
+    stock_gru,
     stock_layer_norm,
     stock_lstm,
     stock_rms_norm,
@@ -140,6 +141,7 @@ def targets(formulas: Sequence[Formula], device: str, compiled: bool) -> list[Ca
     """The work that the CUDA kernels were designed for."""
     rows = [(Sample(choice_lstm, (1024, 16, 768), torch.float16), 2.0)]
     rows += [(Sample(choice_lstm, (100, 64, hidden)), 1.2) for hidden in (128, 512)]
+    rows.append((Sample(stock_gru, (1024, 16, 768), torch.float16), 1.0))
     for last in (False, True):
         rows.append((Sample(l1_norm, (256, 64, 56, 56), channels_last=last), 1.0))
         for size, target in ((3, 1.0), (7, 0.7)):

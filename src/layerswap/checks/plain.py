@@ -91,7 +91,7 @@ class _Compiled:
             return self._run(call)
         per_step = [name for name, noise in formula.noise.items() if noise.per == "step"]
         rows = {
-            n: tensors[n].split(len(tensors["c"])) for n in ("x", *per_step, *formula.inputs) if n in tensors
+            n: tensors[n].split(len(tensors["h"])) for n in ("x", *per_step, *formula.inputs) if n in tensors
         }
         # Like the later states, the first needs a gradient, or it would have a graph of its own.
         state = {name: tensors[name].detach().requires_grad_() for name in call.program.outputs[1:]}

@@ -22,8 +22,10 @@ from layerswap.display import Table
 from layerswap.errors import LayerSwapError
 from layerswap.fold.hosts import unfolded
 from layerswap.inputs import as_call, preserved
+from layerswap.kinds import FAMILIES
 from layerswap.layers import settings_of
 from layerswap.progress import counted
+from layerswap.runtime import sites
 from layerswap.runtime.call import Call
 from layerswap.runtime.library import choose
 from layerswap.swap import factories
@@ -114,13 +116,9 @@ def verify(model: nn.Module, example_inputs: object, *, modes: Sequence[str] = (
     modes = [modes] if isinstance(modes, str) else modes
     if not set(modes) <= {"train", "eval"}:
         raise LayerSwapError(f"modes= takes 'train' and 'eval', not {modes!r}")
-    swapped = [row for row in report(model) if row.kind != MODULE or row.lost]
+    swapped = [row for row in report(model) if row.kind in FAMILIES or row.lost]
     modules = {name: module for name, module in model.named_modules() if factories.replaced(module)}
     comparisons = {module: Comparison() for module in modules.values()}
-    if not (swapped or modules):
-        raise LayerSwapError(
-            "no layer of this model is swapped or replaced; call ls.swap_layers before ls.verify"
-        )
 
     calls: dict[runtime.Binding, list[Call]] = defaultdict(list)
     with torch.inference_mode(False), runtime.uncounted():
@@ -147,9 +145,24 @@ def verify(model: nn.Module, example_inputs: object, *, modes: Sequence[str] = (
                 status: Status = "lost" if row.lost else "never ran"
                 note = row.reason and row.reason.removeprefix("lost: ")
                 rows.append(VerifyRow(row.name, row.kind, row.formula, status, note=note))
+        rows += _unrolled_rows(model, calls)
+    if not (rows or modules):
+        raise LayerSwapError(
+            "no layer of this model is swapped or replaced, and it unrolls no step; "
+            "call ls.swap_layers before ls.verify"
+        )
     rows += [_module_row(name, module, comparisons[module]) for name, module in modules.items()]
     order = {name: index for index, (name, _) in enumerate(model.named_modules())}
     return Verification(sorted(rows, key=lambda row: len(order) if row.status == "lost" else order[row.name]))
+
+
+def _unrolled_rows(model: nn.Module, calls: dict[runtime.Binding, list[Call]]) -> Iterator[VerifyRow]:
+    for name, module in model.named_modules():
+        for step, bindings in sites.bindings_of(module).items():
+            row = ReportRow(name, bindings[0].formula.kind, step, None, 0)
+            yield from (_check(row, binding, calls) for binding in bindings if binding in calls)
+            if not any(binding in calls for binding in bindings) and (reason := bindings[-1].reason):
+                yield VerifyRow(name, row.kind, step, "eager", "eager", note=reason)
 
 
 def _module_row(name: str, module: nn.Module, comparison: Comparison) -> VerifyRow:

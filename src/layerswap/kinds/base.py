@@ -45,7 +45,7 @@ class Kind(ABC):
     """The heavier parts are modules beside the family's `kind.py`, which `part` imports when needed:
 
     eager      run(call, tensors, formula)
-    cpp        specialisation(call), source(program, *specialisation) and Kernel(library, program)
+    cpp        specialisation(call); source(program, ...) and Kernel(library, program, ...), which take it
     triton     variant_key(call) and variants(call)
     onnx       Op(call), a `CustomOp`
     flops      forward(call) and backward(call, needs)

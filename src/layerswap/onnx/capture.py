@@ -24,8 +24,9 @@ from torch import nn
 
 from layerswap import layers, runtime, torch_private
 from layerswap.backends import eager
-from layerswap.builtin import stock_lstm
+from layerswap.builtin import stock_gru, stock_lstm, stock_rnn
 from layerswap.errors import ExportError, warn
+from layerswap.formula import Formula
 from layerswap.onnx.body import OPSET
 from layerswap.onnx.custom_op import DOMAIN, VERSION, bare_node
 from layerswap.onnx.failures import explained
@@ -33,7 +34,11 @@ from layerswap.onnx.module_ops import ModuleOps
 from layerswap.onnx.packing import Packing
 from layerswap.runtime.call import Call, Tensors
 
-_UNSWAPPED = replace(stock_lstm, name="_unswapped_lstm")
+_UNSWAPPED = "_unswapped"
+_STAND_INS: dict[type, Formula] = {
+    stock: replace(formula, name=f"{_UNSWAPPED}_{formula.kind}")
+    for stock, formula in ((nn.LSTM, stock_lstm), (nn.GRU, stock_gru), (nn.RNN, stock_rnn))
+}
 
 
 class _Recorder:
@@ -83,7 +88,7 @@ class _Recorder:
                 function = onnx_ir.serde.deserialize_function(self.functions[node.op_type])
                 model.functions[function.identifier()] = function
             model.opset_imports[DOMAIN] = VERSION
-        InlinePass(lambda function: function.name.startswith(_UNSWAPPED.name))(model)
+        InlinePass(lambda function: function.name.startswith(_UNSWAPPED))(model)
 
 
 def custom_ops(model: onnx_ir.Model) -> dict[str, int]:
@@ -114,7 +119,7 @@ def _export(
     **options: Any,
 ) -> torch.onnx.ONNXProgram:
     options |= {"opset_version": OPSET, "custom_translation_table": translations}
-    with _stock_lstms_taken_over(model), modules.standing_in(model):
+    with _stock_recurrences_taken_over(model), modules.standing_in(model):
         try:
             with _recording(model, recorder), _quiet():
                 program = torch.onnx.export(model, args, kwargs=kwargs, dynamo=True, verbose=False, **options)
@@ -127,12 +132,12 @@ def _export(
 
 
 @contextmanager
-def _stock_lstms_taken_over(model: nn.Module) -> Iterator[None]:
-    """torch's exporter fixes the length of a stock LSTM, and takes no packed input. Ours stands in."""
+def _stock_recurrences_taken_over(model: nn.Module) -> Iterator[None]:
+    """torch's exporter fixes the length of a stock LSTM or GRU, and takes no packed input. Ours stands in."""
     with ExitStack() as undo:
         for module in model.modules():
-            if type(module) is nn.LSTM:
-                settings = layers.Settings(runtime.Binding(_UNSWAPPED, backend="eager"))
+            if type(module) in _STAND_INS:
+                settings = layers.Settings(runtime.Binding(_STAND_INS[type(module)], backend="eager"))
                 layers.check(module, settings)  # traces the formula, before the exporter starts tracing
                 layers.convert(module, settings)
                 undo.callback(layers.revert, module)

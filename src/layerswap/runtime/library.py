@@ -18,7 +18,7 @@ from layerswap.backends import eager
 from layerswap.errors import BackendError
 from layerswap.importing import when_imported
 from layerswap.ir import Ref, Role, gradient, option
-from layerswap.kinds import FAMILIES
+from layerswap.kinds import FAMILIES, WITHOUT_LAYERS
 from layerswap.runtime import flops, plain_onnx
 from layerswap.runtime.binding import BINDINGS, Binding, members_of
 from layerswap.runtime.call import Call, Tensors, dense, spec_of
@@ -273,12 +273,16 @@ def _register(name: str, tags: tuple[torch.Tag, ...] = ()) -> None:
     define(f"layerswap::{name}_backward", _backward, schema=schema).register_fake(_fake_backward)
 
 
-for _name in FAMILIES:
+for _name in (*FAMILIES, *WITHOUT_LAYERS):
     _register(_name)
 _register("uncaptured", (torch.Tag.cudagraph_unsafe,))
 # Importing the counter would import Triton.
 when_imported(
     "torch.utils.flop_counter",
-    partial(flops.register, (*FAMILIES, "uncaptured"), lambda *given: Operation(*given).call(real=False)),
+    partial(
+        flops.register,
+        (*FAMILIES, *WITHOUT_LAYERS, "uncaptured"),
+        lambda *given: Operation(*given).call(real=False),
+    ),
 )
 compat.keep_old_ops(_old_ops := torch.library.Library("layerswap", "FRAGMENT"))

@@ -81,6 +81,10 @@ class Stages:
             self._read[key] = self.add(Tensor.copy_, copy, self.inputs[ref])
         return self._read[key]
 
+    def once(self, key: tuple[Any, ...], record: Callable[[], Value]) -> Value:
+        """What `record` returns, which runs only the first time that this pass asks for `key`."""
+        return self._read.get(key) or self._read.setdefault(key, record())
+
     def is_ready(
         self,
         ref: Ref,

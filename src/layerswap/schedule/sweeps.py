@@ -111,22 +111,8 @@ def instructions(roots: Iterable[Node], given: Container[Node]) -> int:
     return sum(1 if node.op in _CHEAP or node.op in ("div", "sqrt") else _SERIES for node in nodes)
 
 
-def costly_repeats(plan: Pass, elements: Sequence[Node]) -> list[tuple[Node, ...]]:
-    """For each sweep, the costly elements that it is the first to compute, and that a later one needs too."""
-
-    def computed(sweep: Sweep, given: set[Node]) -> list[Node]:
-        known = {*sweep.uniforms, *given}
-        return [node for node in walk([*sweep.terms, *sweep.stores], stop=known) if node not in known]
-
-    repeats, given = [], set(elements)
-    for index, sweep in enumerate(plan.sweeps):
-        costly = [node for node in computed(sweep, given) if node.op not in _CHEAP]
-        given.update(costly)
-        later = (walk([*s.terms, *s.stores], stop={*s.uniforms, *given}) for s in plan.sweeps[index + 1 :])
-        wanted = set().union(*later)
-        repeats.append(tuple(node for node in costly if node in wanted))
-        given.difference_update(set(costly) - wanted)
-    return repeats
+def is_costly(node: Node) -> bool:
+    return node.op not in _CHEAP
 
 
 def _term(graph: Graph, reduction: Node, inner: str) -> Node:

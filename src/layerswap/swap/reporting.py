@@ -8,6 +8,7 @@ from torch import nn
 
 from layerswap import layers
 from layerswap.display import Table
+from layerswap.runtime import sites
 from layerswap.swap import counting, factories, records
 from layerswap.swap.arguments import class_of
 from layerswap.swap.tables import Rows, common_reason, first_of, gist, require_model
@@ -55,7 +56,9 @@ def _backend(row: ReportRow) -> str:
 
 
 def report(model: nn.Module) -> Report:
-    """A row for each swapped layer, call site and replacement in `model`, and for each that has been lost."""
+    """A row for each swapped layer, call site and replacement in `model`, each that has been lost,
+    and each step that `ls.unroll` has run.
+    """
     require_model(model, "report")
     modules = dict(model.named_modules(remove_duplicate=False))
     rows = []
@@ -71,6 +74,12 @@ def report(model: nn.Module) -> Report:
             )
         elif (was := factories.replaced(module)) and not any(map(layers.settings_of, module.modules())):
             rows.append(_replacement_row(name, module, *was))
+        for formula_name, bindings in sites.bindings_of(module).items():
+            last = next((one for one in reversed(bindings) if one.calls), bindings[-1])
+            calls = sum(one.calls for one in bindings)
+            rows.append(
+                ReportRow(name, last.formula.kind, formula_name, last.last_backend, calls, last.reason)
+            )
     for name, record in records.lost(model):
         what = (
             f"a stock {type(modules[name]).__name__} took its place" if name in modules else "it was removed"

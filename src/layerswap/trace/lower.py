@@ -48,7 +48,7 @@ def _lowered(arrays: Arrays, node: Any, values: Mapping[torch.fx.Node, Any], dty
     name = name if name == "index_copy" else name.removesuffix("_copy")
     arrays.result = result = node.meta.get("val")
     given = [arg.meta.get("val") for arg in node.all_input_nodes]
-    _check_types(name, given, result)
+    check_types(name, given, result)
     try:
         items = _operation(arrays, name, _is_integer(result))(*args, **kwargs)
         if isinstance(result, tuple | list):
@@ -64,7 +64,7 @@ def _is_integer(fake: Any) -> bool:
     return isinstance(fake, int | torch.SymInt) or getattr(fake, "dtype", None) in (torch.int32, torch.int64)
 
 
-def _check_types(name: str, given: Sequence[Any], result: Any) -> None:
+def check_types(name: str, given: Sequence[Any], result: Any) -> None:
     """The IR has one type of number. Refuse what would mean something else in it."""
     dtype = getattr(result, "dtype", torch.float32)
     if dtype not in (torch.float32, torch.float64, torch.int32, torch.int64, torch.bool):

@@ -93,6 +93,11 @@ def per_program(derive: Callable[[Program], T]) -> Callable[[Program], T]:
     return cached
 
 
+def register(program: Program) -> None:
+    """An exported graph may ask for it, even after its layers are gone."""
+    _PROGRAMS.setdefault(program.key, program)
+
+
 def program_for(key: str) -> Program:
     if key not in _PROGRAMS:
         raise LayerSwapError(
@@ -129,8 +134,8 @@ class Source:
         if self._identity(signature, options) not in self._programs:
             program = self._make(signature, options)
             self._programs[self._identity(signature, options)] = program
-            if program.trace:  # an exported graph may ask for it, even after its layers are gone
-                _PROGRAMS.setdefault(program.key, program)
+            if program.trace:
+                register(program)
             self._review(program, options)
         return self._programs[self._identity(signature, options)]
 

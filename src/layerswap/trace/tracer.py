@@ -46,7 +46,7 @@ def trace(
     """The formula in the IR, with the options in `runtime` as inputs. Raises FormulaError or Unsupported."""
 
     def trace_in_isolation() -> Trace:
-        _start_autograd()
+        start_autograd()
         kind = kind_named(formula.kind)
         numbers = [Operand(name, role=Role.OPTION, learns=False) for name in runtime]
 
@@ -59,7 +59,7 @@ def trace(
     return torch_private.isolated(trace_in_isolation)
 
 
-def _start_autograd() -> None:
+def start_autograd() -> None:
     """Started among fake tensors, autograd would make threads for a fake GPU, and so fail after a fork."""
     try:
         torch.ones((), device="cpu", requires_grad=True).backward()
@@ -80,7 +80,7 @@ def _trace(
     mode, symbols = torch_private.symbolic_sizes(_HINTS)
     sizes: dict[str, Any] = symbols | {"K": taps}
     watch = Watch(formula, mode.shape_env.guards)
-    torch_private.on_size_decision(mode.shape_env, _refuse_users_decision)
+    torch_private.on_size_decision(mode.shape_env, refuse_users_decision)
     outputs: list[str] = []
     reached: list[str] = []
     shared: list[bool] = []  # whether a Function takes parameters alone
@@ -118,14 +118,14 @@ def _trace(
         shapes = [(*operand.lead, *(sizes[axis] for axis in operand.axes)) for operand in operands]
         fakes = [torch.empty(shape, dtype=signature.dtype, device="cpu") for shape in shapes]
         try:
-            module = _record(joint, fakes)
+            module = record(joint, fakes, decompositions())
         except Exception as error:
             names = {str(symbol): axis for axis, symbol in symbols.items()}
             raise _explained(error, formula, watch, names) from None
         finally:
             torch_private.forget_symbolic_sizes(mode.shape_env)
-    _check_guards(mode.shape_env, watch.first_guard or formula.where)
-    if any(node.op == "get_attr" and not _is_literal(node) for node in module.graph.nodes):
+    check_guards(mode.shape_env, watch.first_guard or formula.where)
+    if any(node.op == "get_attr" and not is_literal(node) for node in module.graph.nodes):
         raise FormulaError(f"{formula.where}: the backward of {formula.name} {CAPTURED}")
     graph = Graph({"K": taps} if signature.kernel_size else {})
     arrays = Arrays(graph, {symbol.node.expr: axis for axis, symbol in symbols.items()})
@@ -173,17 +173,17 @@ def _behind(steps: list[Any]) -> set[Any]:
     return seen
 
 
-def _is_literal(constant: torch.fx.Node) -> bool:
+def is_literal(constant: torch.fx.Node) -> bool:
     """Whether the formula made this tensor itself, with `torch.tensor`."""
     return all("lift_fresh" in str(user.target) for user in constant.users)
 
 
-def _record(joint: Callable[..., Any], fakes: list[Tensor]) -> torch.fx.GraphModule:
+def record(joint: Callable[..., Any], fakes: list[Tensor], table: Mapping[Any, Any]) -> torch.fx.GraphModule:
     with fx_traceback.preserve_node_meta(), torch_private.symbolic_friendly():
-        module = make_fx(joint, decompositions())(*fakes)
+        module = make_fx(joint, table)(*fakes)
         if any(torch_private.mutates(node.target) for node in module.graph.nodes):
             run = torch.func.functionalize(torch.fx.Interpreter(module).run)
-            module = make_fx(lambda *tensors: run(*tensors), decompositions())(*fakes)
+            module = make_fx(lambda *tensors: run(*tensors), table)(*fakes)
     module.graph.eliminate_dead_code(lambda node: node.op in ("placeholder", "output"))
     return module
 
@@ -196,13 +196,13 @@ def _input(arrays: Arrays, operand: Operand, shape: tuple[Any, ...]) -> Value:
     return arrays.value(np.array(nodes, dtype=object).reshape(operand.lead + (1,) * len(operand.axes)), shape)
 
 
-def _refuse_users_decision(file: str) -> None:
+def refuse_users_decision(file: str) -> None:
     # PyTorch takes each size to be 2 or more, and so would decide `x.shape[1] > 1` without leaving a guard.
     if not file.startswith(LIBRARIES):
         raise Unsupported(SIZE_AS_NUMBER)
 
 
-def _check_guards(shape_env: Any, where: str) -> None:
+def check_guards(shape_env: Any, where: str) -> None:
     """Refuse a trace in which PyTorch took a decision on a size, unless every size would decide the same."""
     for guard in shape_env.guards:
         symbols = sorted(guard.expr.free_symbols, key=str)

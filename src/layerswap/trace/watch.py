@@ -50,7 +50,7 @@ def users_line(frames: Iterable[tuple[FrameType, int]]) -> str | None:
     """The first of `frames`, which run outward, that lies in the formula or in what it calls of its own."""
     for frame, line in frames:
         file = frame.f_code.co_filename
-        if frame.f_code.co_name in ("joint", "_record") and file.startswith(LIBRARIES):
+        if frame.f_code.co_name in ("joint", "record") and file.startswith(LIBRARIES):
             break
         if not file.startswith(LIBRARIES):
             return f"{file}:{line}"

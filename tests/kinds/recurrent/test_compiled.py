@@ -50,8 +50,8 @@ def test_every_built_in_cell(name):
     assert_fast(Sample(FORMULAS[name], LONG, torch.float16), "H100")
 
 
-def barriers_in_the_loop(launch):
-    """The block barriers in the outermost loop around the products."""
+def the_loop(launch):
+    """The instructions of the outermost loop around the products."""
     lines = [
         (int(at, 16), text) for at, text in re.findall(r"/\*([0-9a-f]{4,5})\*/\s+(.*?);", launch.machine_code)
     ]
@@ -59,7 +59,11 @@ def barriers_in_the_loop(launch):
     products = [at for at, text in lines if "MMA" in text]
     loops = [(start, end) for start, end in jumps if start <= products[0] and products[-1] <= end]
     start, end = max(loops, key=lambda loop: loop[1] - loop[0])
-    return sum("BAR.SYNC" in text for at, text in lines if start <= at <= end)
+    return [text for at, text in lines if start <= at <= end]
+
+
+def barriers_in_the_loop(launch):
+    return sum("BAR.SYNC" in text for text in the_loop(launch))
 
 
 def test_block_barriers_in_a_step():

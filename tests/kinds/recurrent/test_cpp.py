@@ -4,6 +4,7 @@ from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 
 import layerswap as ls
+from layerswap.builtin import FORMULAS
 from tests.backends.agreement import CELLS, check_lstm
 
 
@@ -13,7 +14,7 @@ def test_every_built_in(name):
     check_lstm(name, "cpp", steps=1)
     check_lstm(name, "cpp", single_step=True)
     check_lstm(name, "cpp", single_step=True, batch=40, hidden=150, used=["h"])
-    check_lstm(name, "cpp", used=["c"])
+    check_lstm(name, "cpp", used=["c" if FORMULAS[name].kind == "lstm" else "y"])
     check_lstm(
         name, "cpp", hidden=33, lengths=[30, 30, 21, 9, 9, 2, 1], reverse=True
     )  # threads split samples

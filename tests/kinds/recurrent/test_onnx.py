@@ -24,14 +24,17 @@ def always_noisy(gates, state, layer):
 
 
 def test_every_builtin(tmp_path):
-    formulas = [*builtins("lstm"), odd_shapes]
-    model, path = Beside(swapped(nn.LSTM(3, 5), formula) for formula in formulas), tmp_path / "m.onnx"
+    formulas = [*builtins("lstm"), *builtins("gru"), *builtins("rnn"), odd_shapes]
+    layers = [swapped(getattr(nn, formula.kind.upper())(3, 5), formula) for formula in formulas]
+    model, path = Beside(layers), tmp_path / "m.onnx"
     result = ls.export_onnx(model, torch.randn(4, 2, 3), path, dynamic_shapes=(STEPS,))
     assert result.ops == {formula.name: 1 for formula in formulas}
     for shape in ((7, 3, 3), (1, 1, 3)):
         assert_same(path, model, torch.randn(shape))
-    stock = {name for name, ops in bodies(path).items() if "LSTM" in ops}
-    assert stock == {"stock_lstm", "recurrent_dropout", "variational_dropout", "episode_reset"}
+    stock = {name for name, ops in bodies(path).items() if {"LSTM", "GRU", "RNN"} & set(ops)}
+    assert stock == {"stock_lstm", "recurrent_dropout", "variational_dropout", "episode_reset"} | {
+        *("stock_gru", "episode_reset_gru", "augru", "stock_rnn")
+    }
 
 
 class Stream(nn.Module):

@@ -9,9 +9,10 @@ from torch.nn.utils.rnn import pack_sequence
 import layerswap as ls
 from layerswap.backends import triton as backend
 from layerswap.backends.triton.launch import Limits, limits
-from layerswap.kinds.recurrent import persistent
-from layerswap.kinds.recurrent.stepwise import Stepwise
-from layerswap.kinds.recurrent.tiling import Sizes, Tiling, tilings
+from layerswap.checks.recording import first_call
+from layerswap.kinds.recurrent.engine import persistent
+from layerswap.kinds.recurrent.engine.stepwise import Stepwise
+from layerswap.kinds.recurrent.engine.tiling import Tiling, tilings
 from tests.backends import agreement
 from tests.backends.agreement import CELLS, assert_agrees, check_lstm
 from tests.backends.triton.variants import kernels, sampled
@@ -20,11 +21,11 @@ pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("without_tf32")]
 
 # Those that `tilings` can offer, with the smallest chunks so that small layers take several.
 TILINGS = {
-    "alone": Tiling(False, 16, 64, held=True, stage=0),
-    "held": Tiling(True, 16, 16, held=True, stage=0),
-    "streamed": Tiling(True, 16, 16, stage=0),
-    "four warps": Tiling(True, 16, 16, warps=4, stage=0),
-    "wide": Tiling(True, 64, 32, stage=0),
+    "alone": Tiling("alone", 16, 64, held=True, stage=0),
+    "held": Tiling("cooperative", 16, 16, held=True, stage=0),
+    "streamed": Tiling("cooperative", 16, 16, stage=0),
+    "four warps": Tiling("cooperative", 16, 16, warps=4, stage=0),
+    "wide": Tiling("cooperative", 64, 32, stage=0),
     "stepwise": None,
 }
 
@@ -105,7 +106,7 @@ def test_more_tiles_than_programs(sms, use):
 
 
 def test_held_weights_in_several_chunks(use):
-    use("held")
+    use("held", sms=9)
     check_lstm("stock_lstm", "triton", steps=2, hidden=33, projection=130, device="cuda")
 
 
@@ -235,8 +236,10 @@ def test_values_when_the_two_switches_differ(cudnn, matmul, fp32_precision, monk
 @pytest.mark.parametrize("hidden", [1, 16, 100, 128, 768, 2048, 5000])
 @pytest.mark.parametrize("device", [Limits(132, 232_448, 90), Limits(20, 101_376, 86)])
 def test_every_size_has_a_single_launch(hidden, device):
+    with torch.device("meta"):
+        call = first_call(ls.swap_layers(nn.LSTM(4, hidden), "stock"), torch.empty(2, 3, 4))
     for item in (2, 4, 8):
-        offered = tilings(Sizes(hidden, hidden, 4, item), False, device)
+        offered = tilings(persistent.loops_of(call.program.kind.recurrence(call)), item, device)
         assert len({tiling.name for tiling in offered}) == len(offered) > 0
         for tiling in offered:
             assert not tiling.held or math.ceil(hidden / tiling.units) <= (

@@ -15,7 +15,8 @@ def source(call: Call) -> str:
 
 def kernel_for(call: Call) -> Kernel:
     program, family = call.program, call.program.kind.part("cpp")
-    key = ("cpp", family.specialisation(call))
+    key = ("cpp", specialisation := family.specialisation(call))
     if key not in program.kernels:
-        program.kernels[key] = family.Kernel(build.load(program.formula.name, source(call)), program)
+        library = build.load(program.formula.name, source(call))
+        program.kernels[key] = family.Kernel(library, program, *specialisation)
     return program.kernels[key]  # type: ignore[no-any-return]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 
@@ -56,6 +56,15 @@ def integers(**values: int) -> str:
     return f"constexpr int {', '.join(f'{name} = {value}' for name, value in values.items())};"
 
 
+def expression(node: Node, names: Mapping[Node, str], exact: Container[Node]) -> str:
+    """A constant, or a pointwise operation on the values that `names` names."""
+    if node.op == "const":
+        return f"(mask{{}} - {int(node.attr)})" if node.boolean else f"splat({literal(node.attr)})"
+    args = [names[arg] for arg in node.args]
+    text = _OPS[node.op].format(*args, all=", ".join(args))
+    return f"exact({text})" if node in exact and not node.boolean else text
+
+
 def _function(
     name: str,
     given: Mapping[str, Sequence[Node]],
@@ -69,14 +78,12 @@ def _function(
     lines: list[str] = []
     for node in walk((node for nodes in found.values() for node in nodes), stop=known):
         if node.op == "const":
-            names[node] = f"(mask{{}} - {int(node.attr)})" if node.boolean else f"splat({literal(node.attr)})"
+            names[node] = expression(node, names, exact)
             continue
         if node in known:
             text = f"(mask){known[node]}" if node.boolean else known[node]
         else:
-            args = [names[arg] for arg in node.args]
-            text = _OPS[node.op].format(*args, all=", ".join(args))
-            text = f"exact({text})" if node in exact and not node.boolean else text
+            text = expression(node, names, exact)
         names[node] = f"v{len(lines)}"
         lines.append(f"  const {'mask' if node.boolean else 'vec'} {names[node]} = {text};")
     for array, nodes in found.items():
@@ -99,13 +106,11 @@ def emit_pass(
     plan: Pass,
     elements: Sequence[Node],
     extra: Sequence[str] = (),
-    carried: Sequence[Sequence[Node]] = (),
     copies: tuple[int, int] = (1, 8),
 ) -> str:
     """The struct that `sweep.h` describes. `elements` are what a sweep may read at one element.
 
-    `carried` holds, for each sweep, the values that it hands to later ones. `copies` are how often the
-    template calls the outer functions, and `element`, once its loops are unrolled.
+    `copies` are how often the template calls the outer functions, and `element`, once its loops are unrolled.
     """
     counts = {"given": plan.given, "slots": len(plan.slots), "sweeps": len(plan.sweeps)}
     members = [integers(**counts, stores=len(plan.stores), results=len(plan.results)), *extra]
@@ -121,23 +126,17 @@ def emit_pass(
             "reductions": len(sweep.reductions),
             "stores": len(sweep.stores),
         }
-        carries = carried[index] if carried else ()
-        counts |= {"carries": len(carries), "first_carried": len(elements)} if carried else {}
         given = {"u": sweep.uniforms, "in": elements}
-        found = {"term": sweep.terms, "out": (*sweep.stores, *carries)}
+        found = {"term": sweep.terms, "out": sweep.stores}
         members = [
             integers(first=first, **counts),
             array("Reduction", "reduction", (reduction.op for reduction in sweep.reductions)),
-            array(
-                "bool",
-                "reads",
-                [node in read for node in elements] + [False] * sum(map(len, carried[index:])),
-            ),
+            array("bool", "reads", [node in read for node in elements]),
             *_function("prepare", {"slot": plan.slots[:first]}, {"u": sweep.uniforms}, plan.exact, copies[0]),
             *_function("element", given, found, plan.exact, copies[1]),
         ]
         parts.append(_struct(f"template <> struct {name}::Sweep<{index}>", members))
-        first, elements = first + len(sweep.reductions), (*elements, *carries)
+        first += len(sweep.reductions)
     return "".join(f"\n{part}\n" for part in parts)
 
 

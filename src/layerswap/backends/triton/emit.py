@@ -144,8 +144,11 @@ def _lines(
 
 def may_contract(*passes: Pass) -> bool:
     """The launch option `enable_fp_fusion`: whether a product may be fused into the sum that follows it."""
-    exact = (node for each in passes for node in each.exact if node.op in ("add", "sub"))
-    return not any(_may_be_product(arg) for node in exact for arg in node.args)
+    return may_contract_with(node for each in passes for node in each.exact)
+
+
+def may_contract_with(exact: Iterable[Node]) -> bool:
+    return not any(_may_be_product(arg) for node in exact if node.op in ("add", "sub") for arg in node.args)
 
 
 def _may_be_product(node: Node) -> bool:

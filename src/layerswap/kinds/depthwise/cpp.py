@@ -103,7 +103,7 @@ def source(program: Program, dtype: torch.dtype, channels_last: bool, stride: St
 
 
 class Kernel:
-    def __init__(self, library: ctypes.CDLL, program: Program) -> None:
+    def __init__(self, library: ctypes.CDLL, program: Program, *_: object) -> None:
         self.library, self.schedule, self.arguments = library, schedule_of(program), _arguments(program)
 
     def forward(self, stages: Stages, save: bool) -> tuple[dict[str, Value], dict[Ref, Value]]:

@@ -116,7 +116,7 @@ def source(
 
 
 class Kernel:
-    def __init__(self, library: ctypes.CDLL, program: Program) -> None:
+    def __init__(self, library: ctypes.CDLL, program: Program, *_: object) -> None:
         self.library = library
 
     def forward(self, stages: Stages, save: bool) -> tuple[dict[str, Value], dict[Ref, Value]]:

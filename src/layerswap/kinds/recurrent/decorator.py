@@ -1,4 +1,4 @@
-"""`ls.lstm`."""
+"""`ls.lstm`, `ls.gru` and `ls.rnn`."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import overload
 from layerswap.errors import FormulaError
 from layerswap.formula import Formula, Maths, Noise, Param, define, is_count
 
-STOCK_GATES = ("i", "f", "g", "o")
+STOCK_GATES = {"lstm": ("i", "f", "g", "o"), "gru": ("r", "z", "n"), "rnn": ("a",)}
 
 
 @overload
@@ -34,12 +34,61 @@ def lstm(
 ) -> Formula | Callable[[Maths], Formula]:
     """Define a cell: `fn(gates, state, layer)` maps one sample's gates, `[G, H]`, to its new state."""
     tables = {"params": params, "states": states, "noise": noise, "inputs": inputs}
-    return define("lstm", fn, tables, gates=_gate_names(gates))  # type: ignore[no-any-return]
+    return define("lstm", fn, tables, gates=_gate_names("lstm", gates))  # type: ignore[no-any-return]
 
 
-def _gate_names(gates: int | Sequence[str]) -> tuple[str, ...]:
+@overload
+def gru(fn: Maths, /) -> Formula: ...
+@overload
+def gru(
+    *,
+    gates: int | Sequence[str] = 3,
+    params: Mapping[str, Param] | None = None,
+    noise: Mapping[str, Noise] | None = None,
+    inputs: Mapping[str, float] | None = None,
+) -> Callable[[Maths], Formula]: ...
+def gru(
+    fn: Maths | None = None,
+    /,
+    *,
+    gates: int | Sequence[str] = 3,
+    params: Mapping[str, Param] | None = None,
+    noise: Mapping[str, Noise] | None = None,
+    inputs: Mapping[str, float] | None = None,
+) -> Formula | Callable[[Maths], Formula]:
+    """Define a GRU's cell: `fn(gates, h, layer)` maps one sample's gates, `[G, H]`, to its new `h`."""
+    tables = {"params": params, "noise": noise, "inputs": inputs}
+    return define("gru", fn, tables, gates=_gate_names("gru", gates))  # type: ignore[no-any-return]
+
+
+@overload
+def rnn(fn: Maths, /) -> Formula: ...
+@overload
+def rnn(
+    *,
+    gates: int | Sequence[str] = 1,
+    params: Mapping[str, Param] | None = None,
+    noise: Mapping[str, Noise] | None = None,
+    inputs: Mapping[str, float] | None = None,
+) -> Callable[[Maths], Formula]: ...
+def rnn(
+    fn: Maths | None = None,
+    /,
+    *,
+    gates: int | Sequence[str] = 1,
+    params: Mapping[str, Param] | None = None,
+    noise: Mapping[str, Noise] | None = None,
+    inputs: Mapping[str, float] | None = None,
+) -> Formula | Callable[[Maths], Formula]:
+    """Define an `nn.RNN`'s cell, as `gru` does. `layer.nonlinearity(x)` is the layer's tanh or ReLU."""
+    tables = {"params": params, "noise": noise, "inputs": inputs}
+    return define("rnn", fn, tables, gates=_gate_names("rnn", gates))  # type: ignore[no-any-return]
+
+
+def _gate_names(kind: str, gates: int | Sequence[str]) -> tuple[str, ...]:
     if isinstance(gates, int) and is_count(gates):
-        return (*STOCK_GATES, *(f"gates[{index}]" for index in range(4, gates)))[:gates]
+        stock = STOCK_GATES[kind]
+        return (*stock, *(f"gates[{index}]" for index in range(len(stock), gates)))[:gates]
     names = tuple(gates) if isinstance(gates, Sequence) else ()
     if not names or not all(isinstance(name, str) for name in names) or len(set(names)) != len(names):
         raise FormulaError(f"gates= takes a positive count or distinct names, not {gates!r}")

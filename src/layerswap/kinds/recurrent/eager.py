@@ -11,21 +11,27 @@ from torch import Tensor
 from layerswap.backends.eager import Maths
 from layerswap.backends.vmap import mapped
 from layerswap.kinds.recurrent.geometry import BATCH_SIZES, step_starts
+from layerswap.kinds.recurrent.operands import BIASES, RELU, hidden_size
 from layerswap.runtime.call import Call, Tensors
 
 
 def run(call: Call, tensors: Tensors, maths: Maths) -> Tensors:
-    formula, (batch, hidden) = call.program.formula, tensors["c"].shape
+    formula, batch, hidden = call.program.formula, len(tensors["h"]), hidden_size(tensors)
     sizes = [
         end - start for start, end in pairwise(step_starts(tensors.get(BATCH_SIZES), len(call.x), batch))
     ]
     state = {name: tensors[name] for name in call.program.differentiable[1:]}
     shape = (len(formula.gates), hidden)
     shared = {name: tensors[name] for name in formula.params}
-    if "bias_ih" in tensors:
-        shared["bias"] = (tensors["bias_ih"] + tensors.get("bias_hh", 0)).view(shape)
+    shared |= {RELU: tensors["x"].new_full((), call.geometry.relu)}
+    if "bias_ih" in tensors:  # version 1 exported their sum alone
+        shared |= {name: tensors.get(name, 0 * tensors["bias_ih"]).view(shape) for name in BIASES}
+        shared["bias"] = shared["bias_ih"] + shared["bias_hh"]
     once = {
         name: tensors[name] for name, n in formula.noise.items() if n.per == "sequence" and name in tensors
+    }
+    once |= {
+        name: tensors[name][0] for name in formula.inputs if name in tensors and tensors[name].dim() == 3
     }
     rows = {
         name: tensors[name] for name in (*formula.noise, *formula.inputs) if name in tensors.keys() - once
@@ -33,7 +39,7 @@ def run(call: Call, tensors: Tensors, maths: Maths) -> Tensors:
     rows["from_input"] = F.linear(tensors["x"], tensors["weight_ih"]).unflatten(1, shape)
     steps = {name: tensor.split(sizes) for name, tensor in rows.items()}
     # Noise is not drawn in a mode whose results do not depend on it.
-    shared |= {name: state["c"].new_zeros(hidden) for name in formula.noise if name not in tensors}
+    shared |= {name: state["h"].new_zeros(hidden) for name in formula.noise if name not in tensors}
     cell = mapped(lambda sample: maths({**shared, **sample}))
 
     ys: dict[int, Tensor] = {}
@@ -41,7 +47,7 @@ def run(call: Call, tensors: Tensors, maths: Maths) -> Tensors:
         operands = {name: tensor[:live] for name, tensor in (state | once).items()}
         operands |= {name: parts[step] for name, parts in steps.items()}
         operands["from_hidden"] = F.linear(operands["h"], tensors["weight_hh"]).unflatten(1, shape)
-        new = cell(operands) if live else {**operands, "h": operands["c"]}
+        new = cell(operands) if live else {**operands, "h": operands.get("c", operands["h"])}
         ys[step] = new.get("y", new["h"])
         if "weight_hr" in tensors:
             new["h"] = F.linear(new["h"], tensors["weight_hr"])

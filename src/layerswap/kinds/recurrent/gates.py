@@ -1,4 +1,4 @@
-"""Resizing an LSTM's weights for a formula with other gates."""
+"""Resizing a layer's weights for a formula with other gates."""
 
 from __future__ import annotations
 
@@ -16,13 +16,13 @@ from layerswap.layers.base import settings_of
 from layerswap.layers.extras import Exchange
 
 
-def of_formula(formula: Formula | None) -> tuple[str, ...]:
-    return STOCK_GATES if formula is None else formula.gates
+def of_formula(kind: str, formula: Formula | None) -> tuple[str, ...]:
+    return STOCK_GATES[kind] if formula is None else formula.gates
 
 
-def of_layer(layer: nn.Module) -> tuple[str, ...]:
+def of_layer(kind: str, layer: nn.Module) -> tuple[str, ...]:
     settings = settings_of(layer)
-    return of_formula(settings.binding.formula if settings else None)
+    return of_formula(kind, settings.binding.formula if settings else None)
 
 
 def gated_names(layer: nn.Module) -> list[str]:
@@ -42,7 +42,7 @@ def inherit(target: Tensor, gates: Sequence[str], source: Tensor, source_gates: 
 
 
 def resize(layer: nn.Module, before: Sequence[str], after: Sequence[str]) -> list[Exchange]:
-    """Replace the gated parameters. New blocks start as `nn.LSTM` starts them."""
+    """Replace the gated parameters. New blocks start as the stock layer starts them."""
     if before == after:
         return []
     exchanged: dict[nn.Parameter, nn.Parameter] = {}  # by identity, so that tied weights stay tied
@@ -57,13 +57,13 @@ def resize(layer: nn.Module, before: Sequence[str], after: Sequence[str]) -> lis
     return list(exchanged.items())
 
 
-def from_stock(layer: nn.Module, name: str, stock: Tensor, prefix: str) -> Tensor:
+def from_stock(kind: str, layer: nn.Module, name: str, stock: Tensor, prefix: str) -> Tensor:
     """The parameter `name` of `layer`, with the blocks that a stock layer's has too."""
-    own, gates = getattr(layer, name).detach(), of_layer(layer)
-    shape = [len(STOCK_GATES) * len(own) // len(gates), *own.shape[1:]]
+    own, gates = getattr(layer, name).detach(), of_layer(kind, layer)
+    shape = [len(STOCK_GATES[kind]) * len(own) // len(gates), *own.shape[1:]]
     if list(stock.shape) != shape:
         raise LayerSwapError(
             f"{prefix + name} has shape {list(stock.shape)}, but the stock layer's is {shape}; "
             "load a checkpoint of a swapped model with load_state_dict"
         )
-    return inherit(own.clone(), gates, stock, STOCK_GATES)
+    return inherit(own.clone(), gates, stock, STOCK_GATES[kind])

@@ -14,7 +14,8 @@ BATCH_SIZES = "batch_sizes"  # the operand of packed input
 
 class Geometry(NamedTuple):
     reverse: bool = False
-    single_step: bool = False  # an `LSTMCell`, whose operands are the only states that its backward needs
+    single_step: bool = False  # a cell, whose operands are the only states that its backward needs
+    relu: bool = False  # the nonlinearity of an `nn.RNN`
 
 
 def step_starts(batch_sizes: Tensor | None, rows: int, batch: int) -> list[int]:

@@ -1,4 +1,4 @@
-"""An exported graph holds an LSTM as nodes. Here they become a call of the layer again."""
+"""An exported graph holds a recurrent layer as nodes. Here they become a call of the layer again."""
 
 from __future__ import annotations
 
@@ -12,17 +12,31 @@ from layerswap.find.graphs import is_container
 
 aten = torch.ops.aten
 
+_RELU = {"nonlinearity": "relu"}
+# The stock class of each op, its number of gates, and what else its constructor needs.
+_STOCK: dict[Any, tuple[Any, int, dict[str, str]]] = {
+    aten.lstm.input: (nn.LSTM, 4, {}),
+    aten.gru.input: (nn.GRU, 3, {}),
+    aten.rnn_tanh.input: (nn.RNN, 1, {}),
+    aten.rnn_relu.input: (nn.RNN, 1, _RELU),
+    aten.lstm_cell.default: (nn.LSTMCell, 4, {}),
+    aten.gru_cell.default: (nn.GRUCell, 3, {}),
+    aten.rnn_tanh_cell.default: (nn.RNNCell, 1, {}),
+    aten.rnn_relu_cell.default: (nn.RNNCell, 1, _RELU),
+}
+
 
 def is_training(node: fx.Node) -> bool:
-    return node.target is aten.lstm.input and bool(node.args[6])
+    return node.target in _STOCK and issubclass(_STOCK[node.target][0], nn.RNNBase) and bool(node.args[6])
 
 
 def lifted(host: fx.GraphModule, node: fx.Node) -> tuple[str, nn.Module] | None:
-    """The stock layer that an LSTM node was exported from, on the graph's own parameters, and its path."""
-    is_cell = node.target is aten.lstm_cell.default
-    args: Any = node.args
-    if node.target is aten.lstm.data:
+    """The stock layer that a node was exported from, on the graph's own parameters, and its path."""
+    if node.target not in _STOCK:  # its input is packed
         return None
+    stock, gates, more = _STOCK[node.target]
+    is_cell = issubclass(stock, nn.RNNCellBase)
+    args: Any = node.args
     weights = [weight for weight in (args[2:] if is_cell else args[2]) if weight is not None]
     paths = {weight.target.rpartition(".")[0] if weight.op == "get_attr" else "" for weight in weights}
     if len(paths) != 1 or not is_container(host, path := paths.pop()):
@@ -34,13 +48,17 @@ def lifted(host: fx.GraphModule, node: fx.Node) -> tuple[str, nn.Module] | None:
     (width, inputs), fed_back = own[names[0]].shape, own[names[1]].shape[1]
     layer: nn.Module
     if is_cell:
-        layer = nn.LSTMCell(inputs, width // 4, bias=len(names) == 4, device="meta")
+        layer = stock(inputs, width // gates, bias=len(names) == 4, device="meta", **more)
     else:
         bias, depth, dropout, training, bidirectional, batch_first = args[3:]
-        projection = 0 if fed_back == width // 4 else fed_back
-        layer = nn.LSTM(
-            inputs, width // 4, depth, bias, batch_first, dropout, bidirectional, projection, "meta"
-        )
+        settings = {
+            "bias": bias,
+            "batch_first": batch_first,
+            "dropout": dropout,
+            "bidirectional": bidirectional,
+        }
+        settings |= {} if fed_back == width // gates else {"proj_size": fed_back}
+        layer = stock(inputs, width // gates, depth, device="meta", **settings, **more)
         layer.train(training)
     if names != list(layer._parameters):
         return None
@@ -54,10 +72,14 @@ def call_layer(graph: fx.GraphModule, path: str, nodes: list[fx.Node], layer: nn
     graph.set_submodule(path, layer)
     for node in nodes:
         x, state = node.args[:2]
-        assert isinstance(state, list | tuple)
-        fresh = all(_is_untouched_zeros(part, nodes) for part in state)
+        state = tuple(state) if isinstance(state, list | tuple) else state
+        fresh = all(
+            _is_untouched_zeros(part, nodes) for part in (state if isinstance(state, tuple) else [state])
+        )
         with graph.graph.inserting_before(node):
-            result = graph.graph.call_module(path, (x,) if fresh else (x, tuple(state)))
+            result = graph.graph.call_module(path, (x,) if fresh else (x, state))
+            if isinstance(layer, nn.GRUCell | nn.RNNCell):
+                node.replace_all_uses_with(result)
             parts = [graph.graph.call_function(operator.getitem, (result, index)) for index in (0, 1)]
             if isinstance(layer, nn.LSTM):
                 parts[1:] = [

@@ -1,9 +1,9 @@
-"""The kind `lstm`."""
+"""The kinds `lstm`, `gru` and `rnn`."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, MutableMapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -12,40 +12,47 @@ from layerswap import torch_private
 from layerswap.errors import FormulaError, warn
 from layerswap.formula import Formula
 from layerswap.ir import Ref, Role, Trace
-from layerswap.kinds import Kind, Operand
-from layerswap.kinds.recurrent import gates, passes
+from layerswap.kinds import Operand
+from layerswap.kinds.recurrent import gates, layers, wiring
+from layerswap.kinds.recurrent.decorator import STOCK_GATES
+from layerswap.kinds.recurrent.engine.kind import EngineKind
+from layerswap.kinds.recurrent.engine.recurrence import Recurrence
 from layerswap.kinds.recurrent.geometry import BATCH_SIZES, Geometry
-from layerswap.kinds.recurrent.layers import LSTM, LSTMCell
-from layerswap.kinds.recurrent.passes import BIASES, TERMS, WEIGHTS, separate_gate_terms
+from layerswap.kinds.recurrent.operands import (
+    BIASES,
+    RELU,
+    SIDE_FORMS,
+    TERMS,
+    WEIGHTS,
+    hidden_size,
+    separate_gate_terms,
+)
 from layerswap.layers.extras import Exchange, check_widths, template_of
 from layerswap.runtime import Binding
 from layerswap.runtime.call import Call, Spec, Tensors, expect_shapes
 from layerswap.trace.program import Program
-from layerswap.trace.view import Signature, View
+from layerswap.trace.view import Side, Signature, View
 
 aten = torch.ops.aten
 
 
-class LSTMKind(Kind):
+class RecurrentKind(EngineKind):
     """One layer in one direction. `x` is `[rows, I]`, step by step, and `y` is `[rows, H]`, unprojected.
 
-    States are `[B, H]`, parameters `[*lead, H]`, side inputs `[rows]`, and noise `[rows, H]` or `[B, H]`.
+    States are `[B, H]`, parameters `[*lead, H]`, and noise `[rows, H]` or `[B, H]`. For side inputs see
+    `SIDE_FORMS`.
     """
 
-    name = "lstm"
-    arguments = ("gates", "state", "layer")
+    stock_states: ClassVar[tuple[str, ...]] = ("h",)
+    arguments = ("gates", "h", "layer")
     sees = "the H units of one sample at one step, with no batch axis"
     otherwise = (
         "ls.unroll(step, xs, state) runs a batched cell as it is, with its own weights and matrix products"
     )
-    reserved = ("gates", *TERMS, *WEIGHTS, *BIASES, "h", "c", "output")
+    reserved: ClassVar[tuple[str, ...]] = ("gates", *TERMS, *WEIGHTS, *BIASES, "h", "c", "output")
     optional = {"bias": "bias_ih"}
     on_host = (BATCH_SIZES,)
-    layers = {nn.LSTM: LSTM, nn.LSTMCell: LSTMCell}
-    spellings = ("lstm",)
-    switches = ("restart_states",)
-    function_names = ("lstm", "lstm_cell")
-    graph_ops = (aten.lstm.input, aten.lstm.data, aten.lstm_cell.default)
+    switches: ClassVar[tuple[str, ...]] = ()
 
     def operands(self, formula: Formula) -> list[Operand]:
         states = self.states(formula)
@@ -61,26 +68,38 @@ class LSTMKind(Kind):
     def apply(self, view: View) -> Tensors:
         formula, values, names = view.formula, view.values, self.states(view.formula)
         state = tuple(values.pop(name) for name in names)
-        like = state[1]
+        like, single = state[len(self.stock_states) - 1], len(self.stock_states) == 1
         view.fill_absent(like)
-        if "from_input" in values:
-            values["bias"] = values["bias"].expand_as(values["from_input"])
+        if "bias" not in values:
+            values["bias"] = values["bias_ih"] + values["bias_hh"]
+        values["bias"] = values["bias"].expand_as(values["from_input"])
+        for name in BIASES:  # zeros, or a stand-in until `trace` sees that the formula reads them
+            values.setdefault(name, values["bias"])
         if "gates" not in values:
             values["gates"] = values["from_input"] + values["from_hidden"] + values["bias"]
         values["output"] = lambda y: view.outputs.update(y=y)
-        result = view.call(values.pop("gates"), state)
-        if not isinstance(result, tuple | list) or len(result) != len(names):
+        values.pop(RELU, None)
+        result = view.call(values.pop("gates"), state[0] if single else state)
+        if not single and (not isinstance(result, tuple | list) or len(result) != len(names)):
             raise FormulaError(
                 f"{formula.where}: {formula.name} must return the new state ({', '.join(names)})"
             )
-        view.outputs |= zip(names, result, strict=True)
+        view.outputs |= zip(names, [result] if single else result, strict=True)
         return view.checked(dict.fromkeys(view.outputs, like.shape), like.dtype)
 
     def trace(self, formula: Formula, signature: Signature, attempt: Callable[..., Trace]) -> Trace:
-        operands, read = self.operands(formula), set[str]()
+        fed = {
+            name: Operand(name, axes="H" * (form != SIDE_FORMS[1]), learns=learns)
+            for name, form, learns in signature.sides
+        }
+        operands, read = [fed.get(one.name, one) for one in self.operands(formula)], set[str]()
         result = attempt(operands, read)
-        if read.intersection(TERMS):  # the gates must then be their sum, and no input of their own
-            result = attempt([one for one in operands if one.name != "gates"], read)
+        if read.intersection((*TERMS, *BIASES)):  # a sum is then no input of its own
+            operands = [one for one in operands if one.name != "gates"]
+            if read.intersection(BIASES) and "bias" not in signature.absent:
+                operands = [one for one in operands if one.name != "bias"]
+                operands += [Operand(name, (len(formula.gates),), "H") for name in BIASES]
+            result = attempt(operands, read)
         if signature.projected and Ref("h") in result.inputs:
             raise FormulaError(
                 f"{formula.where}: {formula.name} reads the old h, which proj_size has made another size"
@@ -88,7 +107,7 @@ class LSTMKind(Kind):
         return result
 
     def states(self, formula: Formula) -> tuple[str, ...]:
-        return ("h", "c", *formula.states)
+        return (*self.stock_states, *formula.states)
 
     def learns(self, program: Program) -> frozenset[str]:
         names = super().learns(program)
@@ -104,17 +123,26 @@ class LSTMKind(Kind):
         return [f"the gate {gate!r}" for gate in dead]
 
     def geometry(self, binding: Binding, tensors: Tensors, *settings: Any) -> Geometry:
-        formula, (batch, hidden), (rows, inputs) = binding.formula, tensors["c"].shape, tensors["x"].shape
+        formula, (rows, inputs) = binding.formula, tensors["x"].shape
+        batch, hidden = tensors[self.stock_states[-1]].shape
         fed_back = tensors["weight_hr"].shape[0] if "weight_hr" in tensors else hidden
         width = len(formula.gates) * hidden
         shapes: dict[str, tuple[int, ...]] = {"h": (batch, fed_back), "weight_hr": (fed_back, hidden)}
         shapes |= {"weight_ih": (width, inputs), "weight_hh": (width, fed_back)}
-        shapes |= dict.fromkeys(BIASES, (width,)) | dict.fromkeys(formula.inputs, (rows,))
+        shapes |= dict.fromkeys(BIASES, (width,))
+        forms = {1: (rows,), 2: (rows, hidden), 3: (1, batch, hidden)}
+        shapes |= {name: forms[tensors[name].dim()] for name in formula.inputs if name in tensors}
         shapes |= dict.fromkeys(formula.states, (batch, hidden))
         shapes |= {name: (*param.lead, hidden) for name, param in formula.params.items()}
         check_widths(formula, tensors, hidden, axis=-1)
         expect_shapes(formula.name, tensors, shapes)
         return Geometry(*settings)
+
+    def sides(self, formula: Formula, tensors: Tensors, learning: Collection[str]) -> tuple[Side, ...]:
+        fed = [(name, tensors[name].dim()) for name in formula.inputs if name in tensors]
+        return tuple(
+            [(name, SIDE_FORMS[rank], name in learning) for name, rank in fed if rank > 1 or name in learning]
+        )
 
     def unflatten(self, fields: Sequence[int]) -> Geometry:
         return Geometry(*map(bool, fields))
@@ -122,19 +150,23 @@ class LSTMKind(Kind):
     def outputs(self, call: Call) -> dict[str, Spec]:
         tensors, dtype = call.tensors, call.x.dtype
         states = {name: Spec(tensors[name].shape, dtype) for name in self.states(call.program.formula)}
-        return {"y": Spec((call.x.shape[0], tensors["c"].shape[1]), dtype), **states}
+        return {"y": Spec((call.x.shape[0], hidden_size(tensors)), dtype), **states}
 
-    def saved(self, call: Call) -> dict[Ref, Spec]:
-        return passes.saved_specs(call)
+    def recurrence(self, call: Call) -> Recurrence:
+        return wiring.wired(call)
 
     def is_named(self, class_names: str, module: nn.Module) -> bool:
-        return bool({"LSTM", "LSTMCell"} & set(class_names.split()))
+        return any(stock.__name__ in class_names.split() for stock in self.layers)
 
     def resemblance(self, module: nn.Module) -> str | None:
         recurrent = module._parameters.get("weight_hh_l0", module._parameters.get("weight_hh"))
-        if recurrent is not None and recurrent.dim() == 2 and len(recurrent) == 4 * recurrent.shape[1]:
-            return "it holds an LSTM's weights but does its own maths; use an nn.LSTM or nn.LSTMCell"
-        return None
+        count, (layer, cell) = len(STOCK_GATES[self.name]), (stock.__name__ for stock in self.layers)
+        if recurrent is None or recurrent.dim() != 2 or len(recurrent) != count * recurrent.shape[1]:
+            return None
+        return (
+            f"it holds {'a' if layer == 'GRU' else 'an'} {layer}'s weights but does its own maths; "
+            f"use an nn.{layer} or nn.{cell}, or run its steps with ls.unroll"
+        )
 
     def prepare(self, binding: Binding, module: Any) -> None:
         formula, names = (
@@ -142,29 +174,74 @@ class LSTMKind(Kind):
             ["bias_ih"] * bool(module.bias) + ["weight_hr"] * bool(getattr(module, "proj_size", 0)),
         )
         binding.prepare(template_of(module).dtype, names)
-        if isinstance(module, nn.LSTMCell) and any(
+        if isinstance(module, nn.RNNCellBase) and any(
             noise.per == "sequence" for noise in formula.noise.values()
         ):
             warn(
-                f"{formula.name} draws noise once per sequence, but an LSTMCell sees one step at a time and "
-                "will draw it anew on each call. Use nn.LSTM to hold it for the whole sequence."
+                f"{formula.name} draws noise once per sequence, but a cell sees one step at a time and will "
+                f"draw it anew on each call. Use nn.{self.name.upper()} to hold it for the whole sequence."
             )
 
     def resized(self, module: nn.Module, formula: Formula | None) -> list[str]:
-        return [] if gates.of_layer(module) == gates.of_formula(formula) else gates.gated_names(module)
+        return (
+            []
+            if gates.of_layer(self.name, module) == gates.of_formula(self.name, formula)
+            else gates.gated_names(module)
+        )
 
     def convert(self, module: nn.Module, formula: Formula | None) -> list[Exchange]:
-        exchanged = gates.resize(module, gates.of_layer(module), gates.of_formula(formula))
-        if isinstance(module, nn.LSTM) and formula is None:
+        exchanged = gates.resize(
+            module, gates.of_layer(self.name, module), gates.of_formula(self.name, formula)
+        )
+        if isinstance(module, nn.RNNBase) and formula is None:
             module._init_flat_weights()
-        elif isinstance(module, nn.LSTM):
+        elif isinstance(module, nn.RNNBase):
             torch_private.allow_rnn()
         return exchanged
 
     def adapt_stock_state(self, module: nn.Module, prefix: str, state: MutableMapping[str, Tensor]) -> None:
         for name in self.resized(module, None):
             if prefix + name in state:
-                state[prefix + name] = gates.from_stock(module, name, state[prefix + name], prefix)
+                state[prefix + name] = gates.from_stock(self.name, module, name, state[prefix + name], prefix)
 
 
-KINDS = (LSTMKind(),)
+class LSTMKind(RecurrentKind):
+    name = "lstm"
+    stock_states = ("h", "c")
+    arguments = ("gates", "state", "layer")
+    layers = {nn.LSTM: layers.LSTM, nn.LSTMCell: layers.LSTMCell}
+    spellings = ("lstm",)
+    switches = ("restart_states",)
+    function_names = ("lstm", "lstm_cell")
+    graph_ops = (aten.lstm.input, aten.lstm.data, aten.lstm_cell.default)
+
+
+class GRUKind(RecurrentKind):
+    name = "gru"
+    layers = {nn.GRU: layers.GRU, nn.GRUCell: layers.GRUCell}
+    spellings = ("gru",)
+    function_names = ("gru", "gru_cell")
+    graph_ops = (aten.gru.input, aten.gru.data, aten.gru_cell.default)
+
+
+class RNNKind(RecurrentKind):
+    name = "rnn"
+    reserved = (*RecurrentKind.reserved, "nonlinearity")
+    layers = {nn.RNN: layers.RNN, nn.RNNCell: layers.RNNCell}
+    spellings = ("rnn",)
+    function_names = ("rnn_tanh", "rnn_relu", "rnn_tanh_cell", "rnn_relu_cell")
+    graph_ops = (
+        *(aten.rnn_tanh.input, aten.rnn_tanh.data, aten.rnn_tanh_cell.default),
+        *(aten.rnn_relu.input, aten.rnn_relu.data, aten.rnn_relu_cell.default),
+    )
+
+    def operands(self, formula: Formula) -> list[Operand]:
+        return [*super().operands(formula), Operand(RELU, learns=False)]
+
+    def apply(self, view: View) -> Tensors:
+        relu = view.values[RELU] != 0  # one trace serves both; each layer's kernel keeps its own branch
+        view.values["nonlinearity"] = lambda x: torch.where(relu, torch.relu(x), torch.tanh(x))
+        return super().apply(view)
+
+
+KINDS = (LSTMKind(), GRUKind(), RNNKind())

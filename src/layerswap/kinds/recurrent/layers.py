@@ -1,9 +1,12 @@
-"""`LSTM` and `LSTMCell` with a formula. Shape errors have the types that the stock layers raise."""
+"""The recurrent layers and their cells with a formula.
+
+Shape errors have the types that the stock layers raise.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -17,16 +20,14 @@ from layerswap.kinds.recurrent.geometry import BATCH_SIZES
 from layerswap.kinds.recurrent.state import State
 from layerswap.layers.base import Swapped, autocast_dtype, empty_result
 from layerswap.layers.extras import Extra
-from layerswap.layers.side_inputs import Value, fit, keep_alive
+from layerswap.layers.side_inputs import Value, fit, keep_alive, with_keywords
 from layerswap.runtime import Binding, run
 from layerswap.runtime.binding import members_of
-
-Hidden = tuple[Tensor, Tensor] | State
 
 
 def suffixes(layer: nn.Module) -> list[str]:
     """The endings of the parameter names, one for each layer and direction."""
-    if not isinstance(layer, nn.LSTM):
+    if not isinstance(layer, nn.RNNBase):
         return [""]
     directions = ("", "_reverse") if layer.bidirectional else ("",)
     return [f"_l{depth}{direction}" for depth in range(layer.num_layers) for direction in directions]
@@ -36,6 +37,7 @@ class _Recurrent(Swapped):
     input_size: int
     hidden_size: int
     bias: bool
+    _stock_name: ClassVar[str]
 
     @staticmethod
     def _extras(layer: Any, formula: Formula) -> list[Extra]:
@@ -45,40 +47,23 @@ class _Recurrent(Swapped):
             for name, param in formula.params.items()
         ]
 
-    def _start(self, hx: Any, x: Tensor, lead: tuple[int, ...], h_size: int) -> list[Tensor]:
-        """The initial `h`, `c` and extra states, each `[*lead, size]`, in the dtype of `x`."""
+    def _start(self, hx: Any, x: Tensor, lead: tuple[int, ...]) -> list[Tensor]:
+        """The initial states, each `[*lead, size]`, in the dtype of `x`."""
+        shape = (*lead, self.hidden_size)
+        if not isinstance(hx, Tensor | None):
+            raise TypeError(
+                f"{self._stock_name} expects its hidden state as one tensor, not {type(hx).__name__}"
+            )
+        return [x.new_zeros(shape) if hx is None else _checked("hidden", hx, shape, x)]
+
+    def _finish(self, state: Sequence[Tensor]) -> Any:
+        return state[0]
+
+    def _check_features(self, x: Tensor) -> None:
         if x.shape[-1] != self.input_size:
             raise RuntimeError(
                 f"input.size(-1) must be equal to input_size. Expected {self.input_size}, got {x.shape[-1]}"
             )
-        formula = self._layerswap.binding.formula
-        shape = (*lead, self.hidden_size)
-        if hx is None:
-            given = [x.new_zeros((*lead, h_size)), x.new_zeros(shape)]
-        else:
-            if isinstance(hx, Tensor) or len(hx) != 2:
-                raise RuntimeError("an LSTM expects two hidden states, (h, c)")
-            given = [_checked("hidden[0]", hx[0], (*lead, h_size), x), _checked("hidden[1]", hx[1], shape, x)]
-        if isinstance(hx, State):
-            if set(hx.extra) != set(formula.states):
-                raise LayerSwapError(
-                    f"{formula.name} keeps the extra states {list(formula.states)}, "
-                    f"but the State passed in has {list(hx.extra)}"
-                )
-            return given + [_checked(f"state {name!r}", hx.extra[name], shape, x) for name in formula.states]
-        if hx is not None and formula.states and not self._layerswap.restart_states:
-            raise LayerSwapError(
-                f"{formula.name} keeps the extra states {list(formula.states)}, which a plain (h, c) pair "
-                "would lose. Pass back the ls.State that the layer returned (it has .detach() and .to()), or "
-                "say `restart_states: true` in the rule to start them afresh on each such call."
-            )
-        return given + [x.new_full(shape, value) for value in formula.states.values()]
-
-    def _finish(self, state: Sequence[Tensor]) -> Hidden:
-        names = self._layerswap.binding.formula.states
-        if names:
-            return State(state[0], state[1], dict(zip(names, state[2:], strict=True)))
-        return state[0], state[1]
 
     def _sweep(
         self,
@@ -112,21 +97,70 @@ class _Recurrent(Swapped):
                 rows = x.shape[0] if noise.per == "step" else state[0].shape[0]
                 dtype = torch.promote_types(x.dtype, torch.float32)
                 tensors[name] = draw(rows, self.hidden_size, dtype=dtype, device=x.device)
-        for at, name in enumerate(("h", "c", *formula.states)):
+        for at, name in enumerate(binding.kind.states(formula)):
             tensors[name] = state[at]
         tensors.update(more)
-        results = run(binding, tensors, self.training, (suffix.endswith("_reverse"), single_step))
+        results = run(
+            binding, tensors, self.training, (suffix.endswith("_reverse"), single_step, self._has_relu())
+        )
         return (F.linear(results[0], tensors["weight_hr"]), *results[1:]) if projected else results
+
+    def _has_relu(self) -> bool:
+        return False
+
+    def _given(self, fed: dict[str, Value], keywords: dict[str, Any]) -> dict[str, Value]:
+        return with_keywords(self._layerswap.binding.formula, fed, keywords) if keywords else fed
 
     def _fed(self, x: Tensor) -> dict[str, Value]:
         inputs = self._layerswap.binding.formula.inputs
         return self._layerswap.fed.read(inputs, x.device) if inputs else {}
 
 
-class LSTM(_Recurrent, nn.LSTM):
-    def forward(self, input: Any, hx: Any = None) -> Any:
+class _WithCellState(_Recurrent):
+    def _start(self, hx: Any, x: Tensor, lead: tuple[int, ...]) -> list[Tensor]:
+        formula = self._layerswap.binding.formula
+        shape, fed_back = (
+            (*lead, self.hidden_size),
+            (*lead, getattr(self, "proj_size", 0) or self.hidden_size),
+        )
+        if hx is None:
+            given = [x.new_zeros(fed_back), x.new_zeros(shape)]
+        else:
+            if isinstance(hx, Tensor) or len(hx) != 2:
+                raise RuntimeError("an LSTM expects two hidden states, (h, c)")
+            given = [_checked("hidden[0]", hx[0], fed_back, x), _checked("hidden[1]", hx[1], shape, x)]
+        if isinstance(hx, State):
+            if set(hx.extra) != set(formula.states):
+                raise LayerSwapError(
+                    f"{formula.name} keeps the extra states {list(formula.states)}, "
+                    f"but the State passed in has {list(hx.extra)}"
+                )
+            return given + [_checked(f"state {name!r}", hx.extra[name], shape, x) for name in formula.states]
+        if hx is not None and formula.states and not self._layerswap.restart_states:
+            raise LayerSwapError(
+                f"{formula.name} keeps the extra states {list(formula.states)}, which a plain (h, c) pair "
+                "would lose. Pass back the ls.State that the layer returned (it has .detach() and .to()), or "
+                "say `restart_states: true` in the rule to start them afresh on each such call."
+            )
+        return given + [x.new_full(shape, value) for value in formula.states.values()]
+
+    def _finish(self, state: Sequence[Tensor]) -> Any:
+        names = self._layerswap.binding.formula.states
+        if names:
+            return State(state[0], state[1], dict(zip(names, state[2:], strict=True)))
+        return state[0], state[1]
+
+
+class _Sequence(_Recurrent):
+    num_layers: int
+    batch_first: bool
+    dropout: float
+    bidirectional: bool
+    proj_size: int
+
+    def forward(self, input: Any, hx: Any = None, **sides: Any) -> Any:
         if isinstance(input, fx.Proxy):
-            return self._record(input, hx)
+            return self._record(input, hx, **sides)
         packed = isinstance(input, PackedSequence)
         more = {}
         if packed:
@@ -140,20 +174,21 @@ class LSTM(_Recurrent, nn.LSTM):
             steps, batch = x.shape[0], tuple(x.shape[1:-1])
             x = x.flatten(0, -2)
         else:
-            raise ValueError(f"LSTM: Expected input to be 2D or 3D, got {input.dim()}D instead")
+            raise ValueError(f"{self._stock_name}: Expected input to be 2D or 3D, got {input.dim()}D instead")
         if steps == 0:
             raise RuntimeError("Expected sequence length to be larger than 0 in RNN")
         if (dtype := autocast_dtype(x)) is not None:
             x = x.to(dtype)
 
         directions = 2 if self.bidirectional else 1
-        start = self._start(hx, x, (self.num_layers * directions, *batch), self.proj_size or self.hidden_size)
+        self._check_features(x)
+        start = self._start(hx, x, (self.num_layers * directions, *batch))
         if not batch:
             start = [tensor.unsqueeze(1) for tensor in start]
         elif packed and hx is not None and input.sorted_indices is not None:
             start = [tensor.index_select(1, input.sorted_indices) for tensor in start]
         fed = self._fed(x)
-        more.update({name: self._per_row(name, value, input) for name, value in fed.items()})
+        more.update({name: self._side(name, value, input) for name, value in self._given(fed, sides).items()})
 
         finals, outputs = [], []
         for index, suffix in enumerate(suffixes(self)):
@@ -180,30 +215,40 @@ class LSTM(_Recurrent, nn.LSTM):
 
     _run = forward
 
-    def _per_row(self, name: str, value: Value, input: Tensor | PackedSequence) -> Tensor:
-        """A side input as one value for each time-major row."""
-        axes = "one value per sample and step" if self.batch_first else "one value per step and sample"
+    def _side(self, name: str, value: Value, input: Tensor | PackedSequence) -> Tensor:
+        """A side input in one of the `SIDE_FORMS`, with time-major rows."""
+        packed, own = isinstance(input, PackedSequence), None
+        if packed and isinstance(value, PackedSequence):  # its samples may be sorted in another order
+            value, own = pad_packed_sequence(value, batch_first=self.batch_first)
+        rank = 3 if isinstance(input, PackedSequence) else input.dim()
+        turned = self.batch_first and rank == 3
+        value, units = _with_units(value, rank, self.hidden_size)
+        axes = f"one value per {'sample and step' if turned else 'step and sample'}, or for each unit too"
         if isinstance(input, Tensor):
-            rows = fit(name, _without_features(value, input.dim()), tuple(input.shape[:-1]), axes)
-            return (rows.t() if self.batch_first else rows).flatten()
+            rows = fit(name, value, (*input.shape[:-1], *units), axes)
+            rows = rows.transpose(0, 1) if turned else rows
+            if units and isinstance(value, Tensor) and value.shape[turned] == 1:
+                return rows[:1].reshape(1, -1, *units)
+            return rows.reshape(-1, *units)
         batch: Any = input.batch_sizes[0].item()
         lengths = (input.batch_sizes > torch.arange(batch, device="cpu")[:, None]).sum(1)
-        if isinstance(value, PackedSequence):  # its samples may be sorted in another order than the input's
-            value, own = pad_packed_sequence(value, batch_first=self.batch_first)
+        if own is not None:
             wanted = lengths if input.unsorted_indices is None else lengths[input.unsorted_indices.cpu()]
             if not torch.equal(own, wanted):
                 raise LayerSwapError(f"the side input {name!r} is packed with other lengths than the input")
-        value = _without_features(value, 3)
         assert isinstance(value, Tensor)
-        steps = input.batch_sizes.shape[0]
+        steps, static = input.batch_sizes.shape[0], bool(units) and value.shape[turned] == 1
         # It may be padded beyond the longest sequence, whose length an export does not know.
-        if value.dim() == 2 and (isinstance(steps, torch.SymInt) or steps <= value.shape[self.batch_first]):
-            steps = value.shape[self.batch_first]
-        padded = fit(name, value, (batch, steps) if self.batch_first else (steps, batch), axes)
+        if static or (value.dim() > 1 and (isinstance(steps, torch.SymInt) or steps <= value.shape[turned])):
+            steps = value.shape[turned]
+        padded = fit(name, value, (batch, steps, *units) if turned else (steps, batch, *units), axes)
+        padded = padded.transpose(0, 1) if turned else padded
         if input.sorted_indices is not None:
-            padded = padded.index_select(0 if self.batch_first else 1, input.sorted_indices)
-        rows = pack_padded_sequence(padded, lengths, batch_first=self.batch_first).data
-        return rows.view(input.data.shape[0])  # tells an export that the counts agree
+            padded = padded.index_select(1, input.sorted_indices)
+        if static:
+            return padded
+        # The view tells an export that the counts agree.
+        return pack_padded_sequence(padded, lengths).data.view(input.data.shape[0], *units)
 
     def flatten_parameters(self) -> None:
         """Nothing to do: only cuDNN wants the weights in one block."""
@@ -213,25 +258,28 @@ class LSTM(_Recurrent, nn.LSTM):
         torch_private.allow_rnn()
 
 
-class LSTMCell(_Recurrent, nn.LSTMCell):
-    def forward(self, input: Tensor, hx: Any = None) -> Any:
+class _Cell(_Recurrent):
+    def forward(self, input: Tensor, hx: Any = None, **sides: Any) -> Any:
         if isinstance(input, fx.Proxy):
-            return self._record(input, hx)
+            return self._record(input, hx, **sides)
         if input.dim() not in (1, 2):
-            raise ValueError(f"LSTMCell: Expected input to be 1D or 2D, got {input.dim()}D instead")
+            raise ValueError(f"{self._stock_name}: Expected input to be 1D or 2D, got {input.dim()}D instead")
         x = input if (dtype := autocast_dtype(input)) is None else input.to(dtype)
         batch = tuple(x.shape[:-1])
         try:
-            start = self._start(hx, x, batch, self.hidden_size)
+            self._check_features(x)
+            start = self._start(hx, x, batch)
         except RuntimeError as error:
             raise self._stock_error(x, hx) or error from None
         if not batch:
             x, start = x[None], [tensor[None] for tensor in start]
         fed = self._fed(x)
-        side = {
-            name: fit(name, _without_features(value, input.dim()), batch, "one value per sample").flatten()
-            for name, value in fed.items()
-        }
+        side = {}
+        for name, given in self._given(fed, sides).items():
+            value, units = _with_units(given, input.dim(), self.hidden_size)
+            side[name] = fit(
+                name, value, (*batch, *units), "one value per sample, or for each unit too"
+            ).reshape(-1, *units)
         final = self._sweep("", x, start, side, True)[1:]
         keep_alive(fed, final[0])
         return self._finish(final if batch else [tensor[0] for tensor in final])
@@ -239,11 +287,14 @@ class LSTMCell(_Recurrent, nn.LSTMCell):
     _run = forward
 
     def _stock_error(self, x: Tensor, hx: Any) -> Exception | None:
-        """The stock cell words its errors unlike `nn.LSTM`, and has another type for a state's rank."""
-        states = list(enumerate(hx)) if isinstance(hx, (tuple, list, State)) else []
+        """The stock cell words its errors unlike the layer, and has another type for a state's rank."""
+        states = list(enumerate(hx if isinstance(hx, (tuple, list, State)) else [] if hx is None else [hx]))
         for at, state in states:
             if state.dim() not in (1, 2):
-                return ValueError(f"LSTMCell: Expected hx[{at}] to be 1D or 2D, got {state.dim()}D instead")
+                name = "hidden" if state is hx else f"hx[{at}]"
+                return ValueError(
+                    f"{self._stock_name}: Expected {name} to be 1D or 2D, got {state.dim()}D instead"
+                )
         if x.shape[-1] != self.input_size:
             return RuntimeError(
                 f"input has inconsistent input_size: got {x.shape[-1]} expected {self.input_size}"
@@ -259,6 +310,38 @@ class LSTMCell(_Recurrent, nn.LSTMCell):
                     f"expected {self.hidden_size}"
                 )
         return None
+
+
+class LSTM(_WithCellState, _Sequence, nn.LSTM):
+    _stock_name = "LSTM"
+
+
+class GRU(_Sequence, nn.GRU):
+    _stock_name = "GRU"
+
+
+class RNN(_Sequence, nn.RNN):
+    _stock_name = "RNN"
+
+    def _has_relu(self) -> bool:
+        return self.mode == "RNN_RELU"
+
+
+class LSTMCell(_WithCellState, _Cell, nn.LSTMCell):
+    _stock_name = "LSTMCell"
+
+
+class GRUCell(_Cell, nn.GRUCell):
+    _stock_name = "GRUCell"
+
+
+class RNNCell(_Cell, nn.RNNCell):
+    _stock_name = "RNNCell"
+
+    def _has_relu(self) -> bool:
+        if self.nonlinearity not in ("tanh", "relu"):
+            raise RuntimeError(f"Unknown nonlinearity: {self.nonlinearity}")
+        return self.nonlinearity == "relu"
 
 
 def _reads(binding: Binding, noise: str, training: bool) -> bool:
@@ -284,6 +367,8 @@ def _checked(name: str, state: Tensor, shape: tuple[int, ...], x: Tensor) -> Ten
     return state.to(x.dtype)
 
 
-def _without_features(value: Value, rank: int) -> Value:
-    """A side input may end in an axis of size 1, where the input has its features."""
-    return value.squeeze(-1) if isinstance(value, Tensor) and value.dim() == rank else value
+def _with_units(value: Value, rank: int, hidden: int) -> tuple[Value, tuple[int, ...]]:
+    """A side input with the input's `rank` ends in an axis for the units, or in one of size 1, which goes."""
+    if not isinstance(value, Tensor) or value.dim() != rank:
+        return value, ()
+    return (value.squeeze(-1), ()) if value.shape[-1] == 1 else (value, (hidden,))

@@ -1,4 +1,4 @@
-"""Made-up LSTMs, for the checks."""
+"""Made-up recurrent layers, for the checks."""
 
 from __future__ import annotations
 
@@ -9,9 +9,9 @@ import torch
 from torch import nn
 
 from layerswap.kinds.recurrent.decorator import STOCK_GATES
+from layerswap.kinds.recurrent.engine.tf32 import uses_tf32
 from layerswap.kinds.recurrent.geometry import BATCH_SIZES
-from layerswap.kinds.recurrent.passes import BIASES, WEIGHTS
-from layerswap.kinds.recurrent.tf32 import uses_tf32
+from layerswap.kinds.recurrent.operands import BIASES, WEIGHTS, hidden_size
 from layerswap.kinds.samples import Draws, Samples
 from layerswap.runtime.call import Call
 
@@ -21,18 +21,20 @@ if TYPE_CHECKING:
 _TIMED_ROWS = 8192  # enough for the loop to outweigh its launches
 
 
-class LSTMSamples(Samples):
+class RecurrentSamples(Samples):
     """A sample's shape is `[T, B, H]`, for a layer with `H` inputs and units."""
 
-    stock_formula = "stock_lstm"
     ranks = (3,)
     shown = (16, 16, 128)
     checked = (7, 19, 37)
     timed = {"cpu": (50, 16, 128), "cuda": (100, 64, 256)}
     roundings = 3  # it rounds at each step
 
+    def __init__(self, kind: str, stock: type[nn.Module]) -> None:
+        self.stock_formula, self.stock, self.gates = f"stock_{kind}", stock, STOCK_GATES[kind]  # type: ignore[misc]
+
     def stock_layer(self, sample: Sample) -> nn.Module:
-        return nn.LSTM(sample.shape[2], sample.shape[2])
+        return self.stock(sample.shape[2], sample.shape[2])
 
     def describe(self, sample: Sample) -> list[str]:
         return ["T{} B{} H{}".format(*sample.shape), *super().describe(sample)[1:]]
@@ -47,33 +49,33 @@ class LSTMSamples(Samples):
         return [_made_up(call, draws, [19] * 3), _made_up(call, draws, [19, 17, 4], reverse=True)]
 
     def workload(self, call: Call) -> Call:
-        batch = min(max(len(call.tensors["c"]), 16), 1024)
+        batch = min(max(len(call.tensors["h"]), 16), 1024)
         return _made_up(call, Draws(call.x.device, 0), [batch] * (_TIMED_ROWS // batch))
 
     def as_stock(self, call: Call) -> Call | None:
         gates, stock = call.program.formula.gates, {}
-        if not set(STOCK_GATES) <= set(gates):
+        if not set(self.gates) <= set(gates):
             return None
         for name in call.tensors.keys() & {"weight_ih", "weight_hh", *BIASES}:
             blocks = dict(zip(gates, call.tensors[name].chunk(len(gates)), strict=True))
-            stock[name] = torch.cat([blocks[gate] for gate in STOCK_GATES])
+            stock[name] = torch.cat([blocks[gate] for gate in self.gates])
         return call.with_tensors(stock)
 
     def precision(self, call: Call, backend: str) -> torch.dtype:
-        if backend != "triton":
-            return super().precision(call, backend)
-        # Tensor cores round the state at each step, and TF32 has the digits of float16.
-        return torch.float16 if uses_tf32(call) else call.x.dtype
+        # Products round their operands at each step, and TF32 has the digits of float16.
+        return torch.float16 if backend == "triton" and uses_tf32(call) else call.x.dtype
 
 
 def _made_up(call: Call, draws: Draws, sizes: Sequence[int], reverse: bool = False) -> Call:
     """A call of the same cell with `sizes` rows at each step."""
     formula, real = call.program.formula, call.tensors
-    rows, batch, hidden = sum(sizes), sizes[0], real["c"].shape[1]
+    rows, batch, hidden = sum(sizes), sizes[0], hidden_size(real)
     made = {"x": draws.normal((rows, real["x"].shape[1]))}
-    made |= {name: draws.normal((batch, real[name].shape[1])) / 2 for name in ("h", "c")}
+    made |= {name: draws.normal((batch, real[name].shape[1])) / 2 for name in ("h", "c") if name in real}
     made |= {name: draws.uniform((batch, hidden)) + 1 for name in formula.states}
-    made |= {name: draws.uniform((rows,)) < 0.5 for name in formula.inputs}
+    for name in filter(real.__contains__, formula.inputs):
+        values = draws.uniform([(rows,), (rows, hidden), (1, batch, hidden)][real[name].dim() - 1])
+        made[name] = values if name in call.program.learns else values < 0.5
     for name, noise in formula.noise.items():
         draw = draws.uniform if noise.distribution == "uniform" else draws.normal
         made[name] = draw((rows if noise.per == "step" else batch, hidden))
@@ -84,4 +86,4 @@ def _made_up(call: Call, draws: Draws, sizes: Sequence[int], reverse: bool = Fal
     return Call(call.program, tensors, call.numbers, call.geometry._replace(reverse=reverse))
 
 
-SAMPLES = {"lstm": LSTMSamples()}
+SAMPLES = {kind: RecurrentSamples(kind, getattr(nn, kind.upper())) for kind in STOCK_GATES}

@@ -8,12 +8,14 @@ from __future__ import annotations
 
 import ctypes
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from layerswap import torch_private
 from layerswap.errors import BackendError
+from layerswap.kinds.recurrent.engine.kind import recurrence_of
 from layerswap.runtime.call import Call
 
 _DEFAULT_MATH, _TF32_MATH = 0, 3  # cublasMath_t
@@ -25,35 +27,40 @@ def switches() -> tuple[bool, bool]:
     return cudnn.rnn.fp32_precision == "tf32" if cudnn.enabled else products, products  # type: ignore[attr-defined]
 
 
-def _has_choice(x: Tensor) -> bool:
+def _has_choice(call: Call, dtype: torch.dtype) -> bool:
     return (
-        x.dtype == torch.float32
-        and x.is_cuda
+        dtype == torch.float32
+        and call.x.is_cuda
         and not torch.version.hip
-        and torch.cuda.get_device_capability(x.device) >= (8, 0)
+        and torch.cuda.get_device_capability(call.x.device) >= (8, 0)
     )
 
 
 def uses_tf32(call: Call) -> bool:
-    return _has_choice(call.x) and switches()[call.geometry.single_step]
+    recurrence = recurrence_of(call)
+    return _has_choice(call, recurrence.step.narrow) and switches()[not recurrence.follows_cudnn(call)]
 
 
 def math_mode(call: Call) -> int | None:
     """For `multiply`. None where `torch.mm` has the right precision."""
-    if not _has_choice(call.x) or uses_tf32(call) == switches()[1]:
+    if not _has_choice(call, recurrence_of(call).step.narrow) or uses_tf32(call) == switches()[1]:
         return None
     return _TF32_MATH if uses_tf32(call) else _DEFAULT_MATH
 
 
-def multiply(a: Tensor, b: Tensor, out: Tensor, mode: int | None) -> Tensor:
-    """`a @ b`, each contiguous or the transpose of such. That of 16-bit operands may be kept in float32."""
+def multiply(a: Tensor, b: Tensor, out: Tensor, mode: int | None, add: bool = False) -> None:
+    """`out` becomes or gains `a @ b`, which for 16-bit operands may be kept in float32.
+
+    Each has a stride of 1.
+    """
     if mode is not None:
-        return _sgemm(a, b, out, mode)
-    if a.dtype == out.dtype:
-        return torch.mm(a, b, out=out)
-    if a.is_cuda and (a.dtype == torch.float16 or torch.cuda.get_device_capability(a.device) >= (8, 0)):
-        return torch.mm(a, b, out_dtype=out.dtype, out=out)
-    return torch.mm(a.to(out.dtype), b.to(out.dtype), out=out)
+        return _sgemm(a, b, out, mode, add)
+    wider: dict[str, Any] = {} if a.dtype == out.dtype else {"out_dtype": out.dtype}
+    if wider and not (
+        a.is_cuda and (a.dtype == torch.float16 or torch.cuda.get_device_capability(a.device) >= (8, 0))
+    ):
+        a, b, wider = a.to(out.dtype), b.to(out.dtype), {}
+    torch.addmm(out, a, b, **wider, out=out) if add else torch.mm(a, b, **wider, out=out)
 
 
 @cache
@@ -61,13 +68,20 @@ def _cublas() -> ctypes.CDLL:
     return ctypes.CDLL(torch_private.extension_path())
 
 
-def _sgemm(a: Tensor, b: Tensor, out: Tensor, mode: int) -> Tensor:
+def _as_columns(matrix: Tensor) -> tuple[int, int]:
+    """Whether cuBLAS must transpose it to get its transpose, and its leading dimension."""
+    (rows, width), (down, across) = matrix.shape, matrix.stride()
+    if across == 1 and (rows == 1 or down >= width):
+        return 0, max(down, width)
+    return 1, max(across, rows)
+
+
+def _sgemm(a: Tensor, b: Tensor, out: Tensor, mode: int, add: bool) -> None:
     # cuBLAS is column-major, so it computes the transpose: bᵀ aᵀ.
     (rows, depth), width, pointer = a.shape, b.shape[1], ctypes.c_void_p
-    turn_a, turn_b = int(not a.is_contiguous()), int(not b.is_contiguous())
-    left = pointer(b.data_ptr()), depth if turn_b else width
-    right = pointer(a.data_ptr()), rows if turn_a else depth
-    one, zero = (ctypes.byref(ctypes.c_float(value)) for value in (1, 0))
+    (turn_a, pitch_a), (turn_b, pitch_b) = _as_columns(a), _as_columns(b)
+    left, right = (pointer(b.data_ptr()), pitch_b), (pointer(a.data_ptr()), pitch_a)
+    one, kept = (ctypes.byref(ctypes.c_float(value)) for value in (1, add))
     with torch.cuda.device(out.device):
         handle = pointer(
             torch.cuda.current_blas_handle()
@@ -82,10 +96,9 @@ def _sgemm(a: Tensor, b: Tensor, out: Tensor, mode: int) -> Tensor:
             one,
             *left,
             *right,
-            zero,
+            kept,
             pointer(out.data_ptr()),
-            width,
+            max(out.stride(0), width),
         )
     if status:
         raise BackendError(f"cuBLAS failed with status {status} on {list(a.shape)} × {list(b.shape)}")
-    return out

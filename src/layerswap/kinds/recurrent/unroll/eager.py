@@ -1,0 +1,35 @@
+"""A traced step's own torch calls, in a loop."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from layerswap.backends.eager import Maths
+from layerswap.kinds.recurrent.engine.step import Per
+from layerswap.kinds.recurrent.unroll.kind import LIVE, traced_of
+from layerswap.kinds.recurrent.unroll.loop import loop
+from layerswap.runtime.call import Call, Tensors
+
+
+def run(call: Call, tensors: Tensors, maths: Maths) -> Tensors:
+    traced, real = traced_of(call), call.program.signature.dtype
+    given = {
+        leaf: tensors[leaf.name] if leaf.dtype.is_floating_point else call.tensors[leaf.name].to(leaf.dtype)
+        for leaf in traced.inputs
+    }
+    xs, state = ([t for leaf, t in given.items() if leaf.per is per] for per in (Per.ROW, Per.CARRY))
+    others = list(given.values())[len(xs) + len(state) :]
+
+    def step(x: Sequence[Tensor], old: Sequence[Tensor]) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+        results = traced.tape.replay([*x[: len(xs)], *old, *others], x[len(xs) :], real)
+        return results[: -len(old)], results[-len(old) :]
+
+    live = tensors[LIVE] != 0 if LIVE in tensors else None
+    ys, final = loop(
+        step, [*xs, *(tensors[leaf.name] for leaf in traced.noise)], state, live, call.geometry.reverse
+    )
+    widened = real != traced.lowered.step.real  # as a check's reference is
+    results = zip(traced.outputs, (*ys, *final), strict=True)
+    return {leaf.name: value if widened else value.to(leaf.dtype) for leaf, value in results}

@@ -1,0 +1,214 @@
+"""A traced step as a program, so that the runtime plans, compiles, checks and exports it like any other."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from layerswap.formula import Formula, Noise
+from layerswap.ir import Ref, Trace
+from layerswap.kinds import Operand
+from layerswap.kinds.recurrent.engine.kind import EngineKind
+from layerswap.kinds.recurrent.engine.recurrence import Extent, Recurrence
+from layerswap.kinds.recurrent.engine.step import Buffer, Per, Use, masked
+from layerswap.kinds.recurrent.unroll.tracing import Traced
+from layerswap.runtime import Binding
+from layerswap.runtime.call import Call, Spec, Tensors
+from layerswap.runtime.stages import Stages, Value
+from layerswap.trace.program import Program, Source, register
+from layerswap.trace.view import Signature, View
+
+LIVE = "live"  # [T, B]: 1 within a sample's length, and 0 beyond it
+
+
+class Geometry(NamedTuple):
+    reverse: bool = False
+
+
+class _Unrolled(Recurrence):
+    def __init__(self, traced: Traced, has_lengths: bool) -> None:
+        step, self.once, self.sources = traced.lowered
+        super().__init__(masked(step, Buffer(Use.INPUT, LIVE, 1, Per.ROW)) if has_lengths else step)
+        self.floats = {leaf.name for leaf in traced.inputs if leaf.dtype.is_floating_point}
+        self.results = {buffer.name for buffer in step.backward} | step.matrices.keys()
+        self.shapes = {leaf.name: leaf.shape for leaf in traced.inputs}
+        self.owners = {source: name for name, source in self.sources.items()}
+
+    def extent(self, call: Call) -> Extent:
+        steps, batch = call.x.shape[:2]
+        return Extent(steps * batch, batch, steps, call.geometry.reverse)
+
+    def _evaluated(self, stages: Stages, wanted: Sequence[str], found: Mapping[str, Value]) -> list[Value]:
+        order, reads = self.once.plan(wanted)
+        given = {
+            n: found.get(n) or stages.read(n, self.step.real if n in self.floats else None) for n in reads
+        }
+        return stages.unpack(
+            stages.add(self.once.evaluate, order, wanted, given, stages.call.x.device), len(wanted)
+        )
+
+    def read(self, stages: Stages, name: str, dtype: torch.dtype | None) -> Value:
+        if name in stages.call.tensors:
+            return stages.read(name, dtype)
+        return stages.once(
+            (name, dtype), lambda: stages.add(Tensor.to, self._evaluated(stages, [name], {})[0], dtype)
+        )
+
+    def shape(self, call: Call, name: str) -> tuple[int, ...] | None:
+        """A sum that nothing but one gradient reads takes that operand's shape."""
+        read = any(name in self.once.operations[one].reads for one in self._backward_order)
+        return None if read else super().shape(call, self.owners.get(name, name))
+
+    @cached_property
+    def _backward_order(self) -> list[str]:
+        return self.once.plan(self.sources.values())[0]
+
+    def results_for(self, needs: Collection[str]) -> frozenset[str]:
+        return frozenset(
+            self.results.intersection(self.once.plan([self.sources.get(n, n) for n in needs])[1])
+        )
+
+    def gradients(
+        self, stages: Stages, needs: Collection[str], found: Mapping[str, Value]
+    ) -> dict[str, Value]:
+        sources, specs = (
+            {name: self.sources.get(name, name) for name in needs},
+            self.result_specs(stages.call),
+        )
+        derived = [source for source in sources.values() if source not in found]
+        values = {
+            **found,
+            **dict(zip(derived, self._evaluated(stages, derived, found) if derived else (), strict=True)),
+        }
+        grads = {}
+        for name, source in sources.items():
+            shape = tuple(stages.call.tensors[name].shape)
+            fits = source not in found or specs[source].shape == shape
+            # Two gradients may be views of one sum, and a step that scales one must leave the other.
+            grads[name] = (
+                values[source]
+                if fits
+                else stages.add(Tensor.clone, stages.add(Tensor.view, values[source], shape))
+            )
+        if derived:
+            return dict(
+                zip(grads, stages.unpack(stages.add(_apart, list(grads.values())), len(grads)), strict=True)
+            )
+        return grads
+
+
+def _apart(grads: Sequence[Tensor]) -> list[Tensor]:
+    starts = [grad.untyped_storage().data_ptr() for grad in grads]
+    return [
+        grad.clone() if start in starts[:at] else grad
+        for at, (grad, start) in enumerate(zip(grads, starts, strict=True))
+    ]
+
+
+@dataclass(frozen=True, eq=False)
+class UnrolledProgram(Program):
+    traced: Traced = None  # type: ignore[assignment]
+    recurrence: _Unrolled = None  # type: ignore[assignment]
+
+    @cached_property
+    def key(self) -> str:
+        traced, once = self.traced, self.recurrence.once
+        operations = [(getattr(one.function, "__name__", ""), one[1:]) for one in once.operations.values()]
+        parts = [self.recurrence.key, traced.inputs, traced.outputs, operations, traced.lowered.gradients]
+        return f"{self.formula.name}.{hashlib.sha256(repr(parts).encode()).hexdigest()[:16]}"
+
+    @cached_property
+    def outputs(self) -> tuple[str, ...]:
+        return self.differentiable
+
+    @cached_property
+    def reads(self) -> frozenset[str]:
+        return frozenset(leaf.name for leaf in self.traced.inputs)
+
+    @cached_property
+    def learns(self) -> frozenset[str]:
+        return frozenset(self.reads & {*self.recurrence.results, *self.recurrence.sources})
+
+
+class StepSource(Source):
+    """It has one program, or none and a `reason`. A formula stands for the step in reports and messages."""
+
+    def __init__(self, name: str, traced: Traced | None, reason: str | None, has_lengths: bool) -> None:
+        self.runtime, self._warned, self.reason = (), set(), reason
+        self.formula = self.frozen = Formula(
+            UnrollKind.name,
+            _stands_for_a_step,
+            name,
+            {},
+            states={leaf.name: 0.0 for leaf in traced.outputs[1:]} if traced else {},
+            noise={leaf.name: Noise() for leaf in traced.noise} if traced else {},
+        )
+        if traced:
+            recurrence = _Unrolled(traced, has_lengths)
+            step, signature = recurrence.step, Signature(True, recurrence.step.real, frozenset())
+            trace = Trace(step.graph, {Ref("step", at): node for at, node in enumerate(step.roots)}, {})
+            self._program = UnrolledProgram(
+                self.formula, signature, {}, (), trace, traced=traced, recurrence=recurrence
+            )
+            register(self._program)
+
+    def program(self, signature: Signature, options: Any) -> Program:
+        return self._program
+
+
+def _stands_for_a_step() -> None:
+    """A step of ls.unroll."""
+
+
+def traced_of(call: Call) -> Traced:
+    assert isinstance(call.program, UnrolledProgram)
+    return call.program.traced
+
+
+class UnrollKind(EngineKind):
+    """Its operands are the step's own tensors, in their own shapes. It replaces no layer."""
+
+    name = "unroll"
+    optional: Mapping[str, str] = {}  # type: ignore[misc]
+
+    def recurrence(self, call: Call) -> Recurrence:
+        assert isinstance(call.program, UnrolledProgram)
+        return call.program.recurrence
+
+    def states(self, formula: Formula) -> tuple[str, ...]:
+        """All outputs but the first."""
+        return tuple(formula.states)
+
+    def geometry(self, binding: Binding, tensors: Tensors, *settings: Any) -> Geometry:
+        return Geometry(*settings)  # the trace's guard has checked the shapes
+
+    def unflatten(self, fields: Sequence[int]) -> Geometry:
+        return Geometry(*map(bool, fields))
+
+    def outputs(self, call: Call) -> dict[str, Spec]:
+        lead = call.x.shape[:2]
+        return {
+            leaf.name: Spec((*lead[leaf.per is Per.CARRY :], *leaf.shape), leaf.dtype)
+            for leaf in traced_of(call).outputs
+        }
+
+    def operands(self, formula: Formula) -> list[Operand]:
+        raise TypeError("a step is traced from its own tensors")
+
+    def apply(self, view: View) -> Tensors:
+        raise TypeError("a step is replayed from its tape")
+
+    def is_named(self, class_names: str, module: nn.Module) -> bool:
+        return False
+
+    def prepare(self, binding: Binding, module: Any) -> None:
+        raise TypeError("no layer is swapped for a step")
+
+
+KINDS = (UnrollKind(),)

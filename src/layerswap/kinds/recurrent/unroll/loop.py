@@ -1,0 +1,33 @@
+"""The Python loop that `ls.unroll` equals."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+# From one step's inputs and the state, to its outputs and the new state.
+FlatStep = Callable[[Sequence[Tensor], Sequence[Tensor]], tuple[Sequence[Tensor], Sequence[Tensor]]]
+
+
+def loop(
+    step: FlatStep, xs: Sequence[Tensor], state: Sequence[Tensor], live: Tensor | None, reverse: bool
+) -> tuple[list[Tensor], Sequence[Tensor]]:
+    """`live` is `[T, B]`. Where it is false, a sample keeps its state and gives zeros."""
+    if live is not None:
+        # Padding may hold NaN, and zeros may give some, which would reach the weights' gradients.
+        xs = [_where(live, x, _where(live[0], x[0].detach(), x.new_zeros(()))) for x in xs]
+    steps, outputs = list(enumerate(zip(*(x.unbind() for x in xs), strict=True))), []
+    for time, x in reversed(steps) if reverse else steps:
+        y, new = step(x, state)
+        if live is not None:
+            y = [_where(live[time], one, one.new_zeros(())) for one in y]
+            new = [_where(live[time], one, old.to(one.dtype)) for one, old in zip(new, state, strict=True)]
+        outputs.append(y)
+        state = new
+    return [torch.stack(ys[::-1] if reverse else ys) for ys in zip(*outputs, strict=True)], state
+
+
+def _where(live: Tensor, value: Tensor, other: Tensor) -> Tensor:
+    return torch.where(live.reshape(*live.shape, *[1] * (value.dim() - live.dim())), value, other)

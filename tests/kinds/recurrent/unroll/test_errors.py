@@ -1,0 +1,149 @@
+import inspect
+import re
+
+import numpy as np
+import pytest
+import torch
+from torch import nn, randn
+from torch.testing import assert_close
+
+import layerswap as ls
+from tests.kinds.recurrent.unroll.looping import loop, with_gradients
+
+XS, H = randn(3, 2, 4), randn(2, 4)
+
+
+def line(function, offset=0):
+    return re.escape(f"{__file__}:{inspect.getsourcelines(function)[1] + offset}: ")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "settings", "text"),
+    [
+        ((None, XS, H), {}, "a module or a function"),
+        ((torch.add, XS[0, 0], H), {}, r"xs as \[T, B, ...\] tensors"),
+        ((torch.add, (XS, XS[1:]), H), {}, r"same T and B, but they are \(\[3, 2, 4\], \[2, 2, 4\]\)"),
+        ((torch.add, XS, None), {}, "the state as .* but it is None"),
+        ((torch.add, XS, H), {"batch_first": True}, r"B is 3 .* but it is \[2, 4\]"),
+        ((torch.add, XS[:0], H), {}, "at least one step"),
+        ((torch.add, XS, H), {"lengths": [1]}, "each of the 2 samples"),
+        ((torch.add, XS, H), {"lengths": [1.0, 2.0]}, "one integer"),
+        ((torch.add, XS, H), {"lengths": [1, 4]}, "between 0 and the 3 steps of xs, but has 4"),
+        ((torch.add, XS, H), {"backend": "cuda"}, "unknown back end"),
+        ((torch.add, XS, H.to("meta")), {}, "same device"),
+    ],
+)
+def test_bad_arguments(arguments, settings, text):
+    with pytest.raises(ls.LayerSwapError, match=text):
+        ls.unroll(*arguments, **settings)
+
+
+def test_a_wrong_state():
+    def grows(x, h):
+        return torch.cat([x, h], 1)
+
+    def multiplies(x, h):
+        y = x + 1
+        return y + h @ torch.ones(5, 4)
+
+    with pytest.raises(ls.FormulaError, match=line(grows) + r"grows turns .* \[2, 4\] into one of \[2, 8\]"):
+        ls.unroll(grows, XS, H)
+    with pytest.raises(
+        ls.FormulaError, match=r"returns \(\[2, 4\], \[2, 4\], \[2, 4\]\), but its state is \[2, 4\]"
+    ):
+        ls.unroll(lambda x, h: (h, h, h), XS, H)
+    with pytest.raises(ls.FormulaError, match=line(multiplies, 2) + r".*2x4 and 5x4.*\n.*the state \[2, 4\]"):
+        ls.unroll(multiplies, XS, H)
+
+
+def test_a_branch_on_values():
+    def step(x, h):
+        if x.sum() > 0:
+            return x
+        return h
+
+    with pytest.raises(ls.FormulaError, match=line(step, 1) + "step branches on the values"):
+        ls.unroll(step, XS, H)
+
+
+class Changing(nn.Module):
+    def __init__(self, how):
+        super().__init__()
+        self.how, self.count, self.seen = how, 0, []
+        self.register_buffer("total", torch.zeros(()))
+
+    def forward(self, x, h):
+        if self.how == 2:
+            self.count += 1
+        if self.how == 4:
+            self.seen.append(h)
+        if self.how == 6:
+            self.total.add_(1)
+        if self.how == 8:
+            self.total = x.sum()
+        return x + h
+
+
+@pytest.mark.parametrize("offset", [2, 4, 6, 8])
+def test_a_step_that_changes_its_module_leaves_it_as_it_was(offset):
+    cell = Changing(offset)
+    with pytest.raises(ls.FormulaError, match=line(Changing.forward, offset) + "Changing changes"):
+        ls.unroll(cell, XS, H)
+    assert (cell.count, cell.seen, type(cell.total), cell.total.item()) == (0, [], torch.Tensor, 0)
+
+
+class Clipped(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, weight):
+        return weight.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad.clamp(-0.1, 0.1)
+
+
+LOG = []
+SWAPPED = ls.swap_layers(nn.LSTMCell(4, 4), "stock", backend="eager")
+OUTSIDE = {
+    "no operation 'cumsum'": lambda x, h, w: (x + h).cumsum(1),
+    "mixes the samples": lambda x, h, w: x + h - h.sum(0),
+    "mixes the samples of": lambda x, h, w: x + h.flip(0),
+    "batch size as a number": lambda x, h, w: x + h / len(x),
+    "uses the batch size": lambda x, h, w: x + h if x.shape[0] > 1 else x - h,
+    "a Python number": lambda x, h, w: x + h * w[0].item(),
+    "changes 'LOG'": lambda x, h, w: LOG.append(1) or x + h,
+    "not linear": lambda x, h, w: x + h * Clipped.apply(w),
+    "computes in torch.float16": lambda x, h, w: x + h.half().float(),
+    "swapped layer": lambda x, h, w: SWAPPED(x, (h, h))[0],
+}
+
+
+@pytest.mark.parametrize("text", OUTSIDE)
+def test_outside_the_language_the_loop_runs_with_one_warning(text):
+    arguments = (OUTSIDE[text], XS, H.clone().requires_grad_(), randn(4, requires_grad=True))
+    with pytest.warns(ls.LayerSwapWarning, match=line(OUTSIDE[text]) + f".*({text})") as caught:
+        for _ in range(2):
+            assert_close(with_gradients(ls.unroll, arguments), with_gradients(loop, arguments))
+    assert len(caught) == 1
+    for settings in ({"strict": True}, {"backend": "cpp"}):
+        with pytest.raises(ls.FormulaError, match=text):
+            ls.unroll(*arguments, **settings)
+
+
+def test_integers_that_a_float_would_round_are_not_rounded():
+    def step(times, h):
+        return h + (times[0] - times[1])[:, None]
+
+    now = torch.full((3, 2), 2**40)
+    with pytest.warns(ls.LayerSwapWarning, match="integers"):
+        assert_close(ls.unroll(step, (now + 1, now), H)[1], H + 3)
+
+
+def test_a_private_generator_and_a_changed_constant_take_the_loop():
+    generator, log = np.random.default_rng(0), []
+    with pytest.warns(ls.LayerSwapWarning, match="uses generator"):
+        ys = ls.unroll(lambda x, h: h * 0 + generator.normal(), XS, H)[0]
+    assert len(ys.unique()) == 3
+    with pytest.warns(ls.LayerSwapWarning, match="changes one of its constants"):
+        ls.unroll(lambda x, h, kept: kept.append(h) or x + h, XS, H, log)
+    assert [type(one) for one in log] == [torch.Tensor] * 3
