@@ -456,3 +456,11 @@ def autocast_devices(op: str) -> tuple[str, ...]:
     return tuple(
         d for d in ("cpu", "cuda", "xpu", "mps") if has_kernel(f"aten::{op}", f"Autocast{d.upper()}")
     )
+
+
+def jagged_like(like: Any, values: torch.Tensor) -> torch.Tensor:
+    """`values` with the sequences of `like`. Attention reads their extreme lengths, so those are kept."""
+    extremes = like._maybe_min_seqlen, like._maybe_max_seqlen
+    return torch.nested.nested_tensor_from_jagged(
+        values, like.offsets(), like.lengths(), like._ragged_idx, *extremes
+    )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import inspect
 
 import torch
 from torch import nn
@@ -18,13 +19,26 @@ def as_rms_norm(module: nn.Module) -> nn.RMSNorm:
     eps = next((getattr(module, key) for key in _EPS if hasattr(module, key)), None)
     if not isinstance(weight, nn.Parameter) or not isinstance(eps, float):
         raise RuleError(f"{name} needs a parameter `weight`, and a float in one of {', '.join(_EPS)}")
+    if len(inspect.signature(module.forward).parameters) != 1:
+        raise RuleError(f"{name}.forward takes more than its input, and nn.RMSNorm does not")
     norm = nn.RMSNorm(list(weight.shape), eps, device="meta")
     if not _agrees(module, copy.deepcopy(norm)):
         raise RuleError(
             f"{name} does not compute x / sqrt(mean(x²) + eps) * weight. Gemma's scales by 1 + weight."
         )
+    if weight.element_size() == 2 and _result(module, weight.dtype).dtype == weight.dtype:
+        raise RuleError(
+            f"{name} casts float32 input to its {weight.dtype} weight, as T5's does, and nn.RMSNorm does "
+            "not; keep the model in float32 and use autocast"
+        )
     norm.weight = weight
     return norm
+
+
+def _result(module: nn.Module, dtype: torch.dtype) -> torch.Tensor:
+    bare, ones = copy.copy(module), torch.ones(module.get_parameter("weight").shape, device="cpu")
+    bare._parameters = {"weight": nn.Parameter(ones.to(dtype))}
+    return type(module).forward(bare, ones.float()[None])  # type: ignore[no-any-return]
 
 
 @torch.no_grad()

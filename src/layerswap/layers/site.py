@@ -85,6 +85,7 @@ def configure(site: CallSite, settings: Settings, like: Tensor) -> list[Exchange
     if before is None or before.binding.formula is not formula:
         exchanged = remove_extras(site, site._own_extras()) if before else []
         exchanged += add_extras(site, site._extras(site, formula), like)
+    exchanged += settings.binding.kind.convert(site, formula)
     vars(site)["_layerswap"] = settings
     show_options(site)
     return exchanged

@@ -253,6 +253,37 @@ class Conditioned(nn.Module):
         return self.rows(x, gain=of_features[:, None], shift=x.mean(2, keepdim=True))
 
 
+def test_side_inputs_with_one_gradient_do_not_share_its_memory():
+    formula = ls.instance_norm(inputs={"a": 0.0, "b": 0.0})(lambda x, layer: x + layer.a + layer.b)
+    norm, x = ls.swap_layers(nn.InstanceNorm1d(3), formula, backend="cpp"), torch.randn(2, 3, 5)
+    a, b = (torch.zeros(2, 3, 1, requires_grad=True) for _ in range(2))
+    for _ in range(2):
+        norm(x, a=a, b=b).sum().backward()
+    assert a.grad.unique().tolist() == b.grad.unique().tolist() == [10]
+
+
+def test_a_side_input_of_an_unbatched_input_has_no_batch_axis():
+    norm, x, gain = (
+        swapped(nn.InstanceNorm1d(3), "modulated_norm", "eager"),
+        torch.randn(3, 5),
+        torch.randn(3, 1),
+    )
+    with ls.feed(norm, gain=gain):
+        torch.testing.assert_close(norm(x), nn.InstanceNorm1d(3)(x) * gain)
+
+
+def test_a_mask_puts_no_guard_on_a_dynamic_length():
+    class Masked(nn.Sequential):
+        def forward(self, x, mask):
+            return self[0](x, mask=mask)
+
+    model, axes = ls.swap_layers(Masked(nn.BatchNorm1d(3)), "masked_norm").eval(), torch.export.Dim("length")
+    example = torch.randn(2, 3, 5), torch.ones(2, 5)
+    program = torch.export.export(model, example, dynamic_shapes=({2: axes}, {1: axes})).module()
+    x, mask = torch.randn(2, 3, 3), torch.eye(2, 3)
+    torch.testing.assert_close(program(x, mask), nn.BatchNorm1d(3).eval()(x) * mask[:, None])
+
+
 def gradients(model, run, batch):
     torch.manual_seed(batch)
     y = run(torch.randn(batch, *IMAGE[1:]), torch.randn(batch, 4))

@@ -54,10 +54,45 @@ def test_the_transformers_fast_path_does_not_bypass_the_formula(built):
     assert [row.calls for row in ls.report(model)] == [2] * 4
 
 
-def test_a_jagged_batch():
-    model, stock = twins(nn.LayerNorm(8))
-    x = torch.nested.nested_tensor([torch.randn(2, 8), torch.randn(5, 8)], layout=torch.jagged)
-    assert_close((model(x) + x).values(), (stock(x) + x).values())
+class OwnNorm(nn.Module):
+    eps = 1e-5
+
+    def __init__(self):
+        super().__init__()
+        self.weight, self.bias = nn.Parameter(torch.ones(8)), nn.Parameter(torch.zeros(8))
+
+    def forward(self, x):
+        return F.layer_norm(x, (8,), self.weight, self.bias, self.eps)
+
+
+def test_the_transformers_fast_path_does_not_bypass_a_functional_call():
+    stock = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval()
+    model, x = copy.deepcopy(stock), torch.randn(3, 5, 8)
+    model.norm1, model.norm2 = OwnNorm(), OwnNorm()
+    ls.swap_layers(model, shifted, backend="eager", strict=True)
+    with torch.no_grad():
+        assert_close(model(x), twins(stock)[1](x))
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_side_inputs_follow_a_padded_batch_that_the_encoder_nests():
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 1).eval()
+    ls.swap_layers(model, {"match": {"kind": "layer_norm"}, "use": "modulated_norm"}, backend="eager")
+    x, padded = torch.randn(3, 6, 8), torch.arange(6) >= torch.tensor([5, 2, 4])[:, None]
+    with ls.feed(model, gain=torch.randn(3, 1, 8), shift=torch.randn(3, 6)):
+        expected = model(x, src_key_padding_mask=padded)  # with gradients, it stays padded
+        with torch.no_grad():
+            found = model(x, src_key_padding_mask=padded)
+    assert_close(found, expected * ~padded[..., None])
+
+
+@pytest.mark.parametrize("ragged", [1, 2])
+def test_a_jagged_batch(ragged):
+    model = twins(nn.LayerNorm(8))[0]
+    x = torch.nested.nested_tensor([torch.randn(2, 3, 8), torch.randn(5, 3, 8)], layout=torch.jagged)
+    x = x.transpose(1, 2) if ragged == 2 else x
+    assert_close((model(x) + x).values(), F.layer_norm(x.values(), (8,)) + SHIFT + x.values())
+    assert model(x)._maybe_max_seqlen == 5
 
 
 @pytest.mark.parametrize("name", ["LayerNorm2d", "LayerNormAct2d", "GroupNormAct", "GroupNorm1"])
@@ -114,6 +149,21 @@ def test_an_rms_norm_with_other_maths_is_refused():
     rule = {"match": {"type": "GemmaRMSNorm"}, "use": "layerswap.builtin.rms:as_rms_norm"}
     with pytest.raises(ls.RuleError, match="does not compute"):
         ls.swap_layers(nn.Sequential(gemma.GemmaRMSNorm(8)), rule)
+
+
+def test_an_rms_norm_with_another_contract_is_refused():
+    from layerswap.builtin.rms import as_rms_norm
+
+    t5 = pytest.importorskip("transformers.models.t5.modeling_t5")
+
+    class Gated(t5.T5LayerNorm):
+        def forward(self, x, gate=1.0):
+            return super().forward(x * gate)
+
+    with pytest.raises(ls.RuleError, match="takes more than its input"):
+        as_rms_norm(Gated(8))
+    with pytest.raises(ls.RuleError, match="casts float32 input"):
+        as_rms_norm(t5.T5LayerNorm(8).half())
 
 
 def test_evonorm_s0_is_timms():

@@ -232,6 +232,11 @@ class _RowKind(NormKind):
             f"but got {name} of shape {actual} and normalized_shape = {wanted}"
         )
 
+    def convert(self, module: nn.Module, formula: Formula | None) -> list[Exchange]:
+        may_be_bypassed = getattr(module, "_is_call", False) or hasattr(module, "bias")
+        transformer.set_hook(module, formula is not None and may_be_bypassed)
+        return []
+
 
 class LayerNormKind(_RowKind):
     name, stock_name = "layer_norm", "LayerNorm"
@@ -239,10 +244,6 @@ class LayerNormKind(_RowKind):
     spellings = ("layernorm", "layernormalization", "layernormalisation", "ln")
     function_names = ("layer_norm",)
     functions = calls.LayerNormFunctions()
-
-    def convert(self, module: nn.Module, formula: Formula | None) -> list[Exchange]:
-        transformer.set_hook(module, formula is not None)
-        return []
 
 
 class RMSNormKind(_RowKind):

@@ -13,6 +13,7 @@ from layerswap.errors import warn
 from layerswap.formula import Formula
 from layerswap.kinds.norm.batch import batch_norm, check_eps
 from layerswap.kinds.norm.per_sample import group_norm, instance_norm, layer_norm, rms_norm
+from layerswap.kinds.norm.sides import batched
 from layerswap.layers.base import Swapped
 from layerswap.layers.extras import Extra, extras_for
 
@@ -61,7 +62,7 @@ class InstanceNorm(_WithStatistics, _InstanceNorm):
         if input.shape[axis] != self.num_features:
             self._mind_width(axis, input.shape[axis])
         if not axis:
-            input, sides = input[None], {name: _batched(value) for name, value in sides.items()}
+            input, sides = input[None], batched(self, sides, input.device)
         own = self.training or not self.track_running_stats
         tensors = self.running_mean, self.running_var, self.weight, self.bias
         output = instance_norm(self, input, *tensors, own, self.momentum or 0.0, self.eps, sides)
@@ -77,10 +78,6 @@ class InstanceNorm(_WithStatistics, _InstanceNorm):
                 f"but got: {width}."
             )
         warn(f"input's size at dim={axis} does not match num_features")
-
-
-def _batched(value: Any) -> Any:
-    return value[None] if isinstance(value, Tensor) and value.dim() else value
 
 
 class GroupNorm(Swapped, nn.GroupNorm):

@@ -164,10 +164,14 @@ class NormPass(ABC):
             grads[name] = (
                 parts[0] if len(parts) == 1 else stages.add(_stacked, parts, call.tensors[name].shape)
             )
-        for name in maths.from_tables.keys() & set(needs):
+        handed = set()
+        for name in (name for name in maths.from_tables if name in needs):
             node = maths.from_tables[name]
             table = self.tables[True][OF_SAMPLE if "N" in node.axes else OF_CHUNK]
             row = stages.add(getitem, table, self.plan.reductions.index(node))
+            if node in handed:  # autograd keeps a gradient as it is, and adds the next in place
+                row = stages.add(Tensor.clone, row)
+            handed.add(node)
             grads[name] = stages.add(Tensor.view, row, call.tensors[name].shape)
         arrived = (name for name in maths.passed_on if name in needs)
         return grads | {

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from layerswap import torch_private
 from layerswap.kinds.norm.geometry import Update
-from layerswap.kinds.norm.sides import run_with_sides
+from layerswap.kinds.norm.sides import joined, run_with_sides
 from layerswap.layers.base import empty_result
 from layerswap.runtime import run
 from layerswap.runtime.call import Tensors
@@ -74,7 +74,7 @@ def layer_norm(
     function: str = "layer_norm",
 ) -> Tensor:
     if input.is_nested:  # as `nn.TransformerEncoder` makes of a padded batch
-        arguments = (normalized_shape, weight, bias, eps, sides, function)
+        arguments = (normalized_shape, weight, bias, eps, joined(owner, sides, input), function)
         return _nested(input, lambda rows: layer_norm(owner, rows, *arguments))
     features = len(normalized_shape)
     if input.shape[-features:] != tuple(normalized_shape) or not features:
@@ -137,9 +137,7 @@ def _run(
 def _nested(input: Any, normalise: Any) -> Tensor:
     """One call for the rows of all sequences."""
     if input.layout == torch.jagged:
-        return torch.nested.nested_tensor_from_jagged(
-            normalise(input.values()), input.offsets(), input.lengths()
-        )
+        return torch_private.jagged_like(input, normalise(input.values()))
     parts = input.unbind()
     rows = normalise(torch.cat(parts)).split([len(part) for part in parts])
     return torch.nested.as_nested_tensor(list(rows))

@@ -30,6 +30,29 @@ def run_with_sides(
     return output
 
 
+def _given(owner: Any, keywords: Mapping[str, Any], device: torch.device) -> Values:
+    formula = owner._layerswap.binding.formula
+    return with_keywords(formula, owner._layerswap.fed.read(formula.inputs, device), keywords)
+
+
+def batched(owner: Any, keywords: Mapping[str, Any], device: torch.device) -> Values:
+    """The side inputs of an unbatched input, as keywords for a batch of one."""
+    values = _given(owner, keywords, device).items()
+    return {name: one[None] if isinstance(one, Tensor) and one.dim() else one for name, one in values}
+
+
+def joined(owner: Any, keywords: Mapping[str, Any], x: Tensor) -> Values:
+    """The side inputs of a padded batch, as keywords for the rows of its nested form `x`."""
+    values = dict(_given(owner, keywords, x.device))
+    for name, value in values.items():
+        if isinstance(value, Tensor) and value.dim():
+            lengths = [len(part) for part in x.unbind()]
+            steps = max(*lengths, *value.shape[1:2])
+            padded = fit(name, value, (len(lengths), steps, *value.shape[2:]), "that of the padded batch")
+            values[name] = torch.cat([rows[:length] for rows, length in zip(padded, lengths, strict=True)])
+    return values
+
+
 def _broadcastable(values: Values, shape: torch.Size, features: int) -> Tensors:
     """Each with the input's rank. It may come without the channels, or without a row's features."""
     found, lead = {}, len(shape) - features
@@ -44,7 +67,7 @@ def _broadcastable(values: Values, shape: torch.Size, features: int) -> Tensors:
             name,
             value,
             short,
-            f"the input's shape without {without}, or one that broadcasts against the input",
+            f"the input's shape without {without}, or one of the input's rank that broadcasts",
         )
         assert isinstance(value, Tensor)
         own = tuple(value.shape) or (1,) * len(short)
@@ -87,7 +110,9 @@ def described(formula: Formula, tensors: Tensors, learning: Collection[str]) -> 
     found, x = [], tensors["x"]
     for name in formula.inputs:
         if (tensor := tensors.get(name)) is not None:
-            form = "dense" if tensor.shape == x.shape else "positions" if tensor.dim() == 2 else "channels"
+            # Comparing the sizes of another rank would put a guard on a dynamic one.
+            is_dense = tensor.dim() == x.dim() and tensor.shape == x.shape
+            form = "dense" if is_dense else "positions" if tensor.dim() == 2 else "channels"
             if form != "positions" or name in learning:
                 found.append((name, form, name in learning))
     return tuple(found)
