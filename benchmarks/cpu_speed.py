@@ -6,12 +6,10 @@ python benchmarks/cpu_speed.py l1_norm --quick   the rows that mention l1_norm, 
 
 import argparse
 import copy
-import json
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from statistics import median
 
 import plain
@@ -26,8 +24,8 @@ from layerswap.builtin import FORMULAS
 from layerswap.checks.plain import whole_layer
 
 LAYOUTS = {"contiguous": torch.contiguous_format, "channels-last": torch.channels_last}
-OURS = ("unchanged", "layerswap")  # the stock maths on our kernels, and the row's formula
-COLUMNS = (*OURS, "eager", "torch.compile", "floor")
+# "unchanged" is the stock maths on our kernels, and "layerswap" the row's formula.
+COLUMNS = ("unchanged", "layerswap", "eager", "torch.compile", "floor")
 
 
 @dataclass
@@ -35,7 +33,6 @@ class Row:
     table: str
     formula: str
     size: str
-    target: float
     build: Callable  # gives the stock module and its input
     trains: bool = True
     rivals: bool = True
@@ -47,27 +44,26 @@ def image(layer, shape, layout):
 
 def norm_rows():
     shapes = [(32, 64, 56, 56), (32, 128, 28, 28), (64, 256, 8, 8), (31, 67, 53, 55), (61, 250, 7, 9)]
-    for (name, layout), target in zip(LAYOUTS.items(), (0.6, 0.85), strict=True):
+    for name, layout in LAYOUTS.items():
         for shape in shapes:
             build = partial(image, partial(nn.BatchNorm2d, shape[1]), shape, layout)
-            yield Row("norm", "l1_norm", f"{'×'.join(map(str, shape))}, {name}", target, build)
+            yield Row("norm", "l1_norm", f"{'×'.join(map(str, shape))}, {name}", build)
 
 
 def conv_rows():
-    cases = [((16, 96, 56, 56), 3, 1, (0.55, 0.75)), ((15, 90, 53, 59), 3, 1, (0.55, 0.75))]
-    cases += [((16, 96, 56, 56), 7, 1, (0.12, 0.35)), ((15, 90, 53, 59), 7, 1, (0.12, 0.35))]
+    cases = [(shape, kernel, 1) for kernel in (3, 7) for shape in ((16, 96, 56, 56), (15, 90, 53, 59))]
     for shape, stride in (((16, 576, 14, 14), 1), ((16, 960, 7, 7), 1), ((16, 96, 56, 56), 2)):
-        cases += [(shape, kernel, stride, (0.8, 0.9)) for kernel in (3, 5)]
-    for at, (name, layout) in enumerate(LAYOUTS.items()):
-        for shape, kernel, stride, targets in cases:
+        cases += [(shape, kernel, stride) for kernel in (3, 5)]
+    for name, layout in LAYOUTS.items():
+        for shape, kernel, stride in cases:
             layer = partial(nn.Conv2d, shape[1], shape[1], kernel, stride, kernel // 2, groups=shape[1])
             size = f"{kernel}×{kernel}{' stride 2' * (stride == 2)}, {'×'.join(map(str, shape))}, {name}"
-            yield Row("depthwise", "funnel", size, targets[at], partial(image, layer, shape, layout))
+            yield Row("depthwise", "funnel", size, partial(image, layer, shape, layout))
 
     def causal():
         return nn.Conv1d(768, 768, 4, padding=3, groups=768), torch.randn(8, 768, 1024)
 
-    yield Row("depthwise", "causal_conv_silu", "width 4, 8×768×1024", 0.5, causal)
+    yield Row("depthwise", "causal_conv_silu", "width 4, 8×768×1024", causal)
 
 
 def sequence(steps, batch, hidden, packed=False):
@@ -78,35 +74,15 @@ def sequence(steps, batch, hidden, packed=False):
 
 
 def lstm_rows():
-    sizes = {(200, 8, 64): (0.6, 0.8), (100, 32, 256): (0.8, 1.0), (35, 20, 640): (0.95, 1.2)}
-    odd = {(197, 7, 61): (0.6, 0.8), (101, 31, 250): (0.8, 1.0), (37, 19, 650): (0.95, 1.2)}
-    formulas = {"stock_lstm": 0, "peephole": 0, "zoneout": 0, "choice_lstm": 1, "layer_norm_lstm": 1}
-    for size, targets in (sizes | odd).items():
-        for formula, at in formulas.items():
-            if size in sizes or formula in ("stock_lstm", "choice_lstm"):
-                yield Row("lstm", formula, "T{} B{} H{}".format(*size), targets[at], partial(sequence, *size))
+    sizes = [(200, 8, 64), (100, 32, 256), (35, 20, 640), (101, 31, 250)]
+    for size in sizes:
+        for formula in ("stock_lstm", "peephole", "zoneout", "choice_lstm", "layer_norm_lstm"):
+            yield Row("lstm", formula, "T{} B{} H{}".format(*size), partial(sequence, *size))
     for steps, _, hidden in sizes:
         size, build = f"T{steps} B1 H{hidden}, inference", partial(sequence, steps, 1, hidden)
-        yield Row("lstm", "stock_lstm", size, 1.0, build, trains=False, rivals=False)
+        yield Row("lstm", "stock_lstm", size, build, trains=False, rivals=False)
     packed = partial(sequence, 200, 32, 256, packed=True)
-    yield Row("lstm", "stock_lstm", "B32 H256, packed, lengths 10 to 200", 0.6, packed, rivals=False)
-
-
-def model_rows():
-    from torchvision.models import mobilenet_v2
-
-    for name, layout in LAYOUTS.items():
-        for batch, work, target in ((8, "training", 0.8), (1, "inference", 0.9)):
-            build = partial(image, mobilenet_v2, (batch, 3, 224, 224), layout)
-            yield Row(
-                "model",
-                "stock",
-                f"MobileNetV2, batch {batch}, {work}, {name}",
-                target,
-                build,
-                batch > 1,
-                False,
-            )
+    yield Row("lstm", "stock_lstm", "B32 H256, packed, lengths 10 to 200", packed, rivals=False)
 
 
 def step(forward, module, x, trains):
@@ -158,38 +134,25 @@ def measure(row, seconds, quick):
     return turns(runs, seconds=seconds * len(runs))
 
 
-def cell(times, name, target):
-    if name not in times:
-        return ""
-    middle, spread = ratio(times[name], times["stock"]).split()
-    return f"{f'**{middle}**' if name in OURS and float(middle) > target else middle} {spread}"
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("words", nargs="*", help="keep the rows that mention all of these")
     parser.add_argument("--quick", action="store_true", help="leave out eager, torch.compile and the floor")
     parser.add_argument("--seconds", type=float, default=1.0, help="for each contender in each row")
-    parser.add_argument("--json", type=Path, help="also write the times here")
     args = parser.parse_args()
     warnings.filterwarnings("ignore", ".*can get no gradient")
-    results, table = [], None
-    for row in (*norm_rows(), *conv_rows(), *lstm_rows(), *model_rows()):
+    table = None
+    for row in (*norm_rows(), *conv_rows(), *lstm_rows()):
         if not all(word in f"{row.table} {row.formula} {row.size}" for word in args.words):
             continue
         times = measure(row, args.seconds, args.quick)
         if row.table != table:
             table, columns = row.table, [name for name in COLUMNS if name in times]
-            print(f"\n| Formula | Size | Stock, ms | Target | {' | '.join(columns)} |")
-            print("|---|---|" + "---:|" * (2 + len(columns)))
-        cells = [cell(times, name, row.target) for name in columns]
-        line = [f"`{row.formula}`", row.size, f"{median(times['stock']) * 1e3:.3g}", str(row.target), *cells]
+            print(f"\n| Formula | Size | Stock, ms | {' | '.join(columns)} |")
+            print("|---|---|" + "---:|" * (1 + len(columns)))
+        cells = [ratio(times[name], times["stock"]) if name in times else "" for name in columns]
+        line = [f"`{row.formula}`", row.size, f"{median(times['stock']) * 1e3:.3g}", *cells]
         print(f"| {' | '.join(line)} |", flush=True)
-        results.append(
-            {"formula": row.formula, "size": row.size, "seconds": {k: median(v) for k, v in times.items()}}
-        )
-        if args.json:
-            args.json.write_text(json.dumps(results, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
     python -m tests.mock_gpu benchmarks/cuda_traffic.py
 
-docs/cuda.md says what the columns count.
+docs/internals/cuda-kernels.md says what the columns count.
 """
 
 import math
@@ -24,16 +24,10 @@ def floor(sample):
 if __name__ == "__main__":
     warnings.filterwarnings("ignore", ".*can get no gradient")
     torch.backends.cuda.matmul.fp32_precision = "tf32"  # so that all products pass through ATen, and count
-    print("| Work | Triton launches | Other launches | MB moved | MB floor | Target (unmeasured) |")
-    print("|---|" + "--:|" * 5)
+    print("| Work | Triton launches | Other launches | MB moved | MB floor |")
+    print("|---|" + "--:|" * 4)
     for case in targets(list(FORMULAS.values()), "cuda", compiled=False):
         launches = launches_of(case.sample)
         ours, moved = len(kernels(launches)), sum(launch.bytes for launch in launches)
-        cells = (
-            ours,
-            len(launches) - ours,
-            f"{moved / 1e6:,.0f}",
-            f"{floor(case.sample) / 1e6:,.0f}",
-            case.target,
-        )
+        cells = (ours, len(launches) - ours, f"{moved / 1e6:,.0f}", f"{floor(case.sample) / 1e6:,.0f}")
         print(f"| `{case.sample.formula.name}`, {case.sample} | {' | '.join(map(str, cells))} |", flush=True)

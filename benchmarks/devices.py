@@ -1,6 +1,6 @@
 """Time `ls.placement` on 100,000 tensors, and `layerswap devices` on 10 GB checkpoints.
 
-Prints the table in docs/devices.md.
+Prints the table in docs/performance.md.
 The checkpoints are sparse files, so they need little disk. Peak memory is read as Linux reports it.
 """
 

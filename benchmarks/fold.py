@@ -34,7 +34,6 @@ class Row(NamedTuple):
     model: str
     trains: bool
     layout: str
-    target: float
 
     def __str__(self):
         return f"{self.model}, {'training' if self.trains else 'inference'}, {self.layout}"
@@ -54,9 +53,8 @@ class Row(NamedTuple):
 
 def rows():
     for model in NAMES:
-        works = {True: (0.95, 0.97)} if model == "ResNet-50" else {True: (0.62, 0.72), False: (0.75, 0.85)}
-        for trains, targets in works.items():
-            yield from (Row(model, trains, *pair) for pair in zip(LAYOUTS, targets, strict=True))
+        for trains in (True,) if model == "ResNet-50" else (True, False):
+            yield from (Row(model, trains, layout) for layout in LAYOUTS)
 
 
 def saved_bytes(model, x):
@@ -99,10 +97,9 @@ def on_cpu(row, options):
     if options.compiled:
         torch.compiler.reset()
         steps["torch.compile"] = row.step(torch.compile(copy.deepcopy(models["stock"])), x)
-    else:
-        steps["floor"] = floor(row, models["stock"], x)
+    steps["floor"] = floor(row, models["stock"], x)
     times = turns(steps, seconds=options.seconds * (1 if row.trains else 0.25))
-    cells = {"Stock, ms": f"{1e3 * median(times['stock']):.3g}", "Target": str(row.target)}
+    cells = {"Stock, ms": f"{1e3 * median(times['stock']):.3g}"}
     cells |= {way: ratio(found, times["stock"]) for way, found in times.items() if way != "stock"}
     saved = row.trains and saved_bytes(models["fast"], x) / saved_bytes(models["stock"], x)
     return cells | {"Saved for backward": f"{saved:.2f}" if saved else ""}
@@ -162,7 +159,7 @@ def native_depthwise(conv, x, weight, bias):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("words", nargs="*", help="keep the rows that mention all of these")
-    parser.add_argument("--compiled", action="store_true", help="time torch.compile in the floor's place")
+    parser.add_argument("--compiled", action="store_true", help="also time torch.compile of the stock model")
     parser.add_argument("--seconds", type=float, default=20, help="for each training row")
     options = parser.parse_args()
     measure, header = on_mock if "MOCK_GPU_DEVICES" in os.environ else on_cpu, None

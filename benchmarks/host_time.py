@@ -25,13 +25,13 @@ COUNT = 20
 LAYOUTS = {"contiguous": torch.contiguous_format, "channels-last": torch.channels_last}
 
 
-def row(title, stock, make_step, target, layers=COUNT):
+def row(title, stock, make_step, layers=COUNT):
     if not all(word in title for word in sys.argv[1:]):
         return
     models = {"stock": stock, "swapped": ls.swap_layers(copy.deepcopy(stock), "stock_all", strict=True)}
     times = turns({name: make_step(model) for name, model in models.items()}, seconds=2)
     each = 1e6 * sorted(times["stock"])[len(times["stock"]) // 2] / layers
-    print(f"| {title} | {each:.0f} | {ratio(times['swapped'], times['stock'])} | {target} |", flush=True)
+    print(f"| {title} | {each:.0f} | {ratio(times['swapped'], times['stock'])} |", flush=True)
 
 
 def chained(x, training, model):
@@ -65,23 +65,17 @@ def ever_new(layer):
 def on_cpu():
     x = torch.randn(2, 16, 4, 4, requires_grad=True)
     for training, mode in ((True, "training"), (False, "inference")):
-        norms = nn.Sequential(*(nn.BatchNorm2d(16) for _ in range(COUNT)))
-        row(f"`BatchNorm2d`, {mode}", norms, partial(chained, x, training), 1.3 if training else 1.2)
-        for norm in (nn.GroupNorm(4, 16), nn.InstanceNorm2d(16, affine=True), nn.LayerNorm(4), nn.RMSNorm(4)):
+        on_channels = nn.BatchNorm2d(16), nn.GroupNorm(4, 16), nn.InstanceNorm2d(16, affine=True)
+        for norm in (*on_channels, nn.LayerNorm(4), nn.RMSNorm(4)):
             norms = nn.Sequential(*(copy.deepcopy(norm) for _ in range(COUNT)))
-            row(
-                f"`{type(norm).__name__}`, {mode}",
-                norms,
-                partial(chained, x, training),
-                1.3 if training else 1.2,
-            )
+            row(f"`{type(norm).__name__}`, {mode}", norms, partial(chained, x, training))
         convs = nn.Sequential(*(nn.Conv2d(16, 16, 3, padding=1, groups=16) for _ in range(COUNT)))
-        row(f"Depthwise `Conv2d`, {mode}", convs, partial(chained, x, training), "")
+        row(f"Depthwise `Conv2d`, {mode}", convs, partial(chained, x, training))
         for hidden in (16, 512):
             xs = [torch.randn(4, hidden, requires_grad=True) for _ in range(COUNT)]
             title = f"`LSTMCell`, H{hidden}, {mode}"
-            row(title, nn.LSTMCell(hidden, hidden), partial(stepped, xs, training), 1.0 if training else 1.2)
-    row("`BatchNorm2d`, training, a new batch size each call", nn.BatchNorm2d(16), ever_new, "", 1)
+            row(title, nn.LSTMCell(hidden, hidden), partial(stepped, xs, training))
+    row("`BatchNorm2d`, training, a new batch size each call", nn.BatchNorm2d(16), ever_new, 1)
 
 
 def layers_of(model, wanted, layout):
@@ -107,21 +101,21 @@ def on_idle_gpu():
         norms, inputs = layers_of(
             torchvision.models.resnet50(), lambda m: isinstance(m, nn.BatchNorm2d), layout
         )
-        row(f"ResNet-50's norms, {name}", norms, partial(side_by_side, inputs), 1.5, len(norms))
+        row(f"ResNet-50's norms, {name}", norms, partial(side_by_side, inputs), len(norms))
     for norm, shape in ((nn.GroupNorm(32, 320), (4, 320, 48, 48)), (nn.LayerNorm(768), (32, 197, 768))):
         norms = nn.ModuleList(copy.deepcopy(norm) for _ in range(COUNT)).cuda()
         inputs = [torch.empty(shape, device="cuda", requires_grad=True)] * COUNT
-        row(f"`{type(norm).__name__}`", norms, partial(side_by_side, inputs), 1.5)
+        row(f"`{type(norm).__name__}`", norms, partial(side_by_side, inputs))
     torch.backends.cudnn.enabled = False  # the mock has none of its convolutions
     for name, layout in LAYOUTS.items():
         convs, inputs = layers_of(
             torchvision.models.mobilenet_v2(), lambda m: getattr(m, "groups", 1) > 1, layout
         )
-        row(f"MobileNetV2's depthwise layers, {name}", convs, partial(side_by_side, inputs), 2, len(convs))
+        row(f"MobileNetV2's depthwise layers, {name}", convs, partial(side_by_side, inputs), len(convs))
     xs = [torch.empty(32, 512, device="cuda", requires_grad=True) for _ in range(COUNT)]
-    row("`LSTMCell`, H512", nn.LSTMCell(512, 512).cuda(), partial(stepped, xs, True), "")
+    row("`LSTMCell`, H512", nn.LSTMCell(512, 512).cuda(), partial(stepped, xs, True))
 
 
 if __name__ == "__main__":
-    print("| Work | Stock, µs a layer | Swapped / stock | Target |\n|---|---:|---:|---:|")
+    print("| Work | Stock, µs a layer | Swapped / stock |\n|---|---:|---:|")
     on_idle_gpu() if "MOCK_GPU_DEVICES" in os.environ else on_cpu()

@@ -1,6 +1,6 @@
 """Time exported models in ONNX Runtime on the CPU, against torch's own export of the stock model.
 
-Prints the table in docs/onnx.md. With --profile it prints where each swapped file spends its time.
+Prints the table in docs/performance.md. With --profile it prints where each swapped file spends its time.
 """
 
 import argparse
@@ -30,15 +30,15 @@ def depthwise() -> nn.Module:
     return nn.Conv2d(96, 96, 3, padding=1, groups=96)
 
 
-# The model, its input, and the goal for each swap.
+# The model, its input, and its swaps.
 CASES = {
-    "ResNet-18": (torchvision.models.resnet18, (1, 3, 224, 224), {"l1_norm": 1.05}),
-    "MobileNetV2": (torchvision.models.mobilenet_v2, (1, 3, 224, 224), {"stock": 1.05}),
-    "Depthwise 3×3": (depthwise, (8, 96, 56, 56), {"funnel": 1.5, "dilation": 4}),
+    "ResNet-18": (torchvision.models.resnet18, (1, 3, 224, 224), ["l1_norm"]),
+    "MobileNetV2": (torchvision.models.mobilenet_v2, (1, 3, 224, 224), ["stock"]),
+    "Depthwise 3×3": (depthwise, (8, 96, 56, 56), ["funnel", "dilation"]),
     "LSTM, H256": (
         partial(nn.LSTM, 256, 256),
         (100, 8, 256),
-        {"stock_lstm": None, "peephole": 2, "choice_lstm": 2, "slstm": 2, "layer_norm_lstm": 2},
+        ["stock_lstm", "peephole", "choice_lstm", "slstm", "layer_norm_lstm"],
     ),
 }
 
@@ -71,33 +71,33 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=min(2, os.cpu_count() or 1))
     parser.add_argument("--profile", action="store_true")
     arguments = parser.parse_args()
-    if unknown := set(arguments.swaps).difference(*(goals for _, _, goals in CASES.values())):
+    if unknown := set(arguments.swaps).difference(*(swaps for _, _, swaps in CASES.values())):
         parser.error(f"no row has the swap {', '.join(sorted(unknown))}")
     warnings.simplefilter("ignore")
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     torch.manual_seed(0)
     torch.set_num_threads(arguments.threads)
     print(f"ONNX Runtime {onnxruntime.__version__}, on {machine(torch.device('cpu'))['hardware']}.\n")
-    print("| Model | Input | Swap | Stock, ms | Swapped, ms | Ratio | Goal |\n|---|---|---|---|---|---|---|")
+    print("| Model | Input | Swap | Stock, ms | Swapped, ms | Ratio |\n|---|---|---|---|---|---|")
     profiles = []
     with tempfile.TemporaryDirectory() as folder:
         for name, (build, shape, swaps) in CASES.items():
-            goals = {rules: goal for rules, goal in swaps.items() if rules in (arguments.swaps or swaps)}
-            if not goals:
+            chosen = [rules for rules in swaps if rules in (arguments.swaps or swaps)]
+            if not chosen:
                 continue
             stock, x, path = build().eval(), torch.randn(shape), Path(folder) / "model.onnx"
             torch.onnx.export(stock, (x,), path, dynamo=True, external_data=False, verbose=False)
             runs = {"": runner(path, x)}
-            for rules in goals:
+            for rules in chosen:
                 ls.export_onnx(ls.swap_layers(copy.deepcopy(stock), rules), x, path, provider="cpu")
                 runs[rules] = runner(path, x)
                 if arguments.profile:
                     profiles.append(f"{name}, `{rules}`: {profile(path, x)}")
             times = in_turns(runs, seconds=SECONDS * len(runs))
-            for rules, goal in goals.items():
+            for rules in chosen:
                 cells = [name, "×".join(map(str, shape)), f"`{rules}`"]
                 cells += [f"{times[key] * 1e3:.2f}" for key in ("", rules)]
-                cells += [f"{times[rules] / times['']:.2f}", f"≤ {goal}" if goal else "–"]
+                cells += [f"{times[rules] / times['']:.2f}"]
                 print(f"| {' | '.join(cells)} |", flush=True)
     print("", *profiles, sep="\n")
 

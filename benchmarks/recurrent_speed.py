@@ -1,6 +1,6 @@
-"""Recurrences on the CPU, forward plus backward, beside their alternatives, which take turns in one run.
+"""Recurrences on the CPU, forward plus backward, in turns with what each is compared with.
 
-python benchmarks/recurrent_speed.py [table ...]     the tables are layers, scan, elementwise and bfloat16
+python benchmarks/recurrent_speed.py [table ...]     the tables are layers, elementwise and bfloat16
 """
 
 import copy
@@ -98,16 +98,17 @@ def layers():
         row(title, layer_runs(nn.RNN(hidden, hidden), ["stock_rnn"], x), "RNN")
 
 
-def beside_scan():
+def rivals(stock, step, x):
+    """The same maths in the stock layer, and as a batched step that is run in four ways."""
+    compiled = torch.compile(step, dynamic=False)
     ways = {
-        "loop": looped,
-        "compiled scan": torch.compile(scanned, fullgraph=True, dynamic=False),
-        "unroll": unrolled,
+        "layerswap": unrolled,
+        "eager": looped,
+        "torch.compile": lambda _, *rest: looped(compiled, *rest),
+        "torch.scan": torch.compile(scanned, fullgraph=True, dynamic=False),
     }
-    for title, x, hidden in inputs():
-        for stock, step, formula in ((nn.LSTM, lstm_step, "stock_lstm"), (nn.GRU, gru_step, "stock_gru")):
-            layer = stock(hidden, hidden)
-            row(title, layer_runs(layer, [formula], x) | step_runs(layer, step, x, ways), stock.__name__)
+    (own,) = layer_runs(stock, [], x).values()
+    return {"stock": own} | step_runs(stock, step, x, ways)
 
 
 def elementwise():
@@ -138,7 +139,7 @@ def bfloat16():
             row(f"{formula}, {title}", runs, "torch.float32")
 
 
-TABLES = {"layers": layers, "scan": beside_scan, "elementwise": elementwise, "bfloat16": bfloat16}
+TABLES = {"layers": layers, "elementwise": elementwise, "bfloat16": bfloat16}
 
 if __name__ == "__main__":
     for table in sys.argv[1:] or TABLES:

@@ -8,7 +8,7 @@ ptx.py          reads PTX, and assemble.py turns it into that machine's instruct
 gpu.py          hands each Triton launch to the machine; what tests can watch and set
 aten.py         runs ATen's CUDA operations as CPU ones, on the same memory
 
-docs/testing.md says what it can and cannot see.
+docs/internals/testing.md says what it can and cannot see.
 """
 
 import os
