@@ -24,7 +24,8 @@ def settings(formula, **options):
         (nn.Conv2d(4, 4, 3, groups=2), None),
         (nn.ConvTranspose2d(2, 2, 3, groups=2), None),
         (nn.InstanceNorm2d(2), "instance_norm"),
-        (nn.GRU(2, 2), None),
+        (nn.GRU(2, 2), "gru"),
+        (nn.Linear(2, 2), None),
     ],
 )
 def test_kind_of(module, kind):

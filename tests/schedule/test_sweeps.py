@@ -4,8 +4,12 @@ import pytest
 import torch
 
 from layerswap.builtin import FORMULAS
+from layerswap.checks.recording import first_call
+from layerswap.checks.samples import Sample
 from layerswap.ir import REDUCTIONS, walk
 from layerswap.kinds.norm.maths import maths_for
+from layerswap.kinds.recurrent.engine.stages import Product
+from layerswap.kinds.recurrent.wiring import wired
 from layerswap.schedule import Schedule
 from tests.trace.interpreted import define, program_of
 
@@ -13,8 +17,6 @@ from tests.trace.interpreted import define, program_of
 def schedule_of(formula, training=True):
     formula = FORMULAS.get(formula, formula)
     program = program_of(formula, dtype=torch.float32, training=training)
-    if formula.gates:
-        return program.kind.part("passes").schedule_of(program)
     maths = maths_for(program, False)
     return Schedule(maths.elements, *maths.passes)
 
@@ -28,9 +30,6 @@ def schedule_of(formula, training=True):
         ("mean_only_norm", True, 2, 2),
         ("range_norm", True, 2, 2),  # the mean and both extremes share a sweep
         ("filter_response_norm", True, 2, 2),
-        ("stock_lstm", True, 1, 1),
-        ("peephole", True, 1, 1),
-        ("layer_norm_lstm", True, 5, 3),
         (define("batch_norm", "x - (x - (x - x.mean()).abs().mean()).abs().mean()"), True, 4, 2),
     ],
 )
@@ -44,6 +43,15 @@ def test_sweep_counts(formula, training, forward, backward):
             assert {node for node in read if node.op in REDUCTIONS} <= known
             known.update(sweep.reductions)
         assert sum(bool(sweep.stores) for sweep in plan.sweeps) == 1
+
+
+@pytest.mark.parametrize("name", ["stock_lstm", "peephole", "stock_gru"])
+def test_a_step_without_reductions_is_one_product_and_one_sweep_each_way(name):
+    sample = Sample(FORMULAS[name], (3, 2, 8))
+    recurrence = wired(first_call(sample.swapped("cpu"), sample.input("cpu")))
+    for backward in (False, True):
+        loop = recurrence.scheduled(backward, False).loop
+        assert sorted(isinstance(stage, Product) for stage in loop) == [False, True]
 
 
 def test_a_variance_squares_what_is_already_centred():

@@ -66,7 +66,9 @@ def assert_lowered(program, samples=6, positions=17, ties=True):
     sizes = {"N": samples, "S": positions, "H": positions, "K": math.prod(program.signature.kernel_size)}
     operands = _operands(program, sizes, ties)
     eps = {"eps": 0.01} if formula.kind == "batch_norm" else {}
-    outputs = program.kind.apply(view.View(formula, program.signature, operands | eps, formula.defaults))
+    unread = dict.fromkeys(TERMS, operands["gates"].detach()) if "gates" in operands else {}
+    values = operands | eps | unread
+    outputs = program.kind.apply(view.View(formula, program.signature, values, formula.defaults))
     arriving = {name: torch.randn_like(value) for name, value in outputs.items()}
     total = sum((outputs[name] * arriving[name]).sum() for name in outputs)
     grads = dict.fromkeys(operands)

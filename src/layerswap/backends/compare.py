@@ -174,7 +174,8 @@ class Reference:
         error = error.masked_fill(~finite & (~actual.isfinite() | (key[0] == "gradients")), 0)
         beyond = error > limit * scale
         # The median is the noise of a result that cancels to nothing, which single places may happen to lack.
-        unstable = beyond & (error <= limit * scale + _MARGIN * torch.maximum(spread, spread.median()))
+        noise = _MARGIN * torch.maximum(spread, spread.median())
+        unstable = beyond & (error <= noise.hypot(limit * scale))  # as independent errors add
         worst = float(error.masked_fill(unstable, 0).max() / scale)
         share = int(unstable.sum()) / unstable.numel()
         return Difference(*key, worst, int((beyond & ~unstable).sum()), share, bool(finite.all()))

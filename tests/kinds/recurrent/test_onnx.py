@@ -33,7 +33,7 @@ def test_every_builtin(tmp_path):
         assert_same(path, model, torch.randn(shape))
     stock = {name for name, ops in bodies(path).items() if {"LSTM", "GRU", "RNN"} & set(ops)}
     assert stock == {"stock_lstm", "recurrent_dropout", "variational_dropout", "episode_reset"} | {
-        *("stock_gru", "episode_reset_gru", "augru", "stock_rnn")
+        *("stock_gru", "episode_reset_gru", "stock_rnn")
     }
 
 

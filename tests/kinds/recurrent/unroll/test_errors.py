@@ -147,3 +147,11 @@ def test_a_private_generator_and_a_changed_constant_take_the_loop():
     with pytest.warns(ls.LayerSwapWarning, match="changes one of its constants"):
         ls.unroll(lambda x, h, kept: kept.append(h) or x + h, XS, H, log)
     assert [type(one) for one in log] == [torch.Tensor] * 3
+
+
+def test_inspecting_a_class_is_no_change():
+    class Inspected(nn.Module):
+        def forward(self, x, h):
+            return x + h * (1 + len(type(self).__annotations__))
+
+    assert ls.unroll(Inspected(), torch.ones(3, 1, 2), torch.zeros(1, 2), strict=True)[1].tolist() == [[3, 3]]

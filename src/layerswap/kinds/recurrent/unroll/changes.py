@@ -21,6 +21,7 @@ from layerswap.frames import is_library
 _MOST_OBJECTS = 200_000
 _LONGEST = 1000  # containers with more items are watched, but their items are not
 _MISSING = object()
+_LAZY = ("__annotations__", "__slotnames__")  # Python adds them to a class that is inspected or copied
 _HOLDERS = (tuple, MethodType, BuiltinMethodType, partial, property, staticmethod, classmethod)
 
 
@@ -63,7 +64,7 @@ class Snapshot:
             yield (value.__defaults__, value.__kwdefaults__), owner
         elif isinstance(value, type | ModuleType):
             if isinstance(value, type) and not is_library(value.__module__):
-                self.copies.append((value, dict(vars(value)), owner))
+                self.copies.append((value, _contents(value), owner))
                 yield from ((item, Change(name, False)) for name, item in vars(value).items())
                 yield value.__bases__, owner
         elif isinstance(value, dict | list | set | deque | CellType):
@@ -108,18 +109,14 @@ class Snapshot:
 def _contents(container: Any) -> Any:
     if isinstance(container, CellType):
         return [] if container == CellType() else [container.cell_contents]
-    return (
-        dict(vars(container))
-        if isinstance(container, type)
-        else dict(container)
-        if isinstance(container, dict)
-        else list(container)
-    )
+    if isinstance(container, type):
+        return {name: item for name, item in vars(container).items() if name not in _LAZY}
+    return dict(container) if isinstance(container, dict) else list(container)
 
 
 def _refill(container: Any, items: Any) -> None:
     if isinstance(container, type):
-        for name in vars(container).keys() - items.keys():
+        for name in _contents(container).keys() - items.keys():
             delattr(container, name)
         for name in (name for name, item in items.items() if vars(container).get(name, _MISSING) is not item):
             setattr(container, name, items[name])

@@ -29,7 +29,8 @@ Barrier = namedtuple("Barrier", "counters arrivals waits arrives")
 @triton.jit(do_not_specialize=["present", "batch", "rows", "steps", "reverse", "packed"])
 def recur(data, numbers, starts, counters, present, batch, rows, steps, reverse, packed):
     held = hold(data, tl.program_id(0))
-    step, arrivals = -AHEAD, 0
+    arrivals = tl.zeros((), tl.int32)  # a tensor in Triton's interpreter too
+    step = arrivals - AHEAD
     after = _span(starts, step, batch, steps, reverse, packed)
     last = _span(starts, step + 1, batch, steps, reverse, packed)
     while step < steps:
