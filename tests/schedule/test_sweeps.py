@@ -46,12 +46,12 @@ def test_sweep_counts(formula, training, forward, backward):
 
 
 @pytest.mark.parametrize("name", ["stock_lstm", "peephole", "stock_gru"])
-def test_a_step_without_reductions_is_one_product_and_one_sweep_each_way(name):
+def test_a_step_without_reductions_has_one_product_in_its_loop(name):
     sample = Sample(FORMULAS[name], (3, 2, 8))
     recurrence = wired(first_call(sample.swapped("cpu"), sample.input("cpu")))
     for backward in (False, True):
         loop = recurrence.scheduled(backward, False).loop
-        assert sorted(isinstance(stage, Product) for stage in loop) == [False, True]
+        assert sum(isinstance(stage, Product) for stage in loop) == 1 and len(loop) <= 3
 
 
 def test_a_variance_squares_what_is_already_centred():

@@ -31,7 +31,7 @@ Run = Callable[[Call], Tensors]
 # As a share of the largest value in the tensor.
 TOLERANCE = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1.5e-3, torch.bfloat16: 1e-2}
 _NUDGE = 16  # in units of the last place; 16-bit precision has only `_COARSE_NUDGE` to spare
-_COARSE_NUDGE = 2
+_COARSE_NUDGE = {True: 2, False: 0.5}  # by whether there is a jump to cross
 _PAIRS = 6
 _MARGIN = 4
 _DRAWS = 3
@@ -138,7 +138,7 @@ class Reference:
     def _perturbations(self) -> Iterator[Call]:
         """Pairs of calls on opposite sides of this one, so that one is likely to cross a nearby jump."""
         call, coarse = _widened(self.call, self.call.program.signature.dtype), self.precision.itemsize == 2
-        size = torch.finfo(self.precision).eps * (_COARSE_NUDGE if coarse else _NUDGE)
+        size = torch.finfo(self.precision).eps * (_COARSE_NUDGE[_jumps(self.call)] if coarse else _NUDGE)
         exact = {*call.program.formula.inputs, *(call.program.formula.noise if coarse else ())}
         for _ in range(_PAIRS):
             steps = {}
@@ -190,8 +190,7 @@ class Probes:
 
     def fault(self, kernel: Kernel) -> str:
         """What `kernel` gets wrong; empty if nothing. A formula that jumps gets several draws."""
-        trace = self.call.program.ir
-        for seed in range(_DRAWS if exact_nodes([*trace.outputs.values(), *trace.grads.values()]) else 1):
+        for seed in range(_DRAWS if _jumps(self.call) else 1):
             if seed not in self._references:
                 samples = samples_of(self.call.program.formula.kind)
                 self._references[seed] = [
@@ -201,6 +200,11 @@ class Probes:
             if not (wrong := dict.fromkeys(one.label for one in found if one.wrong)):
                 return ""
         return f"disagrees with the formula in {', '.join(wrong)}"
+
+
+def _jumps(call: Call) -> bool:
+    trace = call.program.ir
+    return bool(exact_nodes([*trace.outputs.values(), *trace.grads.values()]))
 
 
 def _finite_reference(call: Call) -> Reference:
