@@ -22,6 +22,7 @@ from torch.utils._pytree import tree_leaves as tree_leaves
 T = TypeVar("T")
 
 dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
+function_modes_active: Callable[[], bool] = torch._C._is_torch_function_mode_enabled
 jit_tracing: Callable[[], bool] = torch._C._is_tracing
 func_transforms_active: Callable[[], bool] = torch._C._are_functorch_transforms_active
 
@@ -353,8 +354,10 @@ as_subclass: Callable[[type, torch.Tensor, bool], Any] = torch.Tensor._make_subc
 
 
 def become(tensor: torch.Tensor, value: torch.Tensor) -> None:
-    """`torch.utils.swap_tensors`, which refuses weak references, for a `value` that nothing else holds."""
+    """`torch.utils.swap_tensors`, which refuses weak references. `value` ends as a detached alias."""
+    alias = value.detach()  # a saved-tensor hook may be holding `value`
     torch._C._swap_tensor_impl(tensor, value)
+    torch._C._swap_tensor_impl(value, alias)
     tensor.__class__ = torch.Tensor
 
 

@@ -172,6 +172,12 @@ def written_into_the_shortcut(self, x):
     return x
 
 
+def weight_set_between(self, x):
+    y = self.norm(x)
+    self.norm.bias.data = torch.ones(4, dtype=torch.float64, device=self.norm.bias.device)
+    return y.relu()
+
+
 @pytest.mark.parametrize(
     ("body", "reason"),
     [
@@ -183,6 +189,7 @@ def written_into_the_shortcut(self, x):
         (read_on_one_path, "depends on a branch"),
         (untraceable, "the forward of Block does not trace"),
         (statistics_between, "used again before"),
+        (weight_set_between, "used again before"),
         (input_changed_between, "might change the layer's input"),
         (gradient_mode_between, "a change of the gradient mode lies between"),
         (lambda self, x: Reversed.apply(self.norm(x)).relu(), "an autograd.Function lies between"),
@@ -201,6 +208,65 @@ def test_what_could_change_a_result_is_left_and_the_plan_says_why(body, reason):
     )
     assert type(model) is Block
     assert_alike(model, stock, modes=[True])
+
+
+class Binarised(nn.Conv2d):
+    """The trace sees no rounding until `bits` is set."""
+
+    bits = 32
+
+    def forward(self, x):
+        if self.bits == 32:
+            return super().forward(x)
+        full = self.weight.data.clone()
+        self.weight.data.sign_()
+        y = super().forward(x)
+        self.weight.data.copy_(full)
+        return y
+
+
+def test_a_forward_that_writes_through_data_is_left():
+    model, stock = pair(nn.Sequential(Binarised(4, 4, 3, groups=4), nn.ReLU()))
+    assert "uses .data" in ls.plan(stock, "fast")[0].reason
+    model[0].bits = stock[0].bits = 1
+    torch.testing.assert_close(model(x := image()), stock(x))
+
+
+def test_a_functional_call_whose_statistics_are_read_between_is_left():
+    class Reading(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("mean", torch.zeros(4))
+            self.register_buffer("var", torch.ones(4))
+
+        def forward(self, x):
+            y, mean = F.batch_norm(x, self.mean, self.var, training=True), self.mean.sum()
+            return y.relu() + mean
+
+    assert_alike(*pair(Reading()), modes=[True])
+
+
+def test_a_module_between_may_be_replaced_by_one_that_writes_to_the_input():
+    """Inference mode keeps no count of such writes."""
+    model, stock = pair(Block(lambda self, x: self.norm(x) + self.skip(x), skip=nn.Identity()))
+    model.skip = stock.skip = nn.ReLU(inplace=True)
+    x = image()
+    with torch.inference_mode():
+        torch.testing.assert_close(model(x.clone()), stock(x.clone()))
+
+
+def test_a_sum_ends_the_fold_if_its_other_operand_is_used_later():
+    """The kernel would save it for SiLU's gradient."""
+
+    def body(self, x):
+        r = x * 2
+        y = F.silu(self.norm(self.conv(x)) + r)
+        r *= 2
+        return y + r
+
+    model, stock = pair(Block(body))
+    assert_alike(model, stock, modes=[True])
+    assert formulas(model) == {"norm": "batch_norm+add"}
 
 
 @pytest.mark.parametrize(("at", "register"), [(1, "register_forward_hook"), (2, "register_forward_pre_hook")])
@@ -225,7 +291,7 @@ def test_the_maximum_of_frelu_is_folded():
     assert (formulas(model)["0.norm"], notes(model)) == ("batch_norm+maximum", {})
 
 
-@pytest.mark.parametrize("norm", ["ghost_norm", "filter_response_norm"])
+@pytest.mark.parametrize("norm", ["ghost_norm", "filter_response_norm", "modulated_norm"])
 def test_a_norm_joins_a_convolution_only_if_it_is_pointwise(norm):
     rules = [{"use": use, "fold": True} for use in ("funnel", norm)]
     model, unfolded = pair(separable(), rules)

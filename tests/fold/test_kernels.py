@@ -95,6 +95,13 @@ def test_a_residual_is_not_saved_and_second_derivatives_are_right(build):
     assert "+add" in str(formulas(model))
 
 
+def test_a_saved_tensor_hook_may_keep_the_result_of_a_step_in_place():
+    model, stock = pair(Residual(), "fast", "cpp", torch.float32)
+    with torch.autograd.graph.save_on_cpu():
+        assert_alike(model, stock, image().float(), modes=[True], rtol=1e-4, atol=1e-4)
+    assert not notes(model)
+
+
 def test_verify_checks_the_folded_kernels_too():
     model = pair(Residual(), "fast", "cpp", torch.float32)[0]
     result = ls.verify(model, image().float())

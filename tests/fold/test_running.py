@@ -9,9 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import fx, nn
 from torch.nn.utils import parametrize, prune
+from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -86,6 +88,17 @@ class Doubled(nn.Module):
         return 2 * weight
 
 
+def with_tanh_inserted(model):
+    first, *rest = model._modules.items()
+    model._modules = dict([first, ("tanh", nn.Tanh()), *rest])
+
+
+def with_eps_for_a_while(model):
+    parts(model)[1].eps = 0.5
+    copy.copy(model)(image())
+    parts(model)[1].eps = 1e-5
+
+
 CHANGES = {
     "another activation": lambda model: put(model, nn.Tanh()),
     "a Function": lambda model: put(model, Reversing()),
@@ -102,6 +115,11 @@ CHANGES = {
     "a parametrization": lambda model: parametrize.register_parametrization(
         parts(model)[0], "weight", Doubled()
     ),
+    "pruning for good": lambda model: prune.remove(  # which puts the weight after the bias
+        prune.l1_unstructured(parts(model)[1], "weight", 2), "weight"
+    ),
+    "another table of children": with_tanh_inserted,
+    "an eps that a copy used": with_eps_for_a_while,
 }
 
 
@@ -118,6 +136,40 @@ def test_a_change_after_the_swap_takes_effect(build, change):
             results.append([one(x), one(x)])
         results[-1].append(step(one, x))
     assert_close(*results)
+
+
+def test_a_function_mode_sees_the_activation():
+    class Tanh(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            is_models = func is F.relu and args[0].dim() == 4  # and not an eager formula's
+            return args[0].tanh() if is_models else func(*args, **(kwargs or {}))
+
+    model, stock = pair(separable())
+    assert_alike(model, stock, modes=[False])
+    with torch.no_grad(), Tanh():
+        assert_close(model(x := image()), stock(x))
+
+
+def test_a_norm_that_is_swapped_again_leaves_its_convolution():
+    model, unfolded = pair(separable())
+    assert_alike(swap(model, "l1_norm"), swap(unfolded, "l1_norm"), modes=[False])
+    assert notes(model) == {"0": "not folded: 1 was swapped again"}
+
+
+def test_a_synchronised_call_is_not_folded():
+    """Or else a hook on one rank would change what that rank sends."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    model, stock = pair(separable(nn.SiLU()))
+    model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
+    assert_alike(model, stock)
+    assert not notes(model)
+    dist.init_process_group("fake", rank=0, world_size=2, store=FakeStore())
+    try:
+        model.train()(image())
+    finally:
+        dist.destroy_process_group()
+    assert "not folded: it is synchronised" in notes(model)["1"]
 
 
 def test_an_option_takes_effect():
@@ -207,10 +259,12 @@ def test_a_path_that_the_plan_did_not_see_gets_the_stock_values(way, formula):
     [
         (lambda self, x, y: Reversed.apply(y), "autograd.Function"),
         (lambda self, x, y: x.zero_() + y, "in place"),
+        (lambda self, x, y: self.norm.bias.detach().add_(1).sum() * y, "in place"),
+        (lambda self, x, y: self.norm.options.update(scale=2.0) or y, "in place"),
     ],
 )
 def test_what_cannot_be_made_good_is_an_error(way, words):
-    model = pair(Optional())[0]
+    model = pair(Optional(), {"use": "l1_norm", "fold": True})[0]
     model.way = way
     with pytest.raises(ls.LayerSwapError, match=words):
         model(image())
@@ -245,6 +299,17 @@ def test_checkpoints_of_the_whole_and_of_a_part(part, reentrant):
     model.inner.saves = stock.inner.saves = True
     assert_close(step(model, x := image())[:3], step(stock, x)[:3])
     assert formulas(model) == {"inner.norm": "batch_norm+relu"}
+
+
+def test_a_hook_may_be_removed_before_a_checkpoint_recomputes():
+    (model, stock), x, grads = pair(Residual()), image().requires_grad_(), []
+    for one in (model, stock):
+        with one.bn1.register_forward_hook(lambda *call: None):
+            y = checkpoint(one, x, use_reentrant=False)
+        grads.append(torch.autograd.grad(y.square().sum(), [x, *one.parameters()]))
+    assert_close(*grads)
+    checkpoint(model, x, use_reentrant=False)
+    assert not notes(model)
 
 
 def test_the_model_keeps_its_class_and_keys_and_copies_and_is_restored():

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import warnings
 
 import pytest
 import torch
@@ -136,6 +137,13 @@ def test_a_hook_added_to_a_folded_graph_is_warned_of(name):
     with pytest.warns(ls.LayerSwapWarning, match="Swap again"):
         graph(image())
     assert "+" not in ls.report(swap(graph, FOLD))[1].formula
+
+
+def test_the_hooks_of_a_trial_run_are_not_warned_of():
+    graph = swap(fx.symbolic_trace(block()), FOLD)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", ls.LayerSwapWarning)
+        assert ls.plan(graph, FOLD, example_inputs=image()).ok
 
 
 def test_a_folded_formula_reads_its_closure_at_swap_time():

@@ -89,7 +89,7 @@ class Watch(TorchFunctionMode):
             )
             if CALLABLE[kind].may_be_layer(call.arguments):
                 self.calls.append(call)
-        if isinstance(result, torch.Tensor):
+        if isinstance(result, torch.Tensor | None):  # a setter returns None
             self.touched += [str(at) for one in tensors_in(args) for at in self.lineage.origins(one) or ()]
         self.lineage.follow(func, args, kwargs, result)
         return result

@@ -115,7 +115,7 @@ class _Search:
         if isinstance(step, str):
             return step
         longer = Chain([*chain.ops, op], [*chain.steps, step])
-        if obstacle := self._between(longer) or _hook(longer):
+        if obstacle := self._between(longer) or _overwritten(longer) or _unseen(longer):
             return obstacle
         chain.ops, chain.steps = longer.ops, longer.steps
         return ""
@@ -155,25 +155,19 @@ class _Search:
     def _between(self, chain: Chain) -> str:
         """What runs while the layer's work is put off must neither see nor change what that work touches."""
         head, (last, op) = chain.ops[0], chain.ops[-2:]
-        owner = head.layer[0] if isinstance(head.layer, tuple) else head.layer
+        put_off = [one.layer for one in chain.ops[:-1] if one.layer is not None]
+        has_site = any(isinstance(layer, tuple) for layer in put_off)  # whose tensors may lie anywhere
         has_operand = any(step.is_binary or step.is_norm for step in chain.steps[:-1])
-        events = self.ops[last.index + 1 : op.index]
+        events, crossed = self.ops[last.index + 1 : op.index], _crossed(chain)
         if barrier := next((event for event in events if event.is_barrier), None):
             return f"{barrier.name} lies between"
         for event in events:
-            if event.layer == head.layer or (
-                event.touches and event.touches[0] is owner and owner is head.layer
-            ):
+            if event.layer in put_off or event.touches in put_off or (has_site and event.touches is not None):
                 return "the layer is used again before the step that follows it"
-            if _works(event) and (has_operand or not _is_private(head)):
+            # A module off the route may do nothing now, but nothing tells when it is replaced.
+            may_write = event.args or (event.enters and event.frame not in crossed)
+            if may_write and (has_operand or not _is_private(head)):
                 return f"{event.name} runs in between, and might change the layer's input"
-        if chain.steps[-2:] == [Step("add"), Step("relu")]:
-            return ""
-        # For any other step after a sum the kernel saves the other operand, which the stock sum does not.
-        for earlier, step in zip(chain.ops[1:-1], chain.steps, strict=False):
-            for operand in earlier.args if step.is_binary else ():
-                if operand.overwritten not in (None, earlier.result):
-                    return "the other operand is changed in place later"
         return ""
 
     def _finding(self, chain: Chain) -> Finding:
@@ -206,13 +200,8 @@ class _Search:
                 (below(frame), *flag) for frame in (host, *_crossed(chain)) for flag in _flags(frame.module)
             ),
             place(rest[0]) if chain.steps[0].is_norm else None,
-            any(_works(op) for op in self.ops[head.index : rest[-1].index] if op not in chain.ops),
         )
         return Finding(route, host.module)
-
-
-def _works(op: Op) -> bool:
-    return bool(op.args)
 
 
 def _is_private(head: Op) -> bool:
@@ -239,6 +228,25 @@ def _flags(module: nn.Module) -> list[tuple[str, bool | None]]:
     return [(name, value) for name in names if isinstance(value := vars(module)[name], bool | None)]
 
 
-def _hook(chain: Chain) -> str:
-    is_read = any(is_hooked(frame.module, entered) for frame, entered in _crossed(chain).items())
-    return "a hook reads the value between" * is_read
+def _overwritten(chain: Chain) -> str:
+    """Unless a ReLU ends it, steps after a sum make the kernel save the other operand. Stock does not."""
+    if chain.steps[-2:] == [Step("add"), Step("relu")]:
+        return ""
+    for op, step in zip(chain.ops[1:-1], chain.steps, strict=False):
+        others = [one for one in op.args if step.is_binary and one.maker not in chain.ops]
+        if any(one.readers[-1] is not op for one in others):
+            return "the other operand is used again later, and might be changed in place"
+    return ""
+
+
+def _unseen(chain: Chain) -> str:
+    """What no trace would show."""
+    crossed = _crossed(chain)
+    if any(is_hooked(frame.module, entered) for frame, entered in crossed.items()):
+        return "a hook reads the value between"
+    for frame in (chain.host, *crossed):
+        reach = reach_of(frame.module)
+        if "data" in reach.names or any("data" in path[1:] for path in reach.attributes):
+            name = users_class(frame.module).__name__
+            return f"the forward of {name} uses .data, through which a tensor can change unnoticed"
+    return ""

@@ -57,7 +57,8 @@ class Op:
     layer: Any = None  # the module, or the site as (host, origin), whose maths this is
     result: Value = field(default_factory=Value)
     is_barrier: bool = False  # nothing may stay pending across it
-    touches: tuple[nn.Module, str] | None = None  # it is only a use of this tensor of a module
+    touches: nn.Module | None = None  # it is only a use of one of this module's tensors
+    enters: bool = False  # it is only the start of its frame
 
 
 class Traces:
@@ -138,6 +139,7 @@ class Flow:
             value.crossed.append((frame, True))
         traces = self._traces.of(module, self._training)
         if traces and all(outer.module is not module for outer in frame.stack[:-1]):
+            self._emit(users_class(module).__name__, frame, enters=True)
             result = self._inline(frame, traces[min(self._way, len(traces) - 1)], args, kwargs)
         else:
             layer = module if traces is None and layers.kind_of(module) else None
@@ -199,14 +201,13 @@ class Flow:
         return op.result
 
 
-def _owner(module: nn.Module, origin: str) -> tuple[nn.Module, str]:
-    path, _, name = origin.rpartition(".")
-    return module.get_submodule(path), name
+def _owner(module: nn.Module, origin: str) -> nn.Module:
+    return module.get_submodule(origin.rpartition(".")[0])
 
 
 def _layer_of(host: nn.Module, call: FunctionCall) -> Any:
     for origin in call.origins or [""]:
-        if layers.kind_of(owner := _owner(host, origin)[0]) == call.kind:
+        if layers.kind_of(owner := _owner(host, origin)) == call.kind:
             return owner
     return host, (call.origins or [""])[0]
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -10,7 +11,7 @@ from torch import Tensor
 from layerswap import torch_private
 from layerswap.fold import formulas, hosts
 from layerswap.fold.formulas import NORM, OPERAND
-from layerswap.fold.pending import LayerCall, Pending, Residual, Work
+from layerswap.fold.pending import LayerCall, Pending, Residual, Snapshot, Work
 from layerswap.fold.routes import Route, binding_at
 from layerswap.fold.steps import Step
 from layerswap.runtime import Binding
@@ -18,6 +19,7 @@ from layerswap.runtime.call import Call, Spec, Tensors
 from layerswap.runtime.library import traits
 from layerswap.runtime.overrides import overrides
 from layerswap.runtime.plan import PLAIN
+from layerswap.torch_private import AutogradContext
 from layerswap.trace.program import Program
 
 _OUTLINES = 64  # remembered for each layer
@@ -28,6 +30,7 @@ class _Outline(NamedTuple):
 
     spec: Spec | None  # of its result; None if it has no kernel
     moving: list[str]  # the buffers that it both reads and moves
+    steady: list[str]  # the operands that no call of the layer changes
     is_synchronised: bool
 
 
@@ -38,6 +41,8 @@ class Fold:
         self.bindings: dict[Any, Binding] = {}
         self._options: dict[Binding, Any] = {}  # the layers' own, when each binding last took them
         self._outlines: dict[Any, _Outline] = {}
+        # Those that it ran unfolded in, and why, until their backward.
+        self._checkpoints: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
         self._remark: str | None = None
         self._calls = 0  # the layer's, with the last one that came here
 
@@ -63,47 +68,62 @@ class Fold:
         self._calls = own.calls = own.calls + 1
         own.last_backend, own.reason = composed.last_backend, composed.reason
 
-    def defer(self, call: Any) -> Tensor | None:
+    def defer(self, arguments: Any) -> Tensor | None:
         """Given the arguments of `runtime.run`, what stands for its result. None if it is to run now."""
-        binding, x = call[0], call[1]["x"]
+        call = LayerCall(*arguments)
+        binding, x = call.binding, call.tensors["x"]
         if overrides().counting:
             self._remark, self._calls = None, binding.calls + 1
         if type(x) is Pending:
-            if x.work.norm is binding and not x.taken and _joins(call := LayerCall(*call), x.work):
+            if x.work.norm is binding and not x.taken and _joins(call, x.work):
+                x.work.snapshots.append(Snapshot(call, [name for name in call.tensors if name != "x"]))
                 return x.advance(call, False)
             x.settle("the layer after it cannot join its kernel")
         scope = hosts.innermost() if self.routes else None
         while scope is not None:
             route = self.routes.get(scope.host.training)
             if route is not None and binding_at(scope.host, route.layer) is binding:
-                return self._defer(LayerCall(*call), scope, route)
+                return self._defer(call, scope, route)
             scope = scope.outer
         if len(self.routes) == 2:
             self.note(f"not folded: it was called outside {self.routes[True].host}.forward")
         return None
 
     def _defer(self, call: LayerCall, scope: hosts.Scope, route: Route) -> Tensor | None:
-        x, context = call.tensors["x"], torch_private.autograd_context()
+        context = torch_private.autograd_context()
+        found = self._admit(call, scope, route, context)
+        # A recomputation must save what its forward did, though a hook may have been removed since.
+        if (checkpoint := torch_private.region(context)[0]) is not None:
+            if not isinstance(found, str):
+                found = next(iter(self._checkpoints.copy().values()), found)
+            if isinstance(found, str) and torch_private.backward_task() is None:
+                self._checkpoints[checkpoint] = found
+        if isinstance(found, str):
+            self.note(f"not folded: {found}")
+            return None
+        assert found.spec
+        norm = None if route.norm is None else binding_at(scope.host, route.norm)
+        before = {name: call.tensors[name].clone() for name in found.moving}
+        snapshots = [Snapshot(call, found.steady)]
+        return Work(self, scope, route, call, context, found.spec, norm, before, snapshots).pending()
+
+    def _admit(
+        self, call: LayerCall, scope: hosts.Scope, route: Route, context: AutogradContext
+    ) -> _Outline | str:
+        """The call's outline, or why it must run now."""
+        x = call.tensors["x"]
         if type(x) not in PLAIN or x.is_meta or torch_private.is_traced_or_transformed():
-            obstacle: str | None = "it is traced or transformed"
-        elif context != scope.context and torch_private.region(context) != torch_private.region(
-            scope.context
-        ):
-            obstacle = f"a checkpoint holds only a part of {route.host}.forward"
-        else:
-            obstacle = route.obstacle(scope.host)
-        if obstacle is None:
-            spec, moving, is_synchronised = self._outline(call)
-            if spec is None:
-                obstacle = "the formula runs eagerly"
-            elif is_synchronised and route.waits:
-                obstacle = "it is synchronised, and the ranks' exchanges must keep their order"
-            else:
-                norm = None if route.norm is None else binding_at(scope.host, route.norm)
-                before = {name: call.tensors[name].clone() for name in moving} if moving else {}
-                return Work(self, scope, route, call, context, spec, norm, before).pending()
-        self.note(f"not folded: {obstacle}")
-        return None
+            return "it is traced or transformed"
+        if context != scope.context and torch_private.region(context) != torch_private.region(scope.context):
+            return f"a checkpoint holds only a part of {route.host}.forward"
+        if obstacle := route.obstacle(scope.host):
+            return obstacle
+        outline = self._outline(call)
+        if outline.spec is None:
+            return "the formula runs eagerly"
+        if outline.is_synchronised:  # a rank with a hook, say, would send its sums in another order
+            return "it is synchronised, and all ranks must run the same kernel"
+        return outline
 
     def _outline(self, call: LayerCall) -> _Outline:
         binding, tensors, training, settings, _ = call
@@ -125,9 +145,11 @@ class Fold:
             program = binding.program(*traits(binding, training, tensors, geometry))
             stay = not training or (program.trace and kind.commits_in_kernel(program))
             spec = kind.outputs(Call(program, tensors, {}, geometry))["y"] if program.trace else None
+            buffers = kind.buffers(binding.formula)
             found = self._outlines[key] = _Outline(
                 spec and spec._replace(shape=torch.Size(spec.shape)),
-                [name for name in kind.buffers(binding.formula) if name in tensors and not stay],
+                [name for name in buffers if name in tensors and not stay],
+                [name for name in tensors if not (training and name in (*buffers, *kind.on_host))],
                 kind.local(geometry) is not geometry,
             )
         return found
@@ -169,13 +191,9 @@ def _program(norm: LayerCall) -> Program:
 
 
 def _joins(norm: LayerCall, work: Work) -> bool:
-    if (
-        norm.training
-        or norm.binding.formula.inputs.keys() & norm.tensors
-        or torch_private.autograd_context() != work.context
-    ):
+    if norm.training or torch_private.autograd_context() != work.context:
         return False
-    return norm.binding.formula.name == work.route.steps[0].name and formulas.is_pointwise(_program(norm))
+    return formulas.is_pointwise(_program(norm))
 
 
 def _norm_tensors(norm: LayerCall, program: Program) -> Tensors:

@@ -28,7 +28,7 @@ def name_of(formula: Formula, steps: tuple[Step, ...]) -> str:
 @per_program
 def is_pointwise(norm: Program) -> bool:
     """Whether each result depends on one element and its channel's values alone, and no buffer moves."""
-    if norm.trace is None or norm.outputs != ("y",) or norm.formula.inputs.keys() - norm.signature.absent:
+    if norm.trace is None or norm.outputs != ("y",) or norm.formula.inputs:
         return False
     return not any(node.op in (*REDUCTIONS, "size") for node in walk(norm.trace.outputs.values()))
 

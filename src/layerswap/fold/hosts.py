@@ -13,7 +13,7 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from layerswap.fold import sequences
-from layerswap.torch_private import autograd_context, dynamo_callback
+from layerswap.torch_private import autograd_context, dynamo_callback, function_modes_active
 
 if TYPE_CHECKING:
     from layerswap.fold.pending import Pending, Work
@@ -74,7 +74,7 @@ def _scoped(base: Any) -> Any:
             return base.forward(self, *args, **kwargs)
         token = _scope.set(scope := Scope(self, _scope.get()))
         try:
-            if is_sequence and len(args) == 1 and not kwargs:
+            if is_sequence and len(args) == 1 and not (kwargs or function_modes_active()):
                 result = sequences.forward(self, scope, args[0])
             else:
                 result = base.forward(self, *args, **kwargs)

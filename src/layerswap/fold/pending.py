@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -46,6 +46,19 @@ class Residual(NamedTuple):
     version: int
 
 
+class Snapshot:
+    """Tensors and options that a call reads, and that must stay as they are until it runs."""
+
+    __slots__ = ("before", "options", "tensors")
+
+    def __init__(self, call: LayerCall, names: Sequence[str]) -> None:
+        self.tensors, self.options = [call.tensors[name] for name in names], call.binding.options.current
+        self.before = [*map(version, self.tensors)], self.options.copy()
+
+    def is_stale(self) -> bool:
+        return ([*map(version, self.tensors)], self.options) != self.before
+
+
 @dataclass(eq=False, slots=True)
 class Work:
     """The call, which the pending tensors along its route share."""
@@ -58,11 +71,10 @@ class Work:
     spec: Spec  # of the result
     norm: runtime.Binding | None  # of the layer that is the first step
     before: Tensors  # the buffers that the call both reads and moves, as it will find them
-    version: int = field(init=False)  # of the input
+    snapshots: list[Snapshot]
     callback: Callable[[Tensor], None] | None = None
 
     def __post_init__(self) -> None:
-        self.version = version(self.call.tensors["x"])
         self.scope.waiting[self] = None
 
     def pending(self, taken: int = 0, operand: Any = None) -> Pending:
@@ -74,10 +86,10 @@ class Work:
     def compute(self, taken: int, operand: Any, remark: str | None = None) -> Tensor:
         """The result after `taken` steps. The caller is in the layer's own autograd context."""
         call, scope, steps = self.call, self.scope, self.route.steps[:taken]
-        if version(call.tensors["x"]) != self.version or (
+        if any(map(Snapshot.is_stale, self.snapshots)) or (
             type(operand) is Residual and version(operand.tensor) != operand.version
         ):
-            raise self.unforeseen("had an input changed in place before it ran")
+            raise self.unforeseen("had an input, a weight or an option changed in place before it ran")
         if self not in scope.waiting:
             self.fold.note(f"computed twice: {remark or 'more than one node reads its result'}")
             return self._compute_again(steps, operand)

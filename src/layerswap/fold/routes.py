@@ -31,7 +31,6 @@ class Route(NamedTuple):
     stops: tuple[Stop, ...]
     flags: tuple[tuple[Path, str, bool | None], ...] = ()  # the attributes that may have chosen this path
     norm: Path | None = None  # of the layer that is the first step
-    waits: bool = False  # whether other work comes between the layer's call and its last step
 
     def obstacle(self, host: nn.Module) -> str | None:
         if any(_GLOBAL_HOOKS):
@@ -49,6 +48,10 @@ class Route(NamedTuple):
         for path, flag, value in self.flags:
             if vars(module_at(host, path)).get(flag, ...) is not value:
                 return f"{'.'.join(path or [self.host])}.{flag} was changed after the swap"
+        if self.norm is not None:
+            norm = binding_at(host, self.norm)
+            if norm is None or norm.fold is None or norm.formula.name != self.steps[0].name:
+                return f"{'.'.join(self.norm)} was swapped again"
         return None
 
 

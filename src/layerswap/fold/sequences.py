@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     from layerswap.fold.pending import LayerCall
     from layerswap.fold.routes import Route
 
+_TABLES = ("_parameters", "_buffers")
+
 
 class Finished(NamedTuple):
     """A fold that ran to the end of its route."""
@@ -34,47 +36,48 @@ class Finished(NamedTuple):
 
 
 class Shortcut:
-    """It keeps no tensor, and reads them from the layers' tables on every call."""
+    """It keeps no tensor, and looks each up by name on every call."""
 
-    def __init__(self, host: nn.Module, members: list[nn.Module], done: Finished) -> None:
+    def __init__(self, members: list[nn.Module], done: Finished) -> None:
         self.members, self.types, self.layers = members, [*map(type, members)], done.layers
         self.binding, tensors, self.rest = done.call.binding, done.call.tensors, done.call[2:]
-        self.tables = [table for one in members for table in (one._parameters, one._buffers) if table]
         self.hooks = [
             *torch_private.global_module_hooks(),
             *(table for one in members for table in _hooks(one)),
         ]
-        self.live = [host._modules, *map(vars, members), *(layer.options.current for layer in done.layers)]
+        self.live = [*map(vars, members), *(one.options.current for one in (self.binding, *done.layers))]
         self.before = [dict(table) for table in self.live]
         self.device = tensors["x"].device.type
         self.modes = torch.is_grad_enabled(), torch.get_autocast_dtype(self.device)
-        values = [tensors["x"], *[value for table in self.tables for value in table.values()]]
-        self.count = len(values)
-        self.absent = [at for at, value in enumerate(values) if value is None]
-        self.guard = torch_private.tensor_guard([value for value in values if value is not None])
+        slots = [(own, table, key) for own in map(vars, members) for table in _TABLES for key in own[table]]
+        self.absent = [(own, table, key) for own, table, key in slots if own[table][key] is None]
+        self.present = [(own, table, key) for own, table, key in slots if own[table][key] is not None]
+        values = self._values(tensors["x"])
+        self.guard = torch_private.tensor_guard(values)
         places = {id(value): at for at, value in enumerate(values)}
         self.places = {name: places[id(tensor)] for name, tensor in tensors.items()}
 
-    def __call__(self, x: Any) -> Tensor | None:
+    def _values(self, x: Any) -> list[Any]:
+        return [x, *[own[table][key] for own, table, key in self.present]]
+
+    def __call__(self, x: Any, members: list[Any]) -> Tensor | None:
         """None if anything has changed."""
         try:
-            if any(self.hooks) or self.live != self.before or [*map(type, self.members)] != self.types:
+            if (
+                members != self.members
+                or any(self.hooks)
+                or self.live != self.before
+                or [*map(type, members)] != self.types
+                or self.modes != (torch.is_grad_enabled(), torch.get_autocast_dtype(self.device))
+            ):
                 return None
-        except (RuntimeError, ValueError):  # an attribute has become an array
+            for own, table, key in self.absent:
+                if own[table][key] is not None:
+                    return None
+            values = self._values(x)
+        except (KeyError, RuntimeError, ValueError):  # a tensor has gone, or an attribute has become one
             return None
-        values = [x]
-        for table in self.tables:
-            values += table.values()
-        if len(values) != self.count or self.modes != (
-            torch.is_grad_enabled(),
-            torch.get_autocast_dtype(self.device),
-        ):
-            return None
-        present = values.copy()
-        for at in reversed(self.absent):
-            if present.pop(at) is not None:
-                return None
-        if not self.guard(*present):
+        if not self.guard(*values):
             return None
         tensors: Tensors = dict(zip(self.places, map(values.__getitem__, self.places.values()), strict=False))
         y = run(self.binding, tensors, *self.rest)[0]
@@ -84,7 +87,7 @@ class Shortcut:
         return y
 
 
-_shortcuts: weakref.WeakKeyDictionary[nn.Module, dict[str, Shortcut]] = weakref.WeakKeyDictionary()
+_shortcuts: weakref.WeakKeyDictionary[nn.Module, dict[int, Shortcut]] = weakref.WeakKeyDictionary()
 
 
 def runs_in_turn(cls: Any) -> bool:
@@ -97,17 +100,17 @@ def forward(host: nn.Module, scope: Scope, x: Any) -> Any:
     if shortcuts is None:
         shortcuts = _shortcuts[host] = {}
     finished = scope.finished = []
-    skipped, given = 0, None
-    child: Any
-    for name, child in host._modules.items():
-        if skipped:
-            skipped -= 1
+    children: list[Any] = [*host._modules.values()]
+    resume, given = 0, None
+    for at, child in enumerate(children):
+        if at < resume:
             continue
-        if name in shortcuts:
-            if (shortcut := shortcuts.get(name)) and (y := shortcut(x)) is not None:
-                x, skipped = y, len(shortcut.members) - 1
+        if shortcut := shortcuts.get(at):
+            end = at + len(shortcut.members)
+            if (y := shortcut(x, children[at:end])) is not None:
+                x, resume = y, end
                 continue
-            shortcuts.pop(name, None)
+            shortcuts.pop(at, None)
         if type(x) is Tensor:
             given = x
         x = child(x)
@@ -116,7 +119,7 @@ def forward(host: nn.Module, scope: Scope, x: Any) -> Any:
     return x
 
 
-def _remember(host: Any, shortcuts: dict[str, Shortcut], done: Finished, given: Any) -> None:
+def _remember(host: Any, shortcuts: dict[int, Shortcut], done: Finished, given: Any) -> None:
     route, call = done.route, done.call
     if call.tensors["x"] is not given or call.binding.formula.inputs:
         return
@@ -131,7 +134,7 @@ def _remember(host: Any, shortcuts: dict[str, Shortcut], done: Finished, given: 
         return
     own = {id(tensor) for one in members for tensor in (*one._parameters.values(), *one._buffers.values())}
     if all(tensor is given or id(tensor) in own for tensor in call.tensors.values()):
-        shortcuts[route.layer[0]] = Shortcut(host, members, done)
+        shortcuts[first] = Shortcut(members, done)
 
 
 def _may_sync(module: nn.Module) -> bool:

@@ -20,6 +20,7 @@ from layerswap.fold.steps import ACTIVATIONS
 from layerswap.formula import Formula
 from layerswap.layers.site import CallSite
 from layerswap.rules.naming import name_of
+from layerswap.runtime.overrides import overrides
 from layerswap.swap import nodes
 from layerswap.swap.counting import users_hooks
 
@@ -37,7 +38,9 @@ class Folded(nn.Module):
         self.was, self.watched = (op, target, module), (layer, module)
 
     def forward(self, x: Any, *args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_compiling() and any(map(_is_watched, self.watched, (False, True))):
+        # The hooks of a trial run, whose calls are not counted, are ours.
+        is_users = not torch.compiler.is_compiling() and overrides().counting
+        if is_users and any(map(_is_watched, self.watched, (False, True))):
             warn(
                 f"{self.was[1]} is folded into the layer before it in this graph, so a hook on that layer "
                 "sees the value after it, and a hook on the activation is not called. Swap again, which "
