@@ -16,6 +16,7 @@ _MOVED = {
     "layers.state": {"State": "kinds.recurrent.state"},
     "ops": {},
     "ops.binding": {"Binding": "runtime.binding", "Options": "runtime.options"},
+    "swap.fold": {"Folded": "swap.graph_folds"},
 }
 FIRST_KINDS = ("batch_norm", "lstm", "depthwise_conv")  # those of version 1
 

@@ -19,7 +19,7 @@ from layerswap.layers.intercept import Intercepting
 from layerswap.layers.site import CallSite, configure
 from layerswap.rules.misses import inventory
 from layerswap.rules.screenful import screenful
-from layerswap.swap import factories, fold, folding, nodes, optimizers, records, ties
+from layerswap.swap import factories, graph_folds, module_folds, nodes, optimizers, records, ties
 from layerswap.swap.planning import NO_LAYERS, Decision, decide, flattened
 from layerswap.swap.tables import require_model, shown
 from layerswap.swap.transaction import transaction
@@ -58,7 +58,7 @@ def swap_layers(
     before = optimizers.owners(model)
     with transaction([model, *factories.originals(model)], optimizer):
         exchanged = ties.keep(model, _carry_out(model, decisions))
-        folding.release_hosts(model)
+        module_folds.release_hosts(model)
         optimizers.warn_of_others(optimizer, model, before, exchanged, "swap_layers")
         optimizers.exchange(optimizer, model, exchanged)
     return model
@@ -110,15 +110,15 @@ def _swap(
 ) -> list[Exchange]:
     found = decision.found
     layer = found.module
-    graphs.update(fold.unfold(model, layer))
+    graphs.update(graph_folds.unfold(model, layer))
     if found.site:
         layer = _open_site(found.site, graphs)
     elif found.lifted:
         settings.binding.kind.part("graphs").call_layer(*found.lifted, layer)
         graphs.add(found.lifted[0])
-    if decision.folding:
-        layer = fold.apply(decision.folding, layer)
-        graphs.add(decision.folding.graph)
+    if decision.graph_fold:
+        layer = graph_folds.apply(decision.graph_fold, layer)
+        graphs.add(decision.graph_fold.graph)
     if isinstance(layer, CallSite):
         exchanged = configure(layer, settings, _like(model, found))
     else:

@@ -23,7 +23,7 @@ from layerswap.layers.reach import reach_of
 from layerswap.layers.site import CallSite, site_extras
 from layerswap.rules import KEEP, Rule, load_rules, nearest_misses
 from layerswap.rules.screenful import screenful
-from layerswap.swap import factories, fold, folding, ties
+from layerswap.swap import factories, graph_folds, module_folds, ties
 from layerswap.swap.tables import Rows, common_reason, first_of, gist, require_model
 
 Action = Literal["swap", "replace", "keep", "skip", "refuse"]
@@ -85,8 +85,8 @@ class Decision:
     reason: str | None = None
     warning: str | None = None
     settings: layers.Settings | None = None
-    folding: fold.Folding | None = None  # in a graph
-    hosts: set[nn.Module] | None = None  # of its folds elsewhere, where it is to have any
+    graph_fold: graph_folds.GraphFold | None = None
+    hosts: set[nn.Module] | None = None  # of its folds, if it is to be folded outside a graph
     replacement: factories.Replacement | None = field(default=None, repr=False)
     inner: list[Decision] = field(default_factory=list)  # of the rule's `then`, within the replacement
 
@@ -154,7 +154,7 @@ def decide(
         model, {layer: d.settings.binding for layer, d in swaps.items() if d.settings}
     ):
         swaps[layer].action, swaps[layer].reason, swaps[layer].settings = "refuse", reason, None
-    folding.prepare(model, [d for d in decisions if d.settings and d.hosts is not None], replaced)
+    module_folds.prepare(model, [d for d in decisions if d.settings and d.hosts is not None], replaced)
     # A rule that keeps `*` matches every container too, and they need no row.
     return [d for d in decisions if d.found.kind or (d.rule and d.rule.use is not KEEP)]
 
@@ -190,11 +190,11 @@ def _decide(
             raise RuleError(found.refusal)
         decision = Decision(found, "swap", rule, _route(found), _padding_warning(model, found, rule.use))
         formula = rule.use
-        if rule.fold and not fold.is_in_graph(model, found):
+        if rule.fold and not graph_folds.is_in_graph(model, found):
             decision.hosts = set()
         elif rule.fold:
-            decision.folding, decision.reason = fold.prepare(model, found, formula)
-            formula = decision.folding.formula if decision.folding else formula
+            decision.graph_fold, decision.reason = graph_folds.prepare(model, found, formula)
+            formula = decision.graph_fold.formula if decision.graph_fold else formula
         binding = runtime.Binding(formula, rule.options, backend=backend, strict=strict)
         decision.settings = layers.Settings(binding, rule.restart_states, rule.sync)
         _check(found, decision.settings)

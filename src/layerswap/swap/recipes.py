@@ -9,7 +9,7 @@ from torch import nn
 
 from layerswap import layers
 from layerswap.rules.naming import name_of
-from layerswap.swap import fold
+from layerswap.swap import graph_folds
 
 RuleData = dict[str, Any]
 
@@ -44,8 +44,8 @@ def formula_rule(layer: nn.Module) -> RuleData:
     """All but the `match` of the rule that gives a stock layer what the swapped `layer` has now."""
     settings = layers.settings_of(layer)
     assert settings is not None
-    formula, folded = settings.binding.formula, fold.is_folded(layer)
-    rule: RuleData = {"use": fold.unfolded(formula) if folded else name_of(formula) or formula}
+    formula, folded = settings.binding.formula, graph_folds.is_folded(layer)
+    rule: RuleData = {"use": graph_folds.unfolded(formula) if folded else name_of(formula) or formula}
     if options := dict(settings.binding.options):
         rule["with"] = options
     if settings.restart_states:

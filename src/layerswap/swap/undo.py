@@ -18,7 +18,7 @@ from layerswap.layers.extras import Exchange, remove_extras
 from layerswap.layers.intercept import Intercepting
 from layerswap.layers.site import FUNCTIONS, CallSite
 from layerswap.rules.screenful import screenful
-from layerswap.swap import factories, fold, folding, nodes, optimizers, records, ties
+from layerswap.swap import factories, graph_folds, module_folds, nodes, optimizers, records, ties
 from layerswap.swap.tables import require_model
 from layerswap.swap.transaction import transaction
 
@@ -37,7 +37,7 @@ def restore(model: Model, *, optimizer: torch.optim.Optimizer | None = None) -> 
     for module in model.modules():
         if layers.settings_of(module) and not isinstance(module, CallSite):
             check_revert(module)
-        stands_alone = isinstance(module, CallSite) or fold.is_folded(module)
+        stands_alone = isinstance(module, CallSite) or graph_folds.is_folded(module)
         if stands_alone and not _is_reachable(model, module):
             raise LayerSwapError("part of this swap lies in the module around it; restore the whole model")
 
@@ -52,7 +52,7 @@ def restore(model: Model, *, optimizer: torch.optim.Optimizer | None = None) -> 
 def _make_stock(model: nn.Module) -> list[Exchange]:
     exchanged = _put_originals_back(model)
     for name, module in list(model.named_modules()):
-        fold.unfold(model, module)
+        graph_folds.unfold(model, module)
         records.forget(module)
         records.forget_below(module)
         if isinstance(module, CallSite):
@@ -60,7 +60,7 @@ def _make_stock(model: nn.Module) -> list[Exchange]:
         else:
             remove_mixin(module, Intercepting)
             exchanged += layers.revert(module)
-    folding.release_hosts(model)
+    module_folds.release_hosts(model)
     for module in model.modules():
         if isinstance(module, fx.GraphModule):
             module.recompile()

@@ -28,6 +28,7 @@ _USE = "_layerswap_use"
 Activation = tuple[str, tuple[tuple[str, Any], ...]]  # its name and its keyword arguments
 
 
+# Saved models name this class: keep its name and module.
 class Folded(nn.Module):
     """Stands where an activation was, and remembers it for `restore`."""
 
@@ -54,7 +55,7 @@ def _is_watched(module: nn.Module | None, entered: bool) -> bool:
 
 
 @dataclass
-class Folding:
+class GraphFold:
     graph: fx.GraphModule
     path: str  # of the layer, in the graph
     formula: Formula
@@ -73,7 +74,7 @@ def is_in_graph(model: nn.Module, found: Candidate) -> bool:
     return any(isinstance(module, fx.GraphModule) for module in above) and bool(_calls(model, found))
 
 
-def prepare(model: nn.Module, found: Candidate, formula: Formula) -> tuple[Folding | None, str]:
+def prepare(model: nn.Module, found: Candidate, formula: Formula) -> tuple[GraphFold | None, str]:
     """How to fold the activation after a layer, if that is safe, and a line for the plan."""
     calls = _calls(model, found)
     graph, node = calls[0]
@@ -91,7 +92,7 @@ def prepare(model: nn.Module, found: Candidate, formula: Formula) -> tuple[Foldi
     if users_hooks(found.module) or users_hooks(module.was[2] if isinstance(module, Folded) else module):
         return None, "not folded: a hook reads the value between"
     path = found.site.path if found.site else node.target
-    return Folding(graph, path, _composed(formula, activation)), f"with the {activation[0]} that follows"
+    return GraphFold(graph, path, _composed(formula, activation)), f"with the {activation[0]} that follows"
 
 
 def _follower(node: fx.Node) -> Any:
@@ -156,14 +157,14 @@ def unfolded(formula: Formula) -> str | Formula:
     return name_of(plain) or vars(formula.fn).get(_USE) or plain
 
 
-def apply(folding: Folding, layer: nn.Module) -> nn.Module:
+def apply(fold: GraphFold, layer: nn.Module) -> nn.Module:
     """Take the activation out of the graph. Returns the layer that is to get the composed formula."""
-    graph = folding.graph
+    graph = fold.graph
     if not isinstance(layer, CallSite):
         # A traced graph shares its layers with the model, whose forward still applies the activation.
         layer = copy.copy(layer)
         vars(layer).update({k: copy.copy(v) for k, v in vars(layer).items() if isinstance(v, dict | set)})
-        graph.set_submodule(folding.path, layer)
+        graph.set_submodule(fold.path, layer)
     node = _follower(next(node for _, node in nodes.callers(graph, layer)))
     module = graph.get_submodule(node.target) if node.op == "call_module" else None
     target = _spelling(node.target) if node.op == "call_function" else node.target
