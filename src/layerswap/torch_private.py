@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import os
 import sys
+import threading
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -173,6 +174,17 @@ def wrapped_after_dynamo(wrapper: Callable[..., Any], body: Callable[[], Any]) -
     What runs is `wrapper(graph)`, on the tensors and sizes that it reads.
     """
     return torch.ops.higher_order.dynamo_bypassing_wrapper(wrapper, body)
+
+
+@contextmanager
+def quiet_fake_tensors() -> Iterator[None]:
+    """They log a traceback for each shape error, even one that is caught."""
+    logger, thread = logging.getLogger("torch._subclasses.fake_tensor"), threading.get_ident()
+    logger.addFilter(of_other_threads := lambda record: record.thread != thread)
+    try:
+        yield
+    finally:
+        logger.removeFilter(of_other_threads)
 
 
 def needs_real_data(error: BaseException) -> bool:

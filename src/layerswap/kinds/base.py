@@ -114,7 +114,7 @@ class Kind(ABC):
         return ()
 
     def sides(self, formula: Formula, tensors: Tensors, learning: Collection[str]) -> tuple[Side, ...]:
-        """As in `Signature`. If there are none though some are `learning`, the call runs eagerly."""
+        """As in `Signature`. A kind that takes side inputs must list each that is `learning`."""
         return ()
 
     def local(self, geometry: Any) -> Any:

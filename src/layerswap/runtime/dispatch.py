@@ -58,7 +58,7 @@ def run(
     if not is_dynamo_compiling():
         return _run_cold(*arguments)
     facts = library.facts(binding, training, tensors, geometry)
-    if facts is None or _lacks_gradient(binding, tensors) or binding.kind.local(geometry) is not geometry:
+    if facts is None or binding.kind.local(geometry) is not geometry:
         return torch.compiler.disable(_run_cold)(*arguments)  # type: ignore[no-any-return]
     call = Call(facts, tensors, _named(binding, numbers), geometry)  # type: ignore[arg-type]
     return _committed(binding, call, library.through_op(binding, _protected(binding, call)))
@@ -80,16 +80,6 @@ def _checked(binding: Binding, tensors: Tensors, settings: tuple[Any, ...]) -> A
                 f"but {operand!r} is on {tensor.device}"
             )
     return geometry
-
-
-def _lacks_gradient(binding: Binding, tensors: Tensors) -> bool:
-    """Whether a side input needs a gradient that this kind's kernels do not give."""
-    learning = library.learning_sides(binding, tensors)
-    return (
-        torch.is_grad_enabled()
-        and bool(learning)
-        and not binding.kind.sides(binding.formula, tensors, learning)
-    )
 
 
 def _named(binding: Binding, numbers: tuple[float, ...]) -> dict[Ref, float]:
@@ -126,9 +116,8 @@ def _run_cold(
         count(binding if plain else None, "eager")  # or a parent would report the formula as bypassed
         return (y,)
 
-    only_eager = program.trace is None or _lacks_gradient(binding, tensors)
     transformed = torch_private.func_transforms_active() or torch_private.forward_ad_active()
-    if not (only_eager or transformed):
+    if program.trace is not None and not transformed:
         if not plain or torch_private.dispatch_modes() or torch_private.jit_tracing():
             return _committed(binding, call, library.through_op(binding, _protected(binding, call)))
         backend, kernel = library.choose(binding, call)

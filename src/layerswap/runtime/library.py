@@ -68,7 +68,7 @@ class Facts(NamedTuple):
     reads: tuple[str, ...]
 
 
-def learning_sides(binding: Binding, tensors: Tensors, checking: bool = False) -> list[str]:
+def _learning_sides(binding: Binding, tensors: Tensors, checking: bool) -> list[str]:
     """A check runs the model without autograd, so it tries the gradient of each that could have one."""
     fed = [name for name in binding.formula.inputs if name in tensors]
     return [n for n in fed if (tensors[n].is_floating_point() if checking else tensors[n].requires_grad)]
@@ -78,7 +78,7 @@ def traits(
     binding: Binding, training: bool, tensors: Tensors, geometry: Any, checking: bool = False
 ) -> tuple[Any, ...]:
     """The arguments of `Binding.program`."""
-    sides = binding.kind.sides(binding.formula, tensors, learning_sides(binding, tensors, checking))
+    sides = binding.kind.sides(binding.formula, tensors, _learning_sides(binding, tensors, checking))
     return training, tensors["x"].dtype, tuple(tensors), binding.kind.kernel_size(geometry), sides
 
 

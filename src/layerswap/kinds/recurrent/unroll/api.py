@@ -16,6 +16,7 @@ from layerswap.errors import FormulaError, LayerSwapError, PlacementError
 from layerswap.kinds.recurrent.unroll import nests, tracing
 from layerswap.kinds.recurrent.unroll.kind import LIVE, StepSource
 from layerswap.kinds.recurrent.unroll.loop import loop
+from layerswap.kinds.recurrent.unroll.reads import always
 from layerswap.kinds.recurrent.unroll.tracing import Outcome, Request, Traced
 from layerswap.runtime import Binding, dispatch, sites
 from layerswap.runtime.overrides import count, overrides
@@ -62,6 +63,8 @@ def unroll(
     `lengths`, a sample keeps its state and gives zeros. A step that no kernel can run takes a Python loop,
     with a warning, unless `strict` or a named `backend` makes that an error.
     """
+    if torch.jit.is_tracing():
+        raise LayerSwapError("torch.jit.trace cannot record ls.unroll; use torch.export or ls.export_onnx")
     inputs = _checked(step, xs, state, batch_first)
     live = None if lengths is None else _live(lengths, inputs[0])
     xs = nests.rebuilt(nests.outline(xs), iter(inputs))
@@ -216,7 +219,7 @@ def _find(
             f"{tracing.who(request.step)} reads a Python value that changes on every call, "
             "and each needs a new trace; keep the value in a tensor"
         )
-        traces.restless = traces.restless or _Entry(Outcome(tracing.always, None, None, reason), ())
+        traces.restless = traces.restless or _Entry(Outcome(always, None, None, reason), ())
         return traces.restless, ()
     entry = _Entry(tracing.trace(request, _REFUSED), [x.requires_grad for x in inputs])
     traces.entries = [entry, *traces.entries[: _MOST_TRACES - 1]]

@@ -10,18 +10,21 @@ import gc
 from argparse import Namespace
 from collections import deque
 from collections.abc import Iterable, Iterator
-from functools import partial
+from functools import cache, partial
+from pathlib import Path
 from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from layerswap.frames import is_library
+from layerswap.kinds.recurrent.unroll.nests import leaves
 
 _MOST_OBJECTS = 200_000
 _LONGEST = 1000  # containers with more items are watched, but their items are not
 _MISSING = object()
 _LAZY = ("__annotations__", "__slotnames__")  # Python adds them to a class that is inspected or copied
+_CACHED: Any = type(cache(len))
 _HOLDERS = (tuple, MethodType, BuiltinMethodType, partial, property, staticmethod, classmethod)
 
 
@@ -43,6 +46,8 @@ class Snapshot:
     def __init__(self, roots: Iterable[Any]) -> None:
         self.copies: list[tuple[Any, Any, Change]] = []
         self.globals: list[tuple[dict[str, Any], str, Any]] = []
+        self.registries: set[int] = set()  # the dicts of installed packages, which fill them as they are used
+        self.caches: list[tuple[Any, int]] = []
         queue, seen = deque((root, Change("", False)) for root in roots), dict[int, Any]()
         while queue and len(seen) < _MOST_OBJECTS:
             value, owner = queue.popleft()
@@ -55,13 +60,14 @@ class Snapshot:
             yield getattr(value, "__wrapped__", None), owner
             if is_library(str(value.__globals__.get("__name__"))):
                 return
-            for name in _names(value.__code__):
-                self.globals.append((value.__globals__, name, found := value.__globals__.get(name, _MISSING)))
-                yield found, Change(name, False)
+            yield from self._globals(value)
             yield from zip(
                 value.__closure__ or (), (Change(n, False) for n in value.__code__.co_freevars), strict=True
             )
             yield (value.__defaults__, value.__kwdefaults__), owner
+        elif isinstance(value, _CACHED):
+            self.caches.append((value, value.cache_info().misses))
+            yield value.__wrapped__, owner
         elif isinstance(value, type | ModuleType):
             if isinstance(value, type) and not is_library(value.__module__):
                 self.copies.append((value, _contents(value), owner))
@@ -80,8 +86,24 @@ class Snapshot:
         elif isinstance(value, _HOLDERS) and len(parts := gc.get_referents(value)) <= _LONGEST:
             yield from ((item, owner) for item in parts)
 
+    def _globals(self, function: FunctionType) -> Iterator[tuple[Any, Change]]:
+        """Those that it names, in its own module and in the user's others."""
+        names, scopes = _names(function.__code__), [function.__globals__]
+        for scope in scopes:
+            for name in names:
+                self.globals.append((scope, name, found := scope.get(name, _MISSING)))
+                if isinstance(found, dict) and _is_installed(scope):
+                    self.registries.add(id(found))
+                yield found, Change(name, False)
+                is_users = isinstance(found, ModuleType) and not is_library(found.__name__)
+                if is_users and all(vars(found) is not known for known in scopes):
+                    scopes.append(vars(found))
+
     def restore(self) -> list[Change]:
         changes = []
+        for cached, misses in self.caches:
+            if cached.cache_info().misses != misses:  # it may now hold a fake tensor
+                cached.cache_clear()
         for scope, name, before in self.globals:
             if scope.get(name, _MISSING) is not before:
                 changes.append(Change(name, False))
@@ -92,6 +114,10 @@ class Snapshot:
                 keys = [
                     key for key in {*before, *now} if before.get(key, _MISSING) is not now.get(key, _MISSING)
                 ]
+                if id(container) in self.registries and not any(
+                    key in before or _has_tensor(now[key]) for key in keys
+                ):
+                    continue
                 own = [
                     Change(str(key), owner.in_module, isinstance(before.get(key), Tensor) and not owner.name)
                     if owner.name in ("", "_buffers", "_parameters", "_modules")
@@ -104,6 +130,14 @@ class Snapshot:
                 changes += own
                 _refill(container, before)
         return changes
+
+
+def _is_installed(scope: dict[str, Any]) -> bool:
+    return not {"site-packages", "dist-packages"}.isdisjoint(Path(scope.get("__file__") or "").parts)
+
+
+def _has_tensor(value: Any) -> bool:
+    return any(isinstance(leaf, Tensor | nn.Module) for leaf in leaves(value))
 
 
 def _contents(container: Any) -> Any:

@@ -68,7 +68,7 @@ def _unrolled(body: fx.GraphModule, *, reverse: bool, backend: str, strict: bool
         given = dict(zip(body.graph.find_nodes(op="placeholder"), operands, strict=True))
         xs, state, live = fx.map_arg((*enter.args, leave.args[3]), given.__getitem__)
         constants = tuple(
-            given[node] if isinstance(given[node], Tensor) else int(given[node]) for node in used
+            _fixed(given[node] if node in given else given[node.args[0]].item()) for node in used
         )
         ys, final = api.run(step, tuple(xs), tuple(state), constants, live, reverse, backend, strict, None)
         return tuple([*ys, *final][node.args[1]] for node in output.args[0])
@@ -76,36 +76,45 @@ def _unrolled(body: fx.GraphModule, *, reverse: bool, backend: str, strict: bool
     return run
 
 
+def _is_float(node: Any) -> bool:
+    """Dynamo passes a float that may change as a tensor, whose `item` the graph takes."""
+    value = node.meta.get("example_value")
+    is_item = node.target == "item" and node.args[0].op == "placeholder"
+    return is_item and isinstance(value, torch.SymFloat) and value.node.has_hint()
+
+
+def _fixed(value: Any) -> Any:
+    """A trace is for one value of each number."""
+    if isinstance(value, torch.SymInt | torch.SymFloat):
+        return int(value) if isinstance(value, torch.SymInt) else float(value)
+    return value
+
+
 def _calls(body: fx.GraphModule, function: Any) -> list[Any]:
     return [node for node in body.graph.nodes if node.target is function]
 
 
 def _cut_out(body: fx.GraphModule) -> tuple[fx.GraphModule, list[fx.Node]]:
-    """The step between the two marks, and the placeholders of `body` that are its constants."""
+    """The step between the two marks, and the nodes of `body` that are its constants."""
     (enter,), (leave,), graph = _calls(body, _enter), _calls(body, _leave), fx.Graph()
     xs, state = graph.placeholder("xs"), graph.placeholder("state")
-    needed, stack = set[fx.Node](), [*leave.args[0], *leave.args[1]]
-    while stack:
-        if (node := stack.pop()) is not enter and node not in needed:
-            needed.add(node)
-            stack += node.all_input_nodes
-    batch = str(enter.args[0][0].meta["example_value"].shape[1])
-    placeholders = [node for node in body.graph.find_nodes(op="placeholder") if node in needed]
-    used = [node for node in placeholders if str(node.meta["example_value"]) != batch]
+    nodes = list(body.graph.nodes)
+    # All of them, since the results do not name a node that changes a tensor in place.
+    within = [node for node in nodes[: nodes.index(leave)] if node.op != "placeholder" and node is not enter]
+    within = [node for node in within if not _is_float(node)]
+    read = {*leave.args[0], *leave.args[1], *(arg for node in within for arg in node.all_input_nodes)}
+    outside = [node for node in nodes if node in read and node not in within and node is not enter]
+    batch = enter.args[0][0].meta["example_value"].shape[1]
+    used = [node for node in outside if str(node.meta["example_value"]) != str(batch)]
     copies = {node: graph.placeholder(f"constant{at}") for at, node in enumerate(used)}
     given = [
         graph.call_function(operator.getitem, (own, at))
         for own, group in zip((xs, state), enter.args, strict=True)
         for at in range(len(group))
     ]
-    for node in body.graph.nodes:
-        if node.op == "placeholder":
-            copies.setdefault(node, graph.call_method("size", (given[0], 0)))
-        elif node.target is operator.getitem and node.args[0] is enter:
-            copies[node] = given[node.args[1]]
-        elif node is leave:
-            break
-        elif node is not enter and all(arg in copies for arg in node.all_input_nodes):
-            copies[node] = graph.node_copy(node, copies.__getitem__)
+    copies |= {node: graph.call_method("size", (given[0], 0)) for node in outside if node not in used}
+    for node in within:
+        is_given = node.target is operator.getitem and node.args[0] is enter
+        copies[node] = given[node.args[1]] if is_given else graph.node_copy(node, copies.__getitem__)
     graph.output(tuple(tuple(copies[node] for node in group) for group in leave.args[:2]))
     return fx.GraphModule(body, graph, "step"), used

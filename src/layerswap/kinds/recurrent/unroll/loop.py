@@ -17,7 +17,7 @@ def loop(
     """`live` is `[T, B]`. Where it is false, a sample keeps its state and gives zeros."""
     if live is not None:
         # Padding may hold NaN, and zeros may give some, which would reach the weights' gradients.
-        xs = [_where(live, x, _where(live[0], x[0].detach(), x.new_zeros(()))) for x in xs]
+        xs = [_where(live, x, _real_rows(x[0].detach(), live[0])) for x in xs]
     steps, outputs = list(enumerate(zip(*(x.unbind() for x in xs), strict=True))), []
     for time, x in reversed(steps) if reverse else steps:
         y, new = step(x, state)
@@ -27,6 +27,12 @@ def loop(
         outputs.append(y)
         state = new
     return [torch.stack(ys[::-1] if reverse else ys) for ys in zip(*outputs, strict=True)], state
+
+
+def _real_rows(first: Tensor, live: Tensor) -> Tensor:
+    """The first step's inputs. A sample without steps borrows those of the first that has some."""
+    lender = _where(live & (live.cumsum(0) == 1), first, first.new_zeros(()))
+    return _where(live, first, lender.sum(0, dtype=first.dtype))
 
 
 def _where(live: Tensor, value: Tensor, other: Tensor) -> Tensor:

@@ -289,7 +289,7 @@ class _Lowering:
             and not _is_linear(name, fx.map_arg(node.args, self.values.__getitem__))
         ):
             raise Unsupported(
-                "a backward on weights alone is not linear in its gradient; use a hook on the parameter"
+                "a weight's gradient is not linear in the one that arrives; use a hook on the parameter"
             )
         value = self.once.add(
             torch.ops.aten.reshape.default if name in _RESHAPES else node.target, *args, **kwargs

@@ -13,16 +13,20 @@ import enum
 import gc
 import random
 import sys
+import threading
 import traceback
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from functools import partial
 from types import (
     BuiltinFunctionType,
     CodeType,
     FrameType,
     FunctionType,
+    MappingProxyType,
     MemberDescriptorType,
     MethodType,
     ModuleType,
@@ -55,13 +59,19 @@ _REFLECTION = {"getattr", "hasattr", "vars", "__dict__", "attrgetter", "asdict",
 _UNSEEN = {"environ", "getenv", "globals", "is_grad_enabled"}
 # Native state that moves as it is read.
 _MOVING = (Iterator, random.Random, np.random.Generator, np.random.RandomState)
+_PER_THREAD = (ContextVar, threading.local)  # a step is traced in a thread of its own
 _CLOCKS = ("time", "datetime")
 _MACHINERY = ("importlib", "logging", "warnings")
+# Library classes whose reads are noted as they run, or that give a step no numbers.
+_NOT_FOLLOWED = ("torch.nn.", "torch._", "torch.fx.", *_MACHINERY)
 _MOST_CHECKS = 20_000
 
-Guard = Callable[
-    [Any, tuple[Any, ...], Any], "tuple[Tensor, ...] | None"
-]  # from the step, constants and batch size
+# From the step, its constants and the batch size.
+Guard = Callable[[Any, tuple[Any, ...], Any], "tuple[Tensor, ...] | None"]
+
+
+def always(*_: object) -> tuple[()]:
+    return ()
 
 
 class Wanted(NamedTuple):
@@ -135,6 +145,19 @@ class Reads:
     ) -> tuple[Guard, list[str] | None]:
         """The guard returns the `wanted` tensors. Their names come too, unless it cannot find them all."""
         writer = _Writer(self, wanted)
+        self._write(writer, step, constants)
+        found = [writer.visited.get(id(one.tensor)) for one in wanted]
+        names = None if None in found else [one[1] for one in found if one]
+        return writer.finished([one[0] for one in found if one]), names
+
+    def partial_guard(self, step: Any, constants: tuple[Any, ...], wanted: list[Wanted]) -> Guard:
+        """As far as it can be checked, which tells a refused step from others with the same code."""
+        writer = _Writer(self, wanted)
+        with suppress(Unsupported):
+            self._write(writer, step, constants)
+        return writer.finished([]) if len(writer.lines) <= _MOST_CHECKS else always
+
+    def _write(self, writer: _Writer, step: Any, constants: tuple[Any, ...]) -> None:
         writer.visit("step", step, "step")
         writer.visit("constants", constants, "constants")
         for code, scope in self.scopes.items():
@@ -148,9 +171,6 @@ class Reads:
         writer.attributes(
             writer.constant(hooks), hooks, {n for n in self.names if n.startswith("_global_")}, ""
         )
-        found = [writer.visited.get(id(one.tensor)) for one in wanted]
-        names = None if None in found else [one[1] for one in found if one]
-        return writer.finished([one[0] for one in found if one]), names
 
     @property
     def unseen(self) -> set[str]:
@@ -171,6 +191,14 @@ def _serves_torch(frame: FrameType) -> bool:
 
 def _imports(code: CodeType) -> set[str]:
     return {one.argval for one in dis.get_instructions(code) if one.opname == "IMPORT_NAME"}
+
+
+def _memory(value: Any) -> bytes | None:
+    """Of an `array.array`, a `bytearray` or a shared ctypes value."""
+    try:
+        return bytes(memoryview(value))
+    except TypeError:
+        return None
 
 
 class _Writer:
@@ -213,17 +241,23 @@ class _Writer:
         if id(value) in self.visited and type(value) is not tuple:
             return self.check(f"{expression} is {self.visited[id(value)][0]}")
         home = value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", None)
-        if isinstance(value, _MOVING) or home in _CLOCKS:
-            raise Unsupported(
-                f"it uses {path}, whose values a kernel would read only once; pass them as one of xs"
-            )
         self.lines.append(f"{(own := f'v{len(self.lines)}')} = {expression}")
         self.visited[id(value)] = own, path, value
         if isinstance(value, Tensor):
             return self._tensor(own, value, path)
-        if isinstance(value, type | ModuleType | BuiltinFunctionType):
+        is_fixed = isinstance(value, type | ModuleType | BuiltinFunctionType)
+        if not is_fixed:
+            self.check(f"type({own}) is {self.constant(type(value))}")
+        if isinstance(value, _MOVING) or home in _CLOCKS:
+            raise Unsupported(
+                f"it uses {path}, whose values a kernel would read only once; pass them as one of xs"
+            )
+        if isinstance(value, _PER_THREAD):
+            raise Unsupported(
+                f"it uses {path}, which each thread has for itself; pass the value as a constant"
+            )
+        if is_fixed:
             return self._fixed(own, value, path)
-        self.check(f"type({own}) is {self.constant(type(value))}")
         if isinstance(value, FunctionType):
             return self._function(own, value, path)
         self._object(own, value, path)
@@ -237,10 +271,10 @@ class _Writer:
                 f"{own}.dtype is {self.constant(value.dtype)} "
                 f"and {own}.device == {self.constant(value.device)}"
             )
-            if not wanted.learns:
-                self.check(f"not {own}.requires_grad")
-        for name in sorted(self.reads.users_names & vars(value).keys() - dir(Tensor)):
-            self.visit(f"{own}.__dict__[{name!r}]", vars(value)[name], f"{path}.{name}")
+            if not wanted.learns or "requires_grad" in self.reads.users_names:
+                self.check(f"{own}.requires_grad is {value.requires_grad}")
+        names = self.reads.names if self.everything else self.reads.users_names & vars(value).keys()
+        self.attributes(f"{own}.__dict__", vars(value), names.difference(dir(Tensor)), path)
 
     def _fixed(self, own: str, value: Any, path: str) -> None:
         if isinstance(value, BuiltinFunctionType) and not isinstance(value.__self__, ModuleType | None):
@@ -290,11 +324,13 @@ class _Writer:
             for name in parts:
                 self.visit(f"{own}.{name}", getattr(value, name), path)
             return
+        if isinstance(value, weakref.ref):
+            return self.visit(f"{own}()", value(), path)
         if isinstance(value, tuple | list | deque):
             self.check(f"len({own}) == {len(value)}")
             for at, item in enumerate(value):
                 self.visit(f"{own}[{at}]", item, f"{path}.{at}")
-        elif isinstance(value, dict):
+        elif isinstance(value, dict | MappingProxyType):
             self._entries(own, value, path)
         elif isinstance(value, set):
             self.check(f"{own} == {self.constant(set(value))}")
@@ -303,34 +339,43 @@ class _Writer:
                 f"({own}.shape, {own}.dtype, {own}.tobytes()) "
                 f"== {self.constant((value.shape, value.dtype, value.tobytes()))}"
             )
+        elif (memory := _memory(value)) is not None:
+            self.check(f"bytes({own}) == {self.constant(memory)}")
         elif not (hasattr(value, "__dict__") or hasattr(value, "__slots__")):
             self.check(f"{own} is {self.constant(value)}")
         self._classes(type(value))
-        for name in sorted(dir(type(value)) if self.everything else self.reads.names):
+        names = self.reads.names | self._library_names(type(value))
+        for name in sorted(dir(type(value)) if self.everything else names):
             slot = getattr(type(value), name, None)
             if isinstance(slot, MemberDescriptorType) and not name.startswith("__") and hasattr(value, name):
                 self.visit(f"{own}.{name}", getattr(value, name), f"{path}.{name}")
         if isinstance(getattr(value, "__dict__", None), dict) and type(value).__name__ != "OrderedDict":
-            self._instance(own, value, path)
+            self._instance(own, value, names, path)
 
-    def _instance(self, own: str, value: Any, path: str) -> None:
-        fields, names = vars(value), self.reads.names
-        if not isinstance(value, nn.Module):
-            if (
-                not is_library(type(value).__module__)
-                or callable(value) is False
-                or hasattr(value, "__wrapped__")
-            ):
-                self.attributes(
-                    f"{own}.__dict__", fields, {*names, *fields} if self.everything else names, path
-                )
-            else:
-                self.check(f"{own} is {self.constant(value)}")
-            return
+    def _library_names(self, kind: type) -> set[str]:
+        """What a library's object reads of itself, as a scheduler does for `get_last_lr`."""
+        classes = [
+            c for c in kind.__mro__ if is_library(c.__module__) and not c.__module__.startswith(_NOT_FOLLOWED)
+        ]
+        methods = (getattr(item, "fget", item) for cls in classes for item in vars(cls).values())
+        ran = (one.__code__ for one in methods if isinstance(one, FunctionType) and self._ran(one))
+        return {name for code in ran for name in code.co_names}
+
+    def _instance(self, own: str, value: Any, names: set[str], path: str) -> None:
+        fields, is_module = vars(value), isinstance(value, nn.Module)
+        if (
+            is_library(type(value).__module__)
+            and callable(value)
+            and not (is_module or "__wrapped__" in fields)
+        ):
+            self.check(f"{own} is {self.constant(value)}")
+            return self.attributes(f"{own}.__dict__", fields, names & fields.keys(), path)
         everything = self.everything and not isinstance(value, torch.fx.GraphModule)
+        if everything:
+            self.check(f"len({own}.__dict__) == {len(fields)}")
         plain = {name for name in fields if name not in _REGISTRIES and everything}
         self.attributes(f"{own}.__dict__", fields, names | plain, path)
-        for registry in _REGISTRIES:
+        for registry in _REGISTRIES if is_module else ():
             where = f"{own}.__dict__[{registry!r}]"
             if everything or id(value) in self.reads.listed:
                 self._entries(where, fields[registry], path)

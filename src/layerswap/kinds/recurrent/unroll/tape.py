@@ -144,21 +144,15 @@ class Recorder(TorchFunctionMode):
         self.where, _, self.name = who.partition(": ")
         self.fakes, self.inputs = list(inputs), list(inputs)
         self.slots = {id(fake): at for at, fake in enumerate(inputs)}
-        self.captured: dict[
-            int, tuple[Tensor, Tensor]
-        ] = {}  # each real tensor and its stand-in, by the first's id
+        self.captured: dict[int, tuple[Tensor, Tensor]] = {}  # each real tensor and its stand-in, by its id
         self.entries: list[_Entry] = []
         self.noise: list[tuple[str, tuple[int, ...]]] = []
         self.leaves_autocast = False
-        self.backward_on_weights = (
-            False  # whether a Function or a hook acts on something without a batch axis
-        )
+        self.backward_on_weights = False  # whether a Function or a hook takes a tensor without a batch axis
         self.on_event = Applications(self._function_started, self._function_ended).on_event
         self._device, self._inside = inputs[0].device, False
         self._applying: Any = None
-        self._views: list[
-            tuple[Tensor, Tensor]
-        ] = []  # such results of Functions as the step has not used yet
+        self._views: list[tuple[Tensor, Tensor]] = []  # results of Functions that the step has not used yet
         self._aliases: dict[int, tuple[Tensor, Tensor]] = {}
         self._autocast = torch.amp.is_autocast_available(self._device.type) and torch.is_autocast_enabled(
             self._device.type
@@ -170,8 +164,11 @@ class Recorder(TorchFunctionMode):
 
     def finished(self, outputs: Sequence[Tensor], floats: Collection[torch.dtype]) -> Tape:
         slots = [self._noted(self.fake(output)).index for output in outputs]
-        inputs = [*self.inputs, *(fake for _, fake in self.captured.values())]
-        return Tape([self.slots[id(fake)] for fake in inputs], self.entries, slots, floats, bool(self.noise))
+        inputs = [self.slots[id(fake)] for fake in self._given()]
+        return Tape(inputs, self.entries, slots, floats, bool(self.noise))
+
+    def _given(self) -> list[Tensor]:
+        return [*self.inputs, *(fake for _, fake in self.captured.values())]
 
     def fake(self, value: Any) -> Any:
         if not isinstance(value, Tensor) or id(value) in self.slots:
@@ -249,6 +246,13 @@ class Recorder(TorchFunctionMode):
             raise Unsupported("it turns a tensor into a Python number; keep it a tensor")
         if name in ("__set__", "backward", "retain_grad") or attribute in ("grad", "grad_fn"):
             raise Unsupported(f"it uses .{attribute or name} of a tensor")
+        if name.startswith("as_strided"):
+            raise Unsupported("it uses as_strided, which depends on how a tensor lies in memory; use unfold")
+        if name == "register_hook" and any(args[0] is given for given in self._given()):
+            raise Unsupported(
+                "it hooks a tensor that it was given, whose gradient also comes from outside the step; "
+                "hook one that it computes"
+            )
         if name == "__format__":  # so that print works while tracing
             return repr(args[0])
         if attribute == "data":
@@ -288,8 +292,8 @@ class Recorder(TorchFunctionMode):
     def _note(self, function: Any, args: Any, kwargs: Any, found: list[Any], own_backward: bool) -> None:
         if own_backward or any(one is None or isinstance(one, Tensor) for one in found):
             tensors = [one for one in leaves((args, kwargs)) if isinstance(one, Tensor)]
-            self.backward_on_weights |= own_backward and not any(
-                batch_multiple(n) for t in tensors for n in t.shape
+            self.backward_on_weights |= own_backward and not all(
+                any(map(batch_multiple, t.shape)) for t in tensors
             )
             self.leaves_autocast |= self._autocast and not torch.is_autocast_enabled(self._device.type)
             args, kwargs = _mapped(self._noted, (args, kwargs))

@@ -7,7 +7,7 @@ import itertools
 import re
 import traceback
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from types import CodeType
@@ -24,7 +24,7 @@ from layerswap.kinds.recurrent.unroll import nests
 from layerswap.kinds.recurrent.unroll.changes import Change, Snapshot, line_of
 from layerswap.kinds.recurrent.unroll.joint import Leaf, joint
 from layerswap.kinds.recurrent.unroll.lower import Lowered, lower
-from layerswap.kinds.recurrent.unroll.reads import Guard, Reads, Wanted
+from layerswap.kinds.recurrent.unroll.reads import Guard, Reads, Wanted, always
 from layerswap.kinds.recurrent.unroll.tape import BATCH_AS_NUMBER, Forbidden, Recorder, Tape
 from layerswap.trace.arrays import Unsupported
 from layerswap.trace.tracer import check_guards, refuse_users_decision, start_autograd
@@ -64,10 +64,6 @@ class Outcome(NamedTuple):
     traced: Traced | None
     reason: str | None = None  # why there is no trace
     fails: bool = False  # the step raised an error, and may well do so in the loop too
-
-
-def always(*_: object) -> tuple[()]:
-    return ()
 
 
 def function_of(step: Any) -> Any:
@@ -126,7 +122,7 @@ class _Tracing:
         request, snapshot = self.request, Snapshot([self.request.step, self.request.constants])
         try:
             start_autograd()
-            with torch_private.uncached_parametrizations():
+            with torch_private.uncached_parametrizations(), torch_private.quiet_fake_tensors():
                 traced, wanted, batch = self._guessing(snapshot)
             guard, names = self.reads.guard(request.step, request.constants, wanted)
             if names is None:
@@ -146,11 +142,12 @@ class _Tracing:
         text = BATCH_AS_NUMBER if str(error) == SIZE_AS_NUMBER else str(error).strip()
         reason = f"fails with {type(error).__name__}: {text}" if fails else f"cannot run as a kernel: {text}"
         wanted = [Wanted(t, False, True) for t in self.used.values() if fails or isinstance(t, nn.Parameter)]
-        guard: Guard = always  # the loop is never stale, and what a step changes would fail any other
-        with suppress(Unsupported):
-            guard = (
-                guard if self.changes_things else self.reads.guard(request.step, request.constants, wanted)[0]
-            )
+        # The loop is never stale, and what a step changes would fail any other guard.
+        guard = (
+            always
+            if self.changes_things
+            else self.reads.partial_guard(request.step, request.constants, wanted)
+        )
         return Outcome(guard, request.batch if fails else None, None, f"{where}: {name} {reason}", fails)
 
     def _guesses(self) -> Iterator[tuple[Collection[int] | None, bool]]:
@@ -216,6 +213,8 @@ class _Tracing:
         with mode, torch.autocast(self.device.type, request.autocast) if request.autocast else nullcontext():
             xs = [fake(x.shape[1:], x, True) for x in self.xs]
             state = [fake(t.shape, t, True, dtype) for t, dtype in zip(self.state, dtypes, strict=True)]
+            # After the first step a state needs a gradient, and the step may ask whether it does.
+            state = [t.requires_grad_().clone() if t.is_floating_point() else t for t in state]
             arguments = [
                 nests.rebuilt(nests.outline(n), iter(own))
                 for n, own in ((request.xs, xs), (request.state, state))
