@@ -25,7 +25,7 @@ from layerswap.inputs import as_call, preserved
 from layerswap.kinds import FAMILIES
 from layerswap.layers import settings_of
 from layerswap.progress import counted
-from layerswap.runtime import sites
+from layerswap.runtime import owners
 from layerswap.runtime.call import Call
 from layerswap.runtime.library import choose
 from layerswap.swap import factories
@@ -158,7 +158,7 @@ def verify(model: nn.Module, example_inputs: object, *, modes: Sequence[str] = (
 
 def _unrolled_rows(model: nn.Module, calls: dict[runtime.Binding, list[Call]]) -> Iterator[VerifyRow]:
     for name, module in model.named_modules():
-        for step, bindings in sites.bindings_of(module).items():
+        for step, bindings in owners.bindings_of(module).items():
             row = ReportRow(name, bindings[0].formula.kind, step, None, 0)
             yield from (_check(row, binding, calls) for binding in bindings if binding in calls)
             if not any(binding in calls for binding in bindings) and (reason := bindings[-1].reason):

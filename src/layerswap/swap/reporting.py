@@ -8,7 +8,7 @@ from torch import nn
 
 from layerswap import layers
 from layerswap.display import Table
-from layerswap.runtime import sites
+from layerswap.runtime import owners
 from layerswap.swap import counting, factories, records
 from layerswap.swap.arguments import class_of
 from layerswap.swap.tables import Rows, common_reason, first_of, gist, require_model
@@ -74,7 +74,7 @@ def report(model: nn.Module) -> Report:
             )
         elif (was := factories.replaced(module)) and not any(map(layers.settings_of, module.modules())):
             rows.append(_replacement_row(name, module, *was))
-        for formula_name, bindings in sites.bindings_of(module).items():
+        for formula_name, bindings in owners.bindings_of(module).items():
             last = next((one for one in reversed(bindings) if one.calls), bindings[-1])
             calls = sum(one.calls for one in bindings)
             rows.append(

@@ -48,10 +48,11 @@ def test_a_cell_equals_the_stock_cell(stock, batch):
         assert_same_step(swapped(stock.double(), stock_formula(stock)), stock, randn(*batch, 3), hx)
 
 
-def test_the_set_stock_leaves_them_and_stock_all_takes_them():
+@pytest.mark.parametrize("rules", ["stock_all", "fast"])
+def test_the_set_stock_leaves_them_and_the_others_take_them(rules):
     model = nn.ModuleList([nn.LSTM(3, 5), nn.GRU(3, 5), nn.RNNCell(3, 5)])
     assert [row.kind for row in ls.report(ls.swap_layers(model, "stock", backend="eager"))] == ["lstm"]
-    assert [row.kind for row in ls.report(ls.swap_layers(model, "stock_all", backend="eager"))] == [
+    assert [row.kind for row in ls.report(ls.swap_layers(model, rules, backend="eager"))] == [
         "lstm",
         "gru",
         "rnn",

@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,9 +11,17 @@ from torch.utils.flop_counter import FlopCounterMode
 import layerswap as ls
 from layerswap.backends.cpp import build
 from layerswap.kinds.recurrent.unroll import tracing
+from layerswap.runtime import forced
 from tests.backends.agreement import DEVICES, assert_agrees
 from tests.backends.triton.variants import sampled
-from tests.kinds.recurrent.unroll.looping import both_backends, check_unroll, copied, loop, with_gradients
+from tests.kinds.recurrent.unroll.looping import (
+    both_backends,
+    check_unroll,
+    copied,
+    loop,
+    loop_each_sample,
+    with_gradients,
+)
 from tests.kinds.recurrent.unroll.steps import STEPS, ResetBefore, weight
 from tests.onnx.running import assert_same, bodies
 
@@ -25,6 +35,19 @@ def test_padding_reaches_no_result_and_no_gradient(reverse, backend):
     lengths = [2, 5, 0, 3]
     xs[torch.arange(5)[:, None] >= torch.tensor(lengths)] = torch.nan
     check_unroll(step, xs, state, lengths=lengths, reverse=reverse, backend=backend)
+
+
+def test_in_the_loop_a_sample_without_steps_gives_no_nan():
+    def step(x, h, w):
+        return h + (x * w) / (x * w).square().sum(1, True).sqrt()
+
+    arguments = (step, randn(3, 2, 4), randn(2, 4), randn(4, requires_grad=True))
+    assert_close(
+        *(
+            with_gradients(partial(run, lengths=[0, 2]), arguments)
+            for run in (partial(ls.unroll, backend="eager"), loop_each_sample)
+        )
+    )
 
 
 def test_the_eager_back_end_and_batch_first():
@@ -201,6 +224,19 @@ def test_compiles_to_one_op_at_any_size(backend):
         "layerswap::unroll_forward",
         "layerswap::unroll_backward",
     ]
+
+
+def test_a_compiled_step_may_work_in_place_and_read_a_number_that_changes():
+    def step(x, h, bias, unused, leak):
+        y, _ = x + leak * h, unused.sigmoid()
+        y.add_(bias)
+        return y.tanh()
+
+    compiled = torch.compile(ls.unroll, fullgraph=True, backend="eager")
+    for leak in (0.5, 0.25, 0.75):
+        arguments = (step, randn(3, 2, 4), randn(2, 4), randn(4), randn(4), leak)
+        with forced("eager"):
+            assert_close(compiled(*arguments, strict=True), loop(*arguments))
 
 
 @pytest.mark.full

@@ -102,6 +102,18 @@ class Clipped(torch.autograd.Function):
         return grad.clamp(-0.1, 0.1)
 
 
+class ClippedScale(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, h, weight):
+        ctx.save_for_backward(h, weight)
+        return h * weight
+
+    @staticmethod
+    def backward(ctx, grad):
+        h, weight = ctx.saved_tensors
+        return grad * weight, (grad * h).sum(0).clamp(-0.1, 0.1)
+
+
 LOG = []
 SWAPPED = ls.swap_layers(nn.LSTMCell(4, 4), "stock", backend="eager")
 OUTSIDE = {
@@ -113,6 +125,9 @@ OUTSIDE = {
     "a Python number": lambda x, h, w: x + h * w[0].item(),
     "changes 'LOG'": lambda x, h, w: LOG.append(1) or x + h,
     "not linear": lambda x, h, w: x + h * Clipped.apply(w),
+    "gradient is not linear": lambda x, h, w: x + ClippedScale.apply(h, w),
+    "hooks a tensor": lambda x, h, w: h.register_hook(torch.sign) and x + h * w,
+    "as_strided": lambda x, h, w: x + h * w.as_strided((4,), (0,)),
     "computes in torch.float16": lambda x, h, w: x + h.half().float(),
     "swapped layer": lambda x, h, w: SWAPPED(x, (h, h))[0],
 }

@@ -1,10 +1,14 @@
 """A trace must never outlive what it read."""
 
+import array
+import collections
+import contextvars
 import gc
+import threading
 import types
 import weakref
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 import pytest
@@ -100,6 +104,121 @@ def test_a_change_takes_effect(change, monkeypatch, tapes_only):
     assert not torch.allclose(found[0], before)
 
 
+def scheduler():
+    made = torch.optim.lr_scheduler.ExponentialLR(torch.optim.SGD([randn(1, requires_grad=True)], 1.0), 0.5)
+    made.optimizer.step()
+    return made
+
+
+# How to make a holder, read a number from it, and change that number.
+HOLDERS = {
+    "a weak reference": (
+        lambda: (cell := Cell(), weakref.ref(cell)),
+        lambda pair: pair[1]().number,
+        lambda pair: setattr(pair[0], "number", 2.0),
+    ),
+    "a library's mapping": (lambda: collections.UserDict(a=1.0), lambda d: d["a"], lambda d: d.update(a=2.0)),
+    "a scheduler": (scheduler, lambda one: one.get_last_lr()[0], lambda one: one.step()),
+    "native memory": (lambda: array.array("d", [1]), lambda a: a[0], lambda a: a.__setitem__(0, 2)),
+    "a computed name that appears": (
+        types.SimpleNamespace,
+        lambda one: getattr(one, f"scale_{1}", 1.0),
+        lambda one: setattr(one, "scale_1", 2.0),
+    ),
+    "a tensor's new attribute": (
+        lambda: randn(1),
+        lambda one: getattr(one, "scale", 1.0),
+        lambda one: setattr(one, "scale", 2.0),
+    ),
+    "a weight that is frozen": (
+        lambda: randn(1, requires_grad=True),
+        lambda one: 2.0 if one.requires_grad else 1.0,
+        lambda one: one.requires_grad_(False),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", HOLDERS)
+def test_a_number_behind_another_object(name, tapes_only, monkeypatch):
+    monkeypatch.setattr(api, "_traces", {})
+    (make, read, change), xs, h = HOLDERS[name], randn(3, 2, 4), randn(2, 4)
+    holder = [make()]
+
+    def step(x, h):
+        return x + h * read(holder[0])
+
+    for _ in range(2):
+        assert_close(ls.unroll(step, xs, h, strict=True), loop(step, xs, h))
+        change(holder[0])
+
+
+def test_what_a_thread_has_for_itself_takes_the_loop_and_other_constants_do_not(tapes_only):
+    def step(x, h, read):
+        return x + h * read()
+
+    variable, local, xs, h = (
+        contextvars.ContextVar("a", default=1.0),
+        threading.local(),
+        randn(3, 2, 4),
+        randn(2, 4),
+    )
+    variable.set(2.0)
+    local.scale = 2.0
+    for read in (variable.get, lambda: getattr(local, "scale", 1.0)):
+        with pytest.warns(ls.LayerSwapWarning, match="each thread"):
+            assert_close(ls.unroll(step, xs, h, read), loop(step, xs, h, read))
+    assert_close(ls.unroll(step, xs, h, lambda: 3, strict=True), loop(step, xs, h, lambda: 3))
+
+
+def test_a_counter_in_another_module_counts_every_step(monkeypatch):
+    def step(x, h):
+        settings.scale += 1
+        return x + h * settings.scale
+
+    monkeypatch.setattr(settings, "scale", 0.0)
+    with pytest.warns(ls.LayerSwapWarning, match="changes 'scale'"):
+        assert ls.unroll(step, torch.zeros(3, 1, 1), torch.ones(1, 1))[1].item() == 6
+
+
+def test_caches_keep_no_fake_tensor_and_a_package_may_fill_its_own(tapes_only):
+    package = types.ModuleType("package")
+    package.__file__ = "lib/site-packages/package.py"
+    exec("known = {}\ndef double(x): return known.setdefault(type(x), 2) * x", vars(package))
+    mask, xs, h = cache(lambda size: torch.ones(size, size).tril()), randn(3, 2, 4), randn(2, 4)
+
+    def step(x, h):
+        return package.double(x) + h @ mask(4)
+
+    assert_close(ls.unroll(step, xs, h, strict=True), loop(step, xs, h))
+
+
+def test_a_step_may_ask_whether_its_state_needs_a_gradient(tapes_only):
+    def step(x, h, u):
+        position = h if h.requires_grad else h.detach().requires_grad_()
+        (force,) = torch.autograd.grad((position @ u).tanh().sum(), position, create_graph=True)
+        return h + x - force
+
+    arguments = (step, randn(3, 2, 4), randn(2, 4), randn(4, 4, requires_grad=True))
+    assert_close(with_gradients(partial(ls.unroll, strict=True), arguments), with_gradients(loop, arguments))
+    expected = loop(*arguments)
+    with torch.no_grad():
+        assert_close(ls.unroll(*arguments), expected)
+
+
+def test_a_hook_reads_its_own_module(tapes_only):
+    class Hooked(nn.Module):
+        scale = 0.5
+
+        def forward(self, x, h):
+            (new := x + h).register_hook(lambda grad: grad * self.scale)
+            return new
+
+    first, arguments = Hooked(), (randn(3, 2, 4, requires_grad=True), randn(2, 4))
+    ls.unroll(first, *arguments, strict=True)
+    first.scale = 3.0
+    assert_close(*(with_gradients(run, (Hooked(), *arguments)) for run in (ls.unroll, loop)))
+
+
 def test_closures_constants_defaults_and_computed_names(tapes_only):
     holder, xs, h = types.SimpleNamespace(rate_0=0.0), randn(3, 2, 4), randn(2, 4)
     for at in range(5):
@@ -130,7 +249,7 @@ def test_a_tensor_that_starts_to_learn_and_one_that_is_untied(tapes_only):
 
 
 def test_a_value_that_changes_on_every_call_ends_in_the_loop(monkeypatch, tapes_only):
-    monkeypatch.setattr(api, "_PATIENCE", 2)
+    monkeypatch.setattr(api, "_MOST_MISSES", 2)
     xs, h = randn(3, 2, 4), randn(2, 4)
     with pytest.warns(ls.LayerSwapWarning, match="changes on every call"):
         for rate in (0.1, 0.2, 0.3):

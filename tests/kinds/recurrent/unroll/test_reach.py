@@ -116,6 +116,26 @@ def test_a_function_may_take_a_weight_and_hand_back_its_input():
     check_unroll(step, randn(3, 2, 5), randn(2, 5), weight(5, 5), randn(5))
 
 
+@pytest.mark.full
+def test_a_function_may_sum_the_gradient_of_a_computed_weight():
+    class Scaled(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, v, scale):
+            ctx.save_for_backward(v, scale)
+            return v * scale
+
+        @staticmethod
+        def backward(ctx, grad):
+            v, scale = ctx.saved_tensors
+            return grad * scale, (grad * v).sum(0)
+
+    def step(x, h, linear, scale):
+        return Scaled.apply(x + linear(h), F.softplus(scale)).tanh()
+
+    linear = torch.nn.utils.parametrizations.weight_norm(torch.nn.Linear(5, 5))
+    check_unroll(step, randn(3, 2, 5), randn(2, 5), linear, randn(5))
+
+
 def test_a_step_that_names_its_batch_size():
     def step(x, h, u):
         return torch.cat([x, torch.ones(4, 1, dtype=x.dtype)], 1).view(4, 2, 3).flatten(1) + (h @ u).tanh()

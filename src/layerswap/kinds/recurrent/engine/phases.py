@@ -1,4 +1,4 @@
-"""Group stages into *phases*, between which all programs of a GPU must meet, and each phase into *jobs*.
+"""Group stages into *phases*, between which a GPU needs a grid barrier, and each phase into *jobs*.
 
 A job is one function of a tile. What it stores and reads again within a phase stays in registers.
 """

@@ -54,8 +54,8 @@ def choose_saved(step: Step, narrow_states: frozenset[str]) -> Saved:
 
     buffers, places = dict[Buffer, Vector](), dict[Node, Slice]()
     kept = sorted(cut.intersection(needed), key=lambda node: node.id)
-    # Single numbers lie apart, or the vectors of each row would be misaligned. No state has a space in its
-    # name.
+    # Single numbers lie apart, or the vectors of each row would be misaligned.
+    # No state has a space in its name.
     for name, nodes in (
         ("all vectors", [n for n in kept if n.axes]),
         ("all numbers", [n for n in kept if not n.axes]),

@@ -209,9 +209,9 @@ class _Scheduler:
             if self._in_place(vector, False):
                 yield 0, vector
                 return
-            for apart, run in groupby(placed(vector), lambda each: self._in_place(each[1:], False)):
+            for in_place, run in groupby(placed(vector), lambda each: self._in_place(each[1:], False)):
                 starts, pieces = zip(*run, strict=True)
-                yield from zip(starts, zip(pieces), strict=True) if apart else [(starts[0], pieces)]
+                yield from zip(starts, zip(pieces), strict=True) if in_place else [(starts[0], pieces)]
 
         whole = Block(name, 0, width_of(both.left), width_of(both.right), width_of(both.right), 1)
         return [

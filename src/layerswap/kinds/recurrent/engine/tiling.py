@@ -21,8 +21,8 @@ class Tiling:
     """How the programs that work on the same samples share them out.
 
     alone         there is one, and its tile holds whole rows
-    cooperative   each takes some of the columns, and they meet after each phase
-    apart         the same, but no column needs another
+    cooperative   each takes some of the columns, with a grid barrier after each phase
+    independent   the same, but no column needs another
     """
 
     mode: str
@@ -81,13 +81,13 @@ def tilings(loops: Loops, item: int, limits: Limits) -> list[Tiling]:
     widest = next_power_of_2(max(stage.width for stage in stages))
     if not any(isinstance(stage, Product) for stage in stages):
         # Many small programs, since each step waits for its loads.
-        apart = all(
+        independent = all(
             is_local(own := phases(loop)) and not any(j.whole for p in own for j in p) for loop in loops
         )
-        units = min(widest, 128) if apart else widest
+        units = min(widest, 128) if independent else widest
         return [
             Tiling(
-                "apart" if apart else "alone",
+                "independent" if independent else "alone",
                 max(1, 128 // units),
                 units,
                 warps=min(16, max(4, units // 256)),

@@ -18,12 +18,12 @@ from layerswap.kinds.recurrent.unroll.kind import LIVE, StepSource
 from layerswap.kinds.recurrent.unroll.loop import loop
 from layerswap.kinds.recurrent.unroll.reads import always
 from layerswap.kinds.recurrent.unroll.tracing import Outcome, Request, Traced
-from layerswap.runtime import Binding, dispatch, sites
+from layerswap.runtime import Binding, dispatch, owners
 from layerswap.runtime.overrides import count, overrides
 
 _MOST_STEPS = 256  # kinds of call whose traces are kept
 _MOST_TRACES = 64  # for each
-_PATIENCE = 16  # traces in a row that served one call only, after which the loop is cheaper
+_MOST_MISSES = 16  # calls in a row that each needed a new trace, after which the loop is cheaper
 
 
 @dataclass(eq=False)
@@ -39,7 +39,7 @@ class _Traces:
 
     entries: list[_Entry] = field(default_factory=list)
     misses: int = 0  # since one was last of use
-    restless: _Entry | None = None
+    fallback: _Entry | None = None  # the loop, once there are too many misses
 
 
 _traces: dict[Hashable, _Traces] = {}
@@ -63,7 +63,7 @@ def unroll(
     `lengths`, a sample keeps its state and gives zeros. A step that no kernel can run takes a Python loop,
     with a warning, unless `strict` or a named `backend` makes that an error.
     """
-    if torch.jit.is_tracing():
+    if not torch.compiler.is_dynamo_compiling() and torch_private.jit_tracing():
         raise LayerSwapError("torch.jit.trace cannot record ls.unroll; use torch.export or ls.export_onnx")
     inputs = _checked(step, xs, state, batch_first)
     live = None if lengths is None else _live(lengths, inputs[0])
@@ -178,7 +178,7 @@ def run(
         entry.sources[has_lengths] = StepSource(
             tracing.name_of(step), outcome.traced, outcome.reason, has_lengths
         )
-    binding = sites.binding(owner, entry.sources[has_lengths], backend, strict)
+    binding = owners.binding(owner, entry.sources[has_lengths], backend, strict)
     if outcome.traced is None:
         return _fall_back(binding, outcome, (step, xs, state, constants, live, reverse))
     results = runtime.run(binding, _operands(outcome.traced, inputs, start, captured, live), True, (reverse,))
@@ -212,15 +212,14 @@ def _find(
             traces.misses = 0
             return entry, found
     traces.misses += 1
-    if (
-        traces.misses > _PATIENCE and traces.misses.bit_count() > 1 and not insists
-    ):  # now and then it tries again
+    tries_again = traces.misses.bit_count() == 1  # at each power of two
+    if traces.misses > _MOST_MISSES and not (tries_again or insists):
         reason = (
             f"{tracing.who(request.step)} reads a Python value that changes on every call, "
             "and each needs a new trace; keep the value in a tensor"
         )
-        traces.restless = traces.restless or _Entry(Outcome(always, None, None, reason), ())
-        return traces.restless, ()
+        traces.fallback = traces.fallback or _Entry(Outcome(always, None, None, reason), ())
+        return traces.fallback, ()
     entry = _Entry(tracing.trace(request, _REFUSED), [x.requires_grad for x in inputs])
     traces.entries = [entry, *traces.entries[: _MOST_TRACES - 1]]
     found = entry.outcome.guard(request.step, request.constants, batch)

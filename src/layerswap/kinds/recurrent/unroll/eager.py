@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
+import torch
 from torch import Tensor
 
 from layerswap.backends.eager import Maths
 from layerswap.kinds.recurrent.engine.step import Per
 from layerswap.kinds.recurrent.unroll.kind import LIVE, traced_of
 from layerswap.kinds.recurrent.unroll.loop import loop
+from layerswap.kinds.recurrent.unroll.tracing import Traced
 from layerswap.runtime.call import Call, Tensors
 
 
@@ -21,9 +24,10 @@ def run(call: Call, tensors: Tensors, maths: Maths) -> Tensors:
     }
     xs, state = ([t for leaf, t in given.items() if leaf.per is per] for per in (Per.ROW, Per.CARRY))
     others = list(given.values())[len(xs) + len(state) :]
+    replay = partial(_with_autograd, traced) if traced.tape.uses_autograd else traced.tape.replay
 
     def step(x: Sequence[Tensor], old: Sequence[Tensor]) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
-        results = traced.tape.replay([*x[: len(xs)], *old, *others], x[len(xs) :], real)
+        results = replay([*x[: len(xs)], *old, *others], x[len(xs) :], real)
         return results[: -len(old)], results[-len(old) :]
 
     live = tensors[LIVE] != 0 if LIVE in tensors else None
@@ -33,3 +37,17 @@ def run(call: Call, tensors: Tensors, maths: Maths) -> Tensors:
     widened = real != traced.lowered.step.real  # as a check's reference is
     results = zip(traced.outputs, (*ys, *final), strict=True)
     return {leaf.name: value if widened else value.to(leaf.dtype) for leaf, value in results}
+
+
+def _with_autograd(
+    traced: Traced, inputs: Sequence[Tensor], noise: Sequence[Tensor], dtype: torch.dtype
+) -> list[Tensor]:
+    """As it was traced, whether or not this call wants gradients."""
+    wanted = torch.is_grad_enabled() and any(one.requires_grad for one in inputs)
+    with torch.enable_grad():
+        given = [
+            one.detach().requires_grad_() if leaf.learns and not (wanted and one.requires_grad) else one
+            for leaf, one in zip(traced.inputs, inputs, strict=True)
+        ]
+        results = traced.tape.replay(given, noise, dtype)
+    return results if wanted else [one.detach() for one in results]

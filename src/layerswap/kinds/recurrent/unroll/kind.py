@@ -98,12 +98,16 @@ class _Unrolled(Recurrence):
             )
         if derived:
             return dict(
-                zip(grads, stages.unpack(stages.add(_apart, list(grads.values())), len(grads)), strict=True)
+                zip(
+                    grads,
+                    stages.unpack(stages.add(_unaliased, list(grads.values())), len(grads)),
+                    strict=True,
+                )
             )
         return grads
 
 
-def _apart(grads: Sequence[Tensor]) -> list[Tensor]:
+def _unaliased(grads: Sequence[Tensor]) -> list[Tensor]:
     starts = [grad.untyped_storage().data_ptr() for grad in grads]
     return [
         grad.clone() if start in starts[:at] else grad

@@ -1,8 +1,6 @@
 """Lower a joint graph to a `Step`, and to the operations that run once a call.
 
-A tensor of the graph is `_Rows` if it has a batch axis, and `_Whole` if not. A `_Whole` is a weight, or in
-the backward a sum over the batch, which the engine takes over all steps too. That is right since all that
-follows it is linear.
+A tensor of the graph is `_Rows` if it has a batch axis, and `Whole` if not.
 """
 
 from __future__ import annotations
@@ -10,7 +8,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -33,40 +31,24 @@ from layerswap.kinds.recurrent.engine.step import (
     Vector,
     width_of,
 )
+from layerswap.kinds.recurrent.unroll.batch import (
+    BATCH_AS_NUMBER,
+    MIXES,
+    TRIAL_BATCH,
+    batch_axis,
+    batch_multiple,
+    samples_of,
+    shape_of,
+)
 from layerswap.kinds.recurrent.unroll.elements import PAIRWISE, Codes, Elements
 from layerswap.kinds.recurrent.unroll.joint import Joint, Leaf
 from layerswap.kinds.recurrent.unroll.once import Named, Once
-from layerswap.kinds.recurrent.unroll.tape import BATCH_AS_NUMBER, batch_multiple
+from layerswap.kinds.recurrent.unroll.unbatched import COPIES, MOVES, RESHAPES, Whole, whole, without_batch
 from layerswap.trace.arrays import Unsupported
 from layerswap.trace.lower import check_types
 from layerswap.trace.pointwise import INTEGER_RULES, RULES, trunc
 from layerswap.trace.tracer import is_literal
 
-_MIXES = "it mixes the samples of a batch; keep each sample to itself"
-_RESHAPES = {"view", "_unsafe_view", "reshape"}
-_COPIES = {"alias", "detach", "clone", "lift_fresh"}
-_VIEWS = {
-    *_RESHAPES,
-    *_COPIES,
-    "permute",
-    "squeeze",
-    "unsqueeze",
-    "expand",
-    "slice",
-    "select",
-    "split_with_sizes",
-}
-_MOVES = {
-    *_VIEWS,
-    "cat",
-    "flip",
-    "roll",
-    "repeat",
-    "diagonal",
-    "slice_scatter",
-    "select_scatter",
-    "constant_pad_nd",
-}
 _FILLS = {"full": 1, "full_like": 1, "scalar_tensor": 0}  # and which argument is the value
 _EMPTY = {"empty", "empty_permuted", "empty_strided", "empty_like"}
 _CURES = {
@@ -75,7 +57,6 @@ _CURES = {
     ),
     **dict.fromkeys(("max", "min", "argmax", "argmin"), "use amax or amin"),
 }
-_TRIAL_BATCH = 11
 _WIDE_INTEGERS = (torch.int32, torch.int64)
 
 
@@ -84,41 +65,10 @@ class _Rows(NamedTuple):
     large: bool = False  # whether it may hold integers that a float would round
 
 
-@dataclass(frozen=True)
-class _Whole:
-    value: Named
-    base: str  # the contiguous tensor of which it is a view
-    view: Tensor  # on the meta device
-    summed: bool = False
-    fill: float | None = None  # if all its elements are known to be this
-
-
 class Lowered(NamedTuple):
     step: Step
     once: Once
     gradients: dict[str, str]  # what holds the gradient of each input that has no batch axis
-
-
-def _shape(fake: Any, batch: int = 1) -> tuple[int, ...]:
-    return tuple(batch * batch_multiple(size) or int(size) for size in fake.shape)
-
-
-def _batch_dim(fake: Any) -> int | None:
-    dims = [dim for dim, size in enumerate(getattr(fake, "shape", ())) if batch_multiple(size)]
-    if len(dims) > 1:
-        raise Unsupported(_MIXES)
-    return dims[0] if dims else None
-
-
-def _samples(fake: Any) -> Tensor:
-    """Which sample each element belongs to in a trial batch, or -1."""
-    shape, dim = _shape(fake, _TRIAL_BATCH), _batch_dim(fake)
-    if dim is None:
-        return torch.full(shape, -1, dtype=torch.int8, device="cpu")
-    own = torch.arange(_TRIAL_BATCH, dtype=torch.int8, device="cpu").repeat_interleave(
-        shape[dim] // _TRIAL_BATCH
-    )
-    return own.view(-1, *[1] * (len(shape) - dim - 1)).expand(shape).contiguous()
 
 
 def lower(
@@ -155,9 +105,9 @@ class _Lowering:
         for node, buffer in zip(nodes, buffers, strict=False):
             fake = node.meta["val"]
             if buffer.per is Per.CALL:
-                self.shared[buffer.name], self.values[node] = buffer, self.whole(Named(buffer.name), fake)
+                self.shared[buffer.name], self.values[node] = buffer, whole(Named(buffer.name), fake)
             else:
-                codes = self.elements.of(self.graph.read(buffer)).reshape(_shape(fake))
+                codes = self.elements.of(self.graph.read(buffer)).reshape(shape_of(fake))
                 self.values[node] = _Rows(codes, fake.dtype in _WIDE_INTEGERS)
         for node in nodes[len(buffers) :]:
             try:
@@ -193,7 +143,7 @@ class _Lowering:
             Step(self.graph, forward, backward, matrices, self.real, self.narrow), self.once, gradients
         )
 
-    def gradient(self, value: _Whole) -> str:
+    def gradient(self, value: Whole) -> str:
         """A sum that is a gradient as it lies needs no operation."""
         if not value.summed and value.fill != 0 and self.checks_linearity:
             raise Unsupported("its backward gives a gradient that does not depend on the one it receives")
@@ -201,17 +151,14 @@ class _Lowering:
         whole = value.view.is_contiguous() and value.view.nbytes == value.view.untyped_storage().nbytes()
         return value.base if is_sum and whole else value.value.name
 
-    def whole(self, value: Named, fake: Any, summed: bool = False, fill: float | None = None) -> _Whole:
-        return _Whole(value, value.name, torch.empty(_shape(fake), device="meta"), summed, fill)
-
     def rows(self, node: Any) -> _Rows:
         value = self.values[node]
         if isinstance(value, _Rows):
             return value
-        if not isinstance(value, _Whole):
+        if not isinstance(value, Whole):
             raise Unsupported(BATCH_AS_NUMBER)
         if value.summed:
-            raise Unsupported(_MIXES)
+            raise Unsupported(MIXES)
         view, dtype = value.view, node.meta["val"].dtype
         if value.fill is not None:
             return _Rows(np.broadcast_to(self.elements.of(self.graph.const(value.fill))[0], view.shape))
@@ -234,105 +181,53 @@ class _Lowering:
                 raise Unsupported("an autograd.Function in it uses a tensor that is not among its arguments")
             tensor = getattr(node.graph.owning_module, node.target)
             value = self.once.add(torch.tensor, tensor.tolist(), dtype=tensor.dtype, device=tensor.device)
-            return self.whole(value, tensor, fill=tensor.item() if tensor.numel() == 1 else None)
+            return whole(value, tensor, fill=tensor.item() if tensor.numel() == 1 else None)
         if node.target is operator.getitem:
             return self.values[node.args[0]][node.args[1]]
         name = node.target.__name__.split(".")[0].removesuffix("_copy")
         first = fake[0] if isinstance(fake, tuple | list) else fake
         if any(
-            not math.prod(_shape(one))
+            not math.prod(shape_of(one))
             for one in (fake if isinstance(fake, tuple | list) else [fake])
             if one is not None
         ):
             raise Unsupported("it makes a tensor without elements")
         if name in _FILLS or name in _EMPTY:
             return self.filled(node, node.args[_FILLS[name]] if name in _FILLS else 0)
-        if _batch_dim(first) is not None:
+        if batch_axis(first) is not None:
             check_types(name, [arg.meta["val"] for arg in node.all_input_nodes], fake)
             return self.per_sample(node, name)
         if any(isinstance(self.values[arg], _Rows) for arg in node.all_input_nodes):
             return self.over_batch(node, name)
-        return self.without_batch(node, name)
+        return without_batch(self.once, node, name, self.values, self.checks_linearity)
 
     def filled(self, node: Any, fill: Any) -> Any:
         fake = node.meta["val"]
         if isinstance(fill, fx.Node):
             raise Unsupported(BATCH_AS_NUMBER)
         fill = bool(fill) if fake.dtype == torch.bool else fill if fake.is_floating_point() else int(fill)
-        if _batch_dim(fake) is not None:
-            return _Rows(np.broadcast_to(self.elements.of(self.graph.const(fill))[0], _shape(fake)))
-        return self.whole(
-            self.once.add(torch.full, _shape(fake), fill, dtype=fake.dtype, device=fake.device),
+        if batch_axis(fake) is not None:
+            return _Rows(np.broadcast_to(self.elements.of(self.graph.const(fill))[0], shape_of(fake)))
+        return whole(
+            self.once.add(torch.full, shape_of(fake), fill, dtype=fake.dtype, device=fake.device),
             fake,
             fill=fill,
         )
 
-    def without_batch(self, node: Any, name: str) -> Any:
-        def argument(pick: Any, arg: fx.Node) -> Any:
-            value = self.values[arg]
-            if not isinstance(value, _Whole) and batch_multiple(value):
-                raise Unsupported(BATCH_AS_NUMBER)
-            return (
-                pick(value)
-                if isinstance(value, _Whole)
-                else value
-                if isinstance(value, float)
-                else int(value)
-            )
-
-        args, kwargs = fx.map_arg((node.args, node.kwargs), partial(argument, lambda whole: whole.value))
-        given = [value for arg in node.all_input_nodes if isinstance(value := self.values[arg], _Whole)]
-        summed, fake = any(one.summed for one in given), node.meta["val"]
-        if (
-            summed
-            and self.checks_linearity
-            and not _is_linear(name, fx.map_arg(node.args, self.values.__getitem__))
-        ):
-            raise Unsupported(
-                "a weight's gradient is not linear in the one that arrives; use a hook on the parameter"
-            )
-        value = self.once.add(
-            torch.ops.aten.reshape.default if name in _RESHAPES else node.target, *args, **kwargs
-        )
-        several = isinstance(fake, tuple | list)
-        values = (
-            [self.once.add(operator.getitem, value, at) for at in range(len(fake))] if several else [value]
-        )
-        found = [
-            self.whole(one, own, summed)
-            for one, own in zip(values, fake if several else [fake], strict=True)
-            if own is not None
-        ]
-        if name in _VIEWS:
-            args, kwargs = fx.map_arg((node.args, node.kwargs), partial(argument, lambda whole: whole.view))
-            try:
-                views = (
-                    args[0]
-                    if name in _COPIES
-                    else getattr(torch.ops.aten, "view" if name in _RESHAPES else name)(*args, **kwargs)
-                )
-                found = [
-                    replace(given[0], value=one, view=view)
-                    for one, view in zip(values, views if several else [views], strict=True)
-                ]
-            except (RuntimeError, ValueError):  # these strides allow no such view, so it is a copy
-                found = [replace(found[0], fill=given[0].fill)]
-        return found if several else found[0]
-
-    def over_batch(self, node: Any, name: str) -> _Whole:
+    def over_batch(self, node: Any, name: str) -> Whole:
         fake, given = node.meta["val"], [arg.meta["val"] for arg in node.all_input_nodes]
         if name == "sum":
             codes = self.rows(node.args[0]).codes
             self.sums[key := f"sum {len(self.sums)}"] = self.elements.vector(codes)
             if codes.size == fake.numel():
                 return replace(
-                    self.whole(Named(key), fake, True),
-                    value=self.once.add(Tensor.view, Named(key), _shape(fake)),
+                    whole(Named(key), fake, True),
+                    value=self.once.add(Tensor.view, Named(key), shape_of(fake)),
                 )
             terms = self.once.add(Tensor.view, Named(key), codes.shape)
-            return self.whole(self.once.add(node.target, terms, *node.args[1:], **node.kwargs), fake, True)
-        if name not in ("mm", "bmm") or _batch_dim(node.args[0].meta["val"]) != given[0].dim() - 1:
-            raise Unsupported(_MIXES)
+            return whole(self.once.add(node.target, terms, *node.args[1:], **node.kwargs), fake, True)
+        if name not in ("mm", "bmm") or batch_axis(node.args[0].meta["val"]) != given[0].dim() - 1:
+            raise Unsupported(MIXES)
         a, b = (self.rows(arg).codes for arg in node.args)
         blocks = []
         for left, right in zip(a.reshape(-1, *a.shape[-2:]), b.reshape(-1, *b.shape[-2:]), strict=True):
@@ -344,15 +239,15 @@ class _Lowering:
             shape = (len(left), right.shape[1])
             parts = parts or [self.once.add(torch.zeros, shape, dtype=fake.dtype, device=fake.device)]
             blocks.append(parts[0] if len(parts) == 1 else self.once.add(sum, parts[1:], parts[0]))
-        return self.whole(blocks[0] if name == "mm" else self.once.add(torch.stack, blocks), fake, True)
+        return whole(blocks[0] if name == "mm" else self.once.add(torch.stack, blocks), fake, True)
 
     def per_sample(self, node: Any, name: str) -> Any:
         fake = node.meta["val"]
-        if name in _MOVES:
+        if name in MOVES:
             return self.moved(node, name)
         if name in ("mm", "bmm"):
             return _Rows(
-                self.multiplied(node.args[0], node.args[1], _batch_dim(fake) or 0).reshape(_shape(fake))
+                self.multiplied(node.args[0], node.args[1], batch_axis(fake) or 0).reshape(shape_of(fake))
             )
         if name in PAIRWISE or name == "any":
             codes, dims = self.rows(node.args[0]).codes, node.args[1]
@@ -360,7 +255,7 @@ class _Lowering:
             if self.rows(node.args[0]).large:
                 raise Unsupported("it reduces integers; convert them to floats first")
             return _Rows(
-                self.elements.reduced("amax" if name == "any" else name, codes, dims).reshape(_shape(fake))
+                self.elements.reduced("amax" if name == "any" else name, codes, dims).reshape(shape_of(fake))
             )
         return self.pointwise(node, name)
 
@@ -400,7 +295,7 @@ class _Lowering:
             return graph.truth(found) if fake.dtype == torch.bool else graph.number(found)
 
         return _Rows(
-            self.elements.pointwise(apply, [one.codes for one in operands], _shape(fake)), large and integer
+            self.elements.pointwise(apply, [one.codes for one in operands], shape_of(fake)), large and integer
         )
 
     def moved(self, node: Any, name: str) -> Any:
@@ -413,8 +308,8 @@ class _Lowering:
                 return tensor(arg) if isinstance(own, Tensor) else batch * batch_multiple(own) or int(own)
 
             args, kwargs = fx.map_arg((node.args, node.kwargs), argument)
-            if name in _COPIES or name in _RESHAPES or name == "squeeze":
-                return [args[0].reshape(_shape(fake, batch))]
+            if name in COPIES or name in RESHAPES or name == "squeeze":
+                return [args[0].reshape(shape_of(fake, batch))]
             found = (
                 node.target(*args[:2], fill) if name == "constant_pad_nd" else node.target(*args, **kwargs)
             )
@@ -422,10 +317,13 @@ class _Lowering:
 
         fakes = fake if isinstance(fake, tuple | list) else [fake]
         for found, own in zip(
-            run(_TRIAL_BATCH, lambda arg: _samples(arg.meta["val"]), -1), fakes, strict=True
+            run(TRIAL_BATCH, lambda arg: samples_of(arg.meta["val"]), -1), fakes, strict=True
         ):
-            if found.shape != _shape(own, _TRIAL_BATCH) or not ((found == _samples(own)) | (found < 0)).all():
-                raise Unsupported(_MIXES)
+            if (
+                found.shape != shape_of(own, TRIAL_BATCH)
+                or not ((found == samples_of(own)) | (found < 0)).all()
+            ):
+                raise Unsupported(MIXES)
         fill = self.graph.const(node.args[2] if name == "constant_pad_nd" and len(node.args) > 2 else 0)
         results = run(
             1, lambda arg: torch.from_numpy(self.rows(arg).codes.copy()), int(self.elements.of(fill)[0])
@@ -446,8 +344,8 @@ class _Lowering:
             )
         turned = batch_dim == rank - 1
         codes, weights = self.rows(b if turned else a).codes, self.values[a if turned else b]
-        if not isinstance(weights, _Whole) or weights.summed:
-            raise Unsupported(_MIXES)
+        if not isinstance(weights, Whole) or weights.summed:
+            raise Unsupported(MIXES)
         view = weights.view
         if (
             not any(
@@ -456,7 +354,7 @@ class _Lowering:
             )
             or 0 in view.stride()[-2:]
         ):
-            weights = self.whole(self.once.add(Tensor.contiguous, weights.value), view)
+            weights = whole(self.once.add(Tensor.contiguous, weights.value), view)
         views = weights.view.mT if turned else weights.view
         codes = np.swapaxes(codes, -1, -2) if turned else codes
         found = []
@@ -497,15 +395,3 @@ def _block(name: str, view: Tensor) -> Block:
 
 def _is_zero(vector: Vector) -> bool:
     return all(piece.node.holds(0) for piece in vector)
-
-
-def _is_linear(name: str, args: Sequence[Any]) -> bool:
-    """Whether an operation is linear in those of its arguments that are sums."""
-    tensors = [
-        one for arg in args for one in (arg if isinstance(arg, list) else [arg]) if isinstance(one, _Whole)
-    ]
-    if name in ("mul", "mm", "bmm", "div"):
-        return sum(one.summed for one in tensors) == 1 and (name != "div" or args[0].summed)
-    if name in ("add", "sub", "where"):
-        return all(one.summed or one.fill == 0 if isinstance(one, _Whole) else one == 0 for one in args[-2:])
-    return name in (*_MOVES, "neg", "sum", "_to") and all(one.summed or one.fill == 0 for one in tensors)

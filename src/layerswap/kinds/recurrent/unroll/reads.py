@@ -61,7 +61,7 @@ _UNSEEN = {"environ", "getenv", "globals", "is_grad_enabled"}
 _MOVING = (Iterator, random.Random, np.random.Generator, np.random.RandomState)
 _PER_THREAD = (ContextVar, threading.local)  # a step is traced in a thread of its own
 _CLOCKS = ("time", "datetime")
-_MACHINERY = ("importlib", "logging", "warnings")
+_MACHINERY = ("importlib", "logging", "warnings", "tqdm")  # fx runs a graph under a hidden progress bar
 # Library classes whose reads are noted as they run, or that give a step no numbers.
 _NOT_FOLLOWED = ("torch.nn.", "torch._", "torch.fx.", *_MACHINERY)
 _MOST_CHECKS = 20_000
@@ -91,6 +91,7 @@ class Reads:
         self.names: set[str] = set()
         self.users_names: set[str] = set()
         self.scopes: dict[CodeType, dict[str, Any]] = {}  # the globals of the user's functions that ran
+        self.pinned: dict[int, Any] = {}  # what a replay reads again, and so must be the same object
         self.listed: dict[int, Any] = {}  # the modules whose children or parameters were gone through
 
     @contextmanager
@@ -179,13 +180,13 @@ class Reads:
 
 
 def _serves_torch(frame: FrameType) -> bool:
-    """Whether it runs for torch's own purposes, as an import hook or a log handler does, and not for the
-    step.
-    """
+    """Whether it runs for torch and not for the step, as an import hook or a log handler does."""
     for caller, _ in traceback.walk_stack(frame):
         home = str(caller.f_globals.get("__name__"))
-        if home.startswith((__package__, *_MACHINERY)):
-            return home.startswith(_MACHINERY)
+        if home.partition(".")[0] in _MACHINERY:
+            return True
+        if home.startswith(__package__):
+            break
     return False
 
 
@@ -260,6 +261,8 @@ class _Writer:
             return self._fixed(own, value, path)
         if isinstance(value, FunctionType):
             return self._function(own, value, path)
+        if id(value) in self.reads.pinned and not isinstance(value, MethodType | partial):
+            self.check(f"{own} is {self.constant(value)}")
         self._object(own, value, path)
 
     def _tensor(self, own: str, value: Tensor, path: str) -> None:

@@ -11,6 +11,8 @@ import traceback
 from collections.abc import Callable, Collection, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
+from types import CellType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,13 +24,13 @@ from torch.overrides import TorchFunctionMode
 from layerswap import torch_private
 from layerswap.errors import FormulaError
 from layerswap.frames import is_users
+from layerswap.kinds.recurrent.unroll.batch import batch_multiple
 from layerswap.kinds.recurrent.unroll.functions import Applications
 from layerswap.kinds.recurrent.unroll.nests import leaves
 from layerswap.kinds.recurrent.unroll.noise import Drawing
 from layerswap.kinds.recurrent.unroll.stock import SPELLED_OUT
 from layerswap.trace.arrays import Unsupported
 
-BATCH_AS_NUMBER = "it uses the batch size as a number, or works along the batch axis"
 _READS_VALUE = {
     "item",
     "tolist",
@@ -77,16 +79,6 @@ def _mapped(change: Callable[[Any], Any], value: Any) -> Any:
     return change(value)
 
 
-def batch_multiple(size: Any) -> int:
-    """`k` for a size of `k` times the batch, and 0 for a fixed one."""
-    if not isinstance(size, torch.SymInt | torch.SymFloat | torch.SymBool) or not size.node.expr.free_symbols:
-        return 0
-    times, rest = size.node.expr.as_coeff_Mul()
-    if not (isinstance(size, torch.SymInt) and rest.is_Symbol and times.is_Integer and times > 0):
-        raise Unsupported(BATCH_AS_NUMBER)
-    return int(times)
-
-
 @dataclass(frozen=True, eq=False)
 class Tape:
     inputs: Sequence[int]
@@ -94,6 +86,27 @@ class Tape:
     outputs: Sequence[int]
     floats: Collection[torch.dtype]  # those that a replay replaces with its own
     draws: bool
+
+    @property
+    def uses_autograd(self) -> bool:
+        """Whether it can be replayed only on tensors that need a gradient."""
+        return any(entry.function in (torch.autograd.grad, Tensor.register_hook) for entry in self.entries)
+
+    @property
+    def objects(self) -> list[Any]:
+        """What it holds of the step's after all: a Function's arguments, and those of a hook."""
+        found = leaves([(entry.args, entry.kwargs) for entry in self.entries])
+        for one in found:
+            if isinstance(one, FunctionType):
+                cells = [cell.cell_contents for cell in one.__closure__ or () if cell != CellType()]
+                found += [
+                    part
+                    for part in leaves((cells, one.__defaults__))
+                    if all(part is not known for known in found)
+                ]
+            elif isinstance(one, MethodType | partial):
+                found += [one.__self__] if isinstance(one, MethodType) else leaves((one.args, one.keywords))
+        return found
 
     def replay(
         self, inputs: Sequence[Tensor], noise: Sequence[Tensor], dtype: torch.dtype, marking: bool = False

@@ -21,11 +21,12 @@ from layerswap.errors import FormulaError
 from layerswap.frames import is_users
 from layerswap.kinds.recurrent.engine.step import Per
 from layerswap.kinds.recurrent.unroll import nests
+from layerswap.kinds.recurrent.unroll.batch import BATCH_AS_NUMBER
 from layerswap.kinds.recurrent.unroll.changes import Change, Snapshot, line_of
 from layerswap.kinds.recurrent.unroll.joint import Leaf, joint
 from layerswap.kinds.recurrent.unroll.lower import Lowered, lower
 from layerswap.kinds.recurrent.unroll.reads import Guard, Reads, Wanted, always
-from layerswap.kinds.recurrent.unroll.tape import BATCH_AS_NUMBER, Forbidden, Recorder, Tape
+from layerswap.kinds.recurrent.unroll.tape import Forbidden, Recorder, Tape
 from layerswap.trace.arrays import Unsupported
 from layerswap.trace.tracer import check_guards, refuse_users_decision, start_autograd
 from layerswap.trace.watch import SIZE_AS_NUMBER, no_outside_randomness
@@ -283,6 +284,7 @@ class _Tracing:
                         request.autocast or real,
                     },
                 )
+            self.reads.pinned = {id(one): one for one in tape.objects}
             captured = list(recorder.captured.values())
             wanted = [
                 Wanted(t, fake.dim() > 0 and isinstance(fake.shape[0], torch.SymInt), t.requires_grad)

@@ -166,9 +166,9 @@ class Worker {
       if (call.outer_count) crew.wait();
       for (i64 i = 0; i < call.outer_count; i++) {
         const Outer& o = call.outers[i];
-        const bool apart = call.crews > 1;
+        const bool own_sums = call.crews > 1;
         multiply_outer(Share(crew, o.columns, o.width).of(nullptr, 0, o.height),
-                       apart ? (real*)outer_sums[i] : (real*)call.tensor(o.slot) + o.start, apart ? o.width : o.pitch,
+                       own_sums ? (real*)outer_sums[i] : (real*)call.tensor(o.slot) + o.start, own_sums ? o.width : o.pitch,
                        places[o.first], places[o.first + 1], rows, done > 0, panels, staging);
       }
       if (end < call.steps) crew.wait();
@@ -244,11 +244,11 @@ class Worker {
   }
 };
 
-// to[i] is the sum of from[i] in `copies` places that lie `apart` bytes from each other.
-NOINLINE inline void add_up(real* to, const char* from, i64 copies, i64 apart, i64 begin, i64 end) {
+// to[i] is the sum of from[i] in `copies` places that lie `gap` bytes apart.
+NOINLINE inline void add_up(real* to, const char* from, i64 copies, i64 gap, i64 begin, i64 end) {
   along<false>(begin, end, [&](i64 at, int count) INLINED {
     vec total = {};
-    for (i64 copy = 0; copy < copies; copy++) total += load((const real*)(from + copy * apart) + at, count);
+    for (i64 copy = 0; copy < copies; copy++) total += load((const real*)(from + copy * gap) + at, count);
     store(to + at, total, count);
   });
 }
