@@ -343,7 +343,7 @@ def within_autograd_context(context: AutogradContext) -> Iterator[None]:
 
 
 # None, unless Dynamo looks at each frame that this thread enters, as it does after a graph break.
-dynamo_callback: Callable[[], Any] = torch._C._dynamo.eval_frame.get_eval_frame_callback  # type: ignore[attr-defined]
+dynamo_callback: Callable[[], Any] = torch._C._dynamo.eval_frame.get_eval_frame_callback
 
 
 def is_traced_or_transformed() -> bool:

@@ -138,6 +138,20 @@ def test_a_change_after_the_swap_takes_effect(build, change):
     assert_close(*results)
 
 
+def test_an_attribute_that_a_subclass_computes_is_read_on_every_call():
+    schedule = {"eps": 1e-5}
+
+    class Scheduled(nn.BatchNorm2d):
+        eps = property(lambda self: schedule["eps"], lambda self, value: None)
+
+    model, stock = pair(nn.Sequential(Scheduled(4), nn.ReLU()))
+    with torch.no_grad():
+        for eps in (1e-5, 0.5):
+            schedule["eps"] = eps
+            assert_close(model(x := image()), stock(x))
+    assert (formulas(model), notes(model)) == ({"0": "batch_norm+relu"}, {})
+
+
 def test_a_function_mode_sees_the_activation():
     class Tanh(TorchFunctionMode):
         def __torch_function__(self, func, types, args=(), kwargs=None):
@@ -232,6 +246,7 @@ def without_gradient(self, x, y):
     return z * y
 
 
+@pytest.mark.filterwarnings("ignore:.*ran twice")
 @pytest.mark.parametrize("formula", ["stock_batch_norm", "batch_renorm"])
 @pytest.mark.parametrize(
     "way",
@@ -267,6 +282,13 @@ def test_what_cannot_be_made_good_is_an_error(way, words):
     model = pair(Optional(), {"use": "l1_norm", "fold": True})[0]
     model.way = way
     with pytest.raises(ls.LayerSwapError, match=words):
+        model(image())
+
+
+def test_a_result_that_the_gradient_does_not_pass_through_is_warned_of():
+    model = pair(Optional())[0]
+    model.way = returned_too
+    with pytest.warns(ls.LayerSwapWarning, match="only a part of the gradient"):
         model(image())
 
 

@@ -68,7 +68,6 @@ class Host(nn.Module):
 def _scoped(base: Any) -> Any:
     is_sequence = sequences.runs_in_turn(base)
 
-    @functools.wraps(base.forward)
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling() or dynamo_callback() is not None or not _enabled.get():
             return base.forward(self, *args, **kwargs)
@@ -85,4 +84,4 @@ def _scoped(base: Any) -> Any:
         return result
 
     forward.__code__ = forward.__code__.replace()  # Dynamo limits the graphs of each code object
-    return forward
+    return functools.update_wrapper(forward, base.forward)

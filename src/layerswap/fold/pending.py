@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from layerswap import runtime, torch_private
-from layerswap.errors import LayerSwapError
+from layerswap.errors import LayerSwapError, warn
 from layerswap.fold.hosts import Scope
 from layerswap.fold.routes import Route
 from layerswap.fold.sequences import Finished
@@ -89,7 +89,7 @@ class Work:
         if any(map(Snapshot.is_stale, self.snapshots)) or (
             type(operand) is Residual and version(operand.tensor) != operand.version
         ):
-            raise self.unforeseen("had an input, a weight or an option changed in place before it ran")
+            raise LayerSwapError(self.unforeseen("had an input, a weight or an option changed in place"))
         if self not in scope.waiting:
             self.fold.note(f"computed twice: {remark or 'more than one node reads its result'}")
             return self._compute_again(steps, operand)
@@ -117,10 +117,13 @@ class Work:
             tensors={name: t if t.requires_grad or name == "x" else t.clone() for name, t in given.items()}
         )
         with runtime.uncounted():
-            return runtime.run(*(self.fold.compose(call, steps, operand) if steps else call), defers=False)[0]
+            y = runtime.run(*(self.fold.compose(call, steps, operand) if steps else call), defers=False)[0]
+        if y.requires_grad and overrides().counting:
+            warn(self.unforeseen("ran twice, so a hook on its result would see only a part of the gradient"))
+        return y
 
-    def unforeseen(self, what: str) -> LayerSwapError:
-        return LayerSwapError(
+    def unforeseen(self, what: str) -> str:
+        return (
             f"a folded layer with {self.call.binding.formula.name} {what}, on a path through "
             f"{self.route.host}.forward that the plan did not see. Swap that layer again, without fold."
         )
@@ -188,7 +191,7 @@ class Pending(Tensor):
         """Compute what has been taken so far, as the layer would have where it was called."""
         work = self.work
         if work.context[0] and torch_private.in_autograd_function():  # which has noted its inputs already
-            raise work.unforeseen("handed its result to an autograd.Function")
+            raise LayerSwapError(work.unforeseen("handed its result to an autograd.Function"))
         with torch_private.within_autograd_context(work.context):
             value = work.compute(self.taken, self.operand, reason)
         self._become(value)

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from layerswap import torch_private
 from layerswap.layers import settings_of
-from layerswap.layers.reach import reach_of
+from layerswap.layers.reach import users_class
 from layerswap.runtime import Binding, run
 from layerswap.runtime.call import Tensors
 from layerswap.runtime.overrides import overrides
@@ -129,12 +129,17 @@ def _remember(host: Any, shortcuts: dict[int, Shortcut], done: Finished, given: 
         return
     members = [host._modules[stop.path[0]] for stop in route.stops]
     if any(
-        one._forward_pre_hooks or one._modules or reach_of(one).defined or _may_sync(one) for one in members
+        one._forward_pre_hooks or one._modules or not _is_torchs(one) or _may_sync(one) for one in members
     ):
         return
     own = {id(tensor) for one in members for tensor in (*one._parameters.values(), *one._buffers.values())}
     if all(tensor is given or id(tensor) in own for tensor in call.tensors.values()):
         shortcuts[first] = Shortcut(members, done)
+
+
+def _is_torchs(module: nn.Module) -> bool:
+    """A subclass may compute an attribute anew on each call."""
+    return str(users_class(module).__module__).startswith("torch.nn.modules.")
 
 
 def _may_sync(module: nn.Module) -> bool:
