@@ -1,5 +1,6 @@
 import os
 import sys
+from collections import Counter
 from pathlib import Path
 
 # Test workers share the cores; threads that spin while they wait would starve one another.
@@ -43,6 +44,17 @@ def fp32_precision():
 @pytest.fixture
 def without_tf32(fp32_precision):
     fp32_precision(rnn="ieee", conv="ieee")
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m chooses
+def pytest_collection_modifyitems(items):
+    seen = Counter()
+    for item in items:
+        if (sample := item.get_closest_marker("sample")) and not item.get_closest_marker("full"):
+            test = item.function, bool(item.get_closest_marker("gpu"))
+            if seen[test] % sample.args[0]:
+                item.add_marker("full")
+            seen[test] += 1
 
 
 def pytest_runtest_setup(item):

@@ -181,6 +181,7 @@ def mobilenet():
     ("build", "formula", "count"),
     [(pretrained_resnet, "l1_norm", 20), (mobilenet, "funnel", 17), (Tagger, "choice_lstm", 1)],
 )
+@pytest.mark.sample(2)
 def test_real_models_train_as_they_do_on_the_cpu(build, formula, count):
     on_cpu = ls.swap_layers(build().double(), formula, strict=True)
     models = {"cuda": copy.deepcopy(on_cpu).cuda(), "cpu": on_cpu}
@@ -206,6 +207,7 @@ def test_mobilenet_passes_verify(autocast, layout):
     assert result.ok and {row.backend for row in result} == {"triton"}, str(result)
 
 
+@pytest.mark.full
 def test_a_model_follows_its_moves_between_devices():
     model, reference = twins()
     for place in ("cuda", "cpu", f"cuda:{torch.cuda.device_count() - 1}"):  # the last is not the current one

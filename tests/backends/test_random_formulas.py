@@ -143,6 +143,7 @@ def test_cells(backend, rng):
 
 @each_backend
 @examples(3)
+@pytest.mark.full
 def test_convs(backend, rng):
     formula, axes = random_formula(rng, "depthwise_conv"), rng.choice([1, 2, 2, 3])
     kernel = [rng.randint(1, (7, 4, 2)[axes - 1]) for _ in range(axes)]

@@ -196,6 +196,7 @@ def test_a_buffer_that_only_eval_reads_and_nothing_tracks(body, warns, recwarn):
 
 
 @pytest.mark.parametrize("name", ["l1_norm", "funnel", "peephole"])
+@pytest.mark.sample(3)
 def test_a_fresh_formula_leaves_nothing_behind(name):
     sample = Sample(ls.builtin.FORMULAS[name], (3, 4, 5) if name == "peephole" else (3, 4, 5, 5))
 

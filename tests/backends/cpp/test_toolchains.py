@@ -39,6 +39,7 @@ def run_with(compiler, flags, **environment):
     assert "all sizes agree" in done.stdout
 
 
+@pytest.mark.full
 def test_clang():
     run_with("clang++", "")
 
@@ -49,6 +50,7 @@ def test_avx2():
 
 
 @pytest.mark.skipif(not X86 or not shutil.which("g++"), reason="needs g++ on x86-64")
+@pytest.mark.full
 def test_sanitizers():
     # Without AVX, as on NEON, partial vectors move by memcpy, which the sanitizer can see.
     runtimes = [

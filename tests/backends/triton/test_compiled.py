@@ -45,6 +45,7 @@ def benchmark_rows():
 
 
 @pytest.mark.parametrize(("sample", "device"), list(benchmark_rows()))
+@pytest.mark.sample(3)
 def test_the_benchmarks_launches_have_wide_loads_and_no_spills(sample, device):
     launches = kernels(launches_of(sample, device))
     assert len(launches) <= (5 if sample.formula is l1_norm else 3)

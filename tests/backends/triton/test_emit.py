@@ -22,6 +22,7 @@ def test_every_op_has_text():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.sample(2)
 def test_ops_agree_with_torch_at_edges_and_ties(dtype):
     a, b = torch.cartesian_prod(*[torch.tensor(VALUES, dtype=dtype, device="cuda")] * 2).T.contiguous()
     inputs, nodes = every_op()

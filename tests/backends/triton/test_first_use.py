@@ -123,6 +123,7 @@ def raising(error):
         ("choice_lstm", "c"),
     ],
 )
+@pytest.mark.sample(3)
 def test_one_wrong_element_gives_way_to_the_next_variant(name, result):
     variants = [Planted("wrong", last_element(result)), Planted("right"), Planted("unneeded")]
     assert choose(call_of(name), variants).name == "right"
@@ -256,11 +257,11 @@ def test_the_check_runs_under_inference_mode_and_autocast():
 
 @pytest.mark.parametrize("strict", [False, True])
 def test_a_fault_in_the_template_never_serves_data(strict, monkeypatch):
-    template, right = load.template, "arriving[1] + later"
-    monkeypatch.setattr(load, "template", lambda path: template(path).replace(right, "later"))
+    template, right = load.template, 'cache_modifier=".cg").to(DTYPE)'
+    monkeypatch.setattr(load, "template", lambda path: template(path).replace(right, f"{right} * 1.1"))
     monkeypatch.setattr(lstm, "tilings", lambda *args: [])
     layer, x = layer_and_input(fresh("stock_lstm"), strict=strict)
-    message = "no Triton kernel for stock_lstm passed its check .* disagrees with the formula in gradient"
+    message = "no Triton kernel for stock_lstm passed its check .* disagrees with the formula in .*gradient"
     with pytest.raises(ls.BackendError, match=message) if strict else pytest.warns(match=message):
         y, _ = layer(x)
     if not strict:

@@ -13,6 +13,7 @@ LAYOUTS = pytest.mark.parametrize("channels_last", [False, True])
 
 @LAYOUTS
 @pytest.mark.parametrize("name", CONVS)
+@pytest.mark.sample(3)
 def test_every_built_in(name, channels_last):
     check_conv(name, "cpp", shape=(3, 19, 9, 11), channels_last=channels_last)
 
@@ -62,6 +63,7 @@ def test_sizes_share_one_kernel(stride, channels_last):
     ],
     ids=["1d", "gaps", "3d", "gaps in the ring", "51x51", "1x1"],
 )
+@pytest.mark.sample(2)
 def test_geometries(geometry):
     check_conv("funnel", "cpp", **geometry)
 

@@ -43,6 +43,7 @@ def check():
 
 @layouts
 @pytest.mark.parametrize("name", sampled(CONVS, ["funnel"]))
+@pytest.mark.sample(2)
 def test_every_builtin_on_every_variant(check, name, last):
     shape = (2, 4 if last else 1, 5, 8)
     assert each_variant(check, name, last, shape=shape) == ["vector", "long", "scalar"]
@@ -68,6 +69,7 @@ GEOMETRIES = {
 
 @layouts
 @pytest.mark.parametrize("geometry", sampled(GEOMETRIES, ["stride 2", "multiplier", "3d"]))
+@pytest.mark.sample(2)
 def test_geometries(check, geometry, last):
     check("funnel", last, **GEOMETRIES[geometry])
 

@@ -12,6 +12,7 @@ LAYOUTS = pytest.mark.parametrize("channels_last", [False, True])
 
 @LAYOUTS
 @pytest.mark.parametrize("name", NORMS)
+@pytest.mark.sample(3)
 def test_every_built_in(name, channels_last):
     # The second is large enough for two threads, and for ghost_norm's chunks with a short last one.
     for shape in [(6, 5, 3, 7), (37, 19, 9, 13)]:
@@ -19,6 +20,7 @@ def test_every_built_in(name, channels_last):
 
 
 @pytest.mark.parametrize("name", NORMS)
+@pytest.mark.sample(3)
 def test_every_built_in_in_eval(name):
     check_norm(name, "cpp", training=False)
 

@@ -41,6 +41,7 @@ def step(layer, x):
         (through_another, "eager", 0.3),
     ],
 )
+@pytest.mark.sample(3)
 def test_it_is_the_stock_layer(formula, backend, momentum):
     stock, ours = (nn.BatchNorm2d(3, 0.01, momentum, dtype=torch.float64) for _ in range(2))
     for parameter in stock.parameters():

@@ -84,6 +84,7 @@ def built_ins():
 
 
 @pytest.mark.parametrize(("kind", "name", "backend"), list(built_ins()))
+@pytest.mark.sample(2)
 def test_every_formula_on_every_kind(kind, name, backend):
     make, shape = LAYERS[kind]
     x, mask = 2 * torch.randn(shape) + 1, torch.rand(3, 1, *shape[2:]) < 0.7
@@ -160,6 +161,7 @@ def forms():
 
 
 @pytest.mark.parametrize(("kind", "shapes", "backend"), list(forms()))
+@pytest.mark.sample(2)
 def test_side_inputs_get_their_gradients_on_the_kernels(kind, shapes, backend):
     (make, shape), (gain, shift) = LAYERS[kind], map(torch.randn, shapes)
     for laid_out in (torch.clone, channels_last)[: 1 + (shape == IMAGE and backend != "triton")]:
@@ -201,6 +203,7 @@ def mixed_by_hand(name, layer, x, skip):
 
 @pytest.mark.parametrize("backend", ["eager", "cpp", pytest.param("triton", marks=(gpu, full))])
 @pytest.mark.parametrize("kind", ["group_norm", "layer_norm"])
+@pytest.mark.sample(2)
 def test_added_tensors_and_a_residual(kind, backend):
     make, shape = LAYERS[kind]
     on_each(

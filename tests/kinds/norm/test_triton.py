@@ -36,6 +36,7 @@ def large(monkeypatch):
 
 @layouts
 @pytest.mark.parametrize("name", sampled(NORMS, ["l1_norm", "batch_renorm", "filter_response_norm"]))
+@pytest.mark.sample(2)
 def test_every_builtin_on_every_variant(check, name, last):
     check(name, channels_last=last)
 
@@ -54,6 +55,7 @@ def test_every_builtin_in_eval(name):
 
 @layouts
 @pytest.mark.parametrize("dtype", sampled([torch.float64, torch.float16, torch.bfloat16], [torch.bfloat16]))
+@pytest.mark.sample(2)
 def test_dtypes(check, dtype, last):
     assert check("l1_norm", shape=(3, 8 if last else 2, 4, 6), dtype=dtype, channels_last=last)[0] == "whole"
 
@@ -62,6 +64,7 @@ def test_dtypes(check, dtype, last):
     ("shape", "last"),
     [((37, 2, 20, 21), False), ((9, 36, 7, 11), True), ((700, 3), False), ((3, 2, 2, 3, 5), True)],
 )
+@pytest.mark.sample(3)
 def test_many_tiles_and_parts(check, large, shape, last):
     assert len(check("stock_batch_norm", shape=shape, channels_last=last, affine=len(shape) != 5)) == 3
 
@@ -106,6 +109,7 @@ def test_a_large_mean_does_not_spoil_the_variance(large):
 
 
 @layouts
+@pytest.mark.sample(2)
 def test_64_bit_offsets(check, monkeypatch, last):
     monkeypatch.setattr(launch, "NARROW_LIMIT", 0)
     check("masked_norm", shape=(3, 2, 4, 5), channels_last=last)
@@ -129,6 +133,7 @@ def step(wanted=("x", "weight"), training=True):
 
 @pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize("wanted", [("x",), ("weight",)])
+@pytest.mark.sample(3)
 def test_strided_operands_and_only_some_gradients(wanted, training):
     each_variant(step, wanted, training)
 

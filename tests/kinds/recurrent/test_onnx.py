@@ -49,6 +49,7 @@ class Stream(nn.Module):
         return y, state, self.cell(y[:, -1])
 
 
+@pytest.mark.full
 def test_layers_directions_projection_and_states(tmp_path):
     def inputs(batch, steps):
         h, c, n, m = (torch.rand(4, batch, size) + 0.5 for size in (2, 5, 5, 5))

@@ -74,6 +74,7 @@ def test_every_built_in_cell(name):
 
 @pytest.mark.parametrize("single_step", [False, True])
 @pytest.mark.parametrize("used", [["y"], ["h"], ["c", "n"]], ids=str)
+@pytest.mark.sample(5)
 def test_outputs_that_get_no_gradient(used, single_step):
     check_lstm(everything, "triton", used=used, single_step=single_step, dtype=torch.float64, device="cuda")
 
@@ -93,6 +94,7 @@ def test_every_tiling(tiling, use):
 
 
 @pytest.mark.parametrize("tiling", sampled(["alone", "held", "stepwise"], ["held", "stepwise"]))
+@pytest.mark.sample(2)
 def test_the_whole_language_packed_reversed_and_projected(tiling, use):
     use(tiling)
     shape = {"hidden": 35, "lengths": [3, 1], "reverse": True, "projection": 17}
@@ -125,6 +127,7 @@ def test_dtypes(dtype):
         ("choice_lstm", {"options": {"straight_through": True}}),
     ],
 )
+@pytest.mark.sample(2)
 def test_edges(formula, settings):
     check_lstm(formula, "triton", **{"steps": 2, **settings}, device="cuda")
 
