@@ -69,6 +69,37 @@ class Recurrent(nn.Module):
         return self.cell(y[0], self.cell(y[1]))[0]
 
 
+class OtherNorms(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norms = nn.Sequential(
+            nn.GroupNorm(2, 4), nn.InstanceNorm2d(4, track_running_stats=True), nn.LayerNorm(6), nn.RMSNorm(6)
+        )
+        self.gain = nn.Parameter(torch.rand(6))
+
+    def forward(self, x):
+        return F.layer_norm(self.norms(x).sin(), (6,), self.gain)
+
+
+class Gated(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gru, self.rnn = nn.GRU(6, 6), nn.RNN(6, 6)
+        self.cells = nn.Sequential(nn.GRUCell(6, 6), nn.RNNCell(6, 5))
+
+    def forward(self, x):
+        return self.cells(self.rnn(self.gru(x[0])[0])[0][-1])
+
+
+class Residual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm = nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4)
+
+    def forward(self, x):
+        return F.relu(self.norm(self.conv(x)) + x)
+
+
 def trained(model, x):
     """The outputs of two training steps, and the state that they leave."""
     optimizer, outputs = torch.optim.SGD(model.parameters(), lr=0.01), []

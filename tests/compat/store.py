@@ -1,6 +1,7 @@
-"""Store a model for everything that a pickle can name: `python -m tests.compat.store FOLDER`.
+"""Store a model for everything that a pickle can name: `python -m tests.compat.store tests/compat/vN`.
 
-Run it on the commit of a release that adds a format. v1/ comes from 5453a08, on Python 3.11.
+Run it on the commit of a release that adds a format. Each folder holds what its release added, on
+Python 3.11; v1/ comes from 5453a08.
 """
 
 import io
@@ -45,10 +46,11 @@ def block():
     return nn.Sequential(nn.Conv2d(4, 4, 3, padding=1, groups=4), nn.BatchNorm2d(4), nn.ReLU())
 
 
-def swapped(x):
-    def swap(model, rules, **how):
-        return ls.swap_layers(model.double(), rules, **how)
+def swap(model, rules, **how):
+    return ls.swap_layers(model.double(), rules, **how)
 
+
+def of_v1(x):
     scaled = [{"use": own_norm, "with": {"scale": 2.0}}]
     folding = [{"use": "l1_norm", "fold": True}]
     return {
@@ -68,6 +70,20 @@ def swapped(x):
     }
 
 
+def of_v2(x):
+    replacing = {"match": {"type": "BatchNorm2d"}, "use": models.Delegating, "then": {"use": "l1_norm"}}
+    return {
+        "other norms": swap(models.OtherNorms(), ["evonorm_s0", "stock_all"]),
+        "gru and rnn": swap(models.Gated(), ["layer_norm_gru", "stock_rnn"]),
+        "folds": swap(nn.Sequential(block(), models.Residual()), "fast"),
+        "by value: graph that minds hooks": swap(
+            fx.symbolic_trace(block()), {"use": "l1_norm", "fold": True}
+        ),
+        "layer class": nn.Sequential(ls.layer_class(nn.BatchNorm2d, "l1_norm")(4, scale=2.0)).double(),
+        "inherited": swap(block(), replacing),
+    }
+
+
 def pickled(value):
     torch.save(value, file := io.BytesIO())
     return file.getvalue()
@@ -76,9 +92,11 @@ def pickled(value):
 def main(folder):
     torch.manual_seed(0)
     x = torch.randn(3, 4, 5, 6, dtype=torch.float64)
-    found = swapped(x)
+    found = {"v1": of_v1, "v2": of_v2}[folder.name](x)
     stored = {name: (pickled(model), models.trained(model, x)) for name, model in found.items()}
     torch.save({"input": x, "models": stored}, folder / "models.pt")
+    if folder.name != "v1":
+        return
     torch.save(found["cells"].lstm(x[0])[1].detach(), folder / "state.pt")
     torch.save(ls.swap_layers(nn.BatchNorm2d(4), "l1_norm").options, folder / "options.pt")
 

@@ -14,26 +14,38 @@ import layerswap as ls
 from tests.compat import models
 
 V1 = Path(__file__).with_name("v1")
-STORED = torch.load(V1 / "models.pt")
+FILES = sorted(V1.parent.glob("v*/models.pt"))
+MODELS = {name: stored for file in FILES for name, stored in torch.load(file)["models"].items()}
+INPUT = torch.load(FILES[0])["input"]  # the same in each
 
 
 def load(data):
     return torch.load(io.BytesIO(data), weights_only=False)
 
 
-@pytest.mark.parametrize("name", STORED["models"])
+@pytest.mark.parametrize("name", MODELS)
 def test_a_pickled_model_trains_as_it_did_and_can_be_saved_and_restored(name):
     if name.startswith("by value") and sys.version_info[:2] != (3, 11):
         pytest.skip("holds Python 3.11's bytecode")
-    data, expected = STORED["models"][name]
+    data, expected = MODELS[name]
     model = load(data)
     torch.save(model, again := io.BytesIO())
     for each in (model, load(again.getvalue())):
-        assert_close(models.trained(each, STORED["input"]), expected)
+        assert_close(models.trained(each, INPUT), expected)
         assert {row.backend for row in ls.report(each) if row.kind != "module"} == {"cpp"}
     if name != "graph through a swap":  # whose nodes name the swap itself
-        ls.restore(model)(STORED["input"])
+        ls.restore(model)(INPUT)
         assert not ls.report(model)
+
+
+def test_a_stored_fold_still_folds():
+    model = load(MODELS["folds"][0])
+    model(INPUT)
+    assert [row.formula for row in ls.report(model)][1:] == [
+        "stock_batch_norm+relu",
+        "stock_batch_norm+add+relu",
+    ]
+    assert [row.reason for row in ls.report(model)][1:] == [None, None]
 
 
 def test_a_state_loads_with_weights_only():
@@ -53,14 +65,15 @@ def test_an_exported_program_runs():
     layers = nn.Conv2d(4, 4, 3, groups=4), nn.BatchNorm2d(4), models.Recurrent()
     ls.swap_layers(nn.Sequential(*layers).double(), ["funnel", "l1_norm", "peephole"])
     exported = torch.export.load(V1 / "exported.pt2").module()
-    assert_close(exported(STORED["input"]), torch.load(V1 / "exported_output.pt"))
+    assert_close(exported(INPUT), torch.load(V1 / "exported_output.pt"))
 
 
-def test_a_process_that_has_not_imported_layerswap_loads_every_model():
+@pytest.mark.parametrize("file", FILES, ids=lambda file: file.parent.name)
+def test_a_process_that_has_not_imported_layerswap_loads_every_model(file):
     script = (
         "import io, sys, torch\n"
         "for name, (data, _) in torch.load(sys.argv[1])['models'].items():\n"
         "    if 'by value' not in name or sys.version_info[:2] == (3, 11):\n"
         "        torch.load(io.BytesIO(data), weights_only=False)\n"
     )
-    subprocess.run([sys.executable, "-c", script, V1 / "models.pt"], cwd=V1.parents[2], check=True)
+    subprocess.run([sys.executable, "-c", script, file], cwd=V1.parents[2], check=True)
