@@ -8,6 +8,7 @@ python -m tests.mock_gpu benchmarks/recurrent_cells.py --device cuda
 import argparse
 import statistics
 import time
+from unittest import mock
 
 import steady  # noqa: F401
 import torch
@@ -25,6 +26,11 @@ def made(name, steps, batch, hidden, **where):
     xs, h, c = (torch.randn(*lead, batch, hidden, **where).requires_grad_() for lead in ([steps], [], []))
     has_pair = hasattr(cell, "uses_double_state") and cell.uses_double_state()
     return cell, xs, (h, c) if has_pair else h
+
+
+def hardsigmoid(x, inplace=False):
+    """PyTorch's own backward has 1/6 as a float32, in float64 too."""
+    return (x / 6 + 0.5).clamp(0, 1)
 
 
 def loop(cell, xs, state):
@@ -48,7 +54,9 @@ def largest_error(name, device):
     leaves, found = [*tensors((xs, state)), *cell.parameters()], []
     for parameter in cell.parameters():  # zeros and ones would hide a wrong term
         parameter.data += torch.randn_like(parameter) / 8
-    for results in (loop(cell, xs, state), ls.unroll(cell, xs, state, strict=True)):
+    with mock.patch.object(torch.nn.functional, "hardsigmoid", hardsigmoid):
+        expected = loop(cell, xs, state)
+    for results in (expected, ls.unroll(cell, xs, state, strict=True)):
         torch.manual_seed(0)
         loss = sum((one * torch.randn(one.shape).to(one)).sum() for one in tensors(results))
         found.append([*tensors(results), *torch.autograd.grad(loss, leaves, materialize_grads=True)])

@@ -411,3 +411,18 @@ def test_no_input_outlives_its_use_and_no_cycle_holds_the_model():
     assert "+" in formulas(model)["norm"]
     del model
     assert weight() is None
+
+
+@pytest.mark.parametrize(("rows", "is_folded"), [(4, False), (1 << 16, True)])
+def test_in_inference_a_lone_sum_folds_if_it_is_large(rows, is_folded, monkeypatch):
+    monkeypatch.undo()
+
+    class Summed(nn.Sequential):
+        def forward(self, x):
+            return self[0](x) + x
+
+    stock, x = Summed(nn.BatchNorm1d(4)).eval(), torch.randn(rows, 4)
+    model = ls.swap_layers(copy.deepcopy(stock), "fast")
+    with torch.no_grad():
+        torch.testing.assert_close(model(x), stock(x))
+    assert (ls.report(model)[0].reason is None) == is_folded

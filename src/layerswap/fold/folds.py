@@ -23,6 +23,8 @@ from layerswap.torch_private import AutogradContext
 from layerswap.trace.program import Program
 
 _OUTLINES = 64  # remembered for each layer
+_SUM = (Step("add"),)
+_WORTH_A_SUM = 1 << 18  # elements, whose pass over memory takes as long as the Python of a pending tensor
 
 
 class _Outline(NamedTuple):
@@ -91,6 +93,9 @@ class Fold:
 
     def _defer(self, call: LayerCall, scope: hosts.Scope, route: Route) -> Tensor | None:
         context = torch_private.autograd_context()
+        if not context[0] and route.steps == _SUM and call.tensors["x"].numel() < _WORTH_A_SUM:
+            self.note("not folded: without gradients, so small a sum is faster on its own")
+            return None
         found = self._admit(call, scope, route, context)
         # A recomputation must save what its forward did, though a hook may have been removed since.
         if (checkpoint := torch_private.region(context)[0]) is not None:

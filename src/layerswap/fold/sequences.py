@@ -15,9 +15,11 @@ from torch import Tensor, nn
 from layerswap import torch_private
 from layerswap.layers import settings_of
 from layerswap.layers.reach import users_class
-from layerswap.runtime import Binding, run
-from layerswap.runtime.call import Tensors
+from layerswap.runtime import Binding
+from layerswap.runtime.dispatch import warm_plan
 from layerswap.runtime.overrides import overrides
+from layerswap.runtime.plan import CallPlan
+from layerswap.torch_private import forward_ad_active
 
 if TYPE_CHECKING:
     from layerswap.fold.hosts import Scope
@@ -38,9 +40,11 @@ class Finished(NamedTuple):
 class Shortcut:
     """It keeps no tensor, and looks each up by name on every call."""
 
-    def __init__(self, members: list[nn.Module], done: Finished) -> None:
-        self.members, self.types, self.layers = members, [*map(type, members)], done.layers
-        self.binding, tensors, self.rest = done.call.binding, done.call.tensors, done.call[2:]
+    def __init__(self, members: list[nn.Module], done: Finished, plan: CallPlan) -> None:
+        self.members, self.types, self.plan = members, [*map(type, members)], plan
+        self.binding, tensors = done.call.binding, done.call.tensors
+        self.numbers = (*done.call.numbers, *self.binding.options.floats.values())
+        self.layers = [(layer.fold, layer) for layer in done.layers if layer.fold]
         self.hooks = [
             *torch_private.global_module_hooks(),
             *(table for one in members for table in _hooks(one)),
@@ -48,17 +52,19 @@ class Shortcut:
         self.live = [*map(vars, members), *(one.options.current for one in (self.binding, *done.layers))]
         self.before = [dict(table) for table in self.live]
         self.device = tensors["x"].device.type
-        self.modes = torch.is_grad_enabled(), torch.get_autocast_dtype(self.device)
+        self.modes = self._modes()
         slots = [(own, table, key) for own in map(vars, members) for table in _TABLES for key in own[table]]
         self.absent = [(own, table, key) for own, table, key in slots if own[table][key] is None]
-        self.present = [(own, table, key) for own, table, key in slots if own[table][key] is not None]
-        values = self._values(tensors["x"])
-        self.guard = torch_private.tensor_guard(values)
-        places = {id(value): at for at, value in enumerate(values)}
-        self.places = {name: places[id(tensor)] for name, tensor in tensors.items()}
+        places = {id(own[table][key]): (own, table, key) for own, table, key in slots}
+        self.operands = [places[id(tensor)] for name, tensor in tensors.items() if name != "x"]
 
-    def _values(self, x: Any) -> list[Any]:
-        return [x, *[own[table][key] for own, table, key in self.present]]
+    def _modes(self) -> tuple[Any, ...]:
+        return (
+            torch.is_grad_enabled(),
+            torch.get_autocast_dtype(self.device),
+            overrides(),
+            forward_ad_active(),
+        )
 
     def __call__(self, x: Any, members: list[Any]) -> Tensor | None:
         """None if anything has changed."""
@@ -68,22 +74,22 @@ class Shortcut:
                 or any(self.hooks)
                 or self.live != self.before
                 or [*map(type, members)] != self.types
-                or self.modes != (torch.is_grad_enabled(), torch.get_autocast_dtype(self.device))
+                or self._modes() != self.modes
             ):
                 return None
             for own, table, key in self.absent:
                 if own[table][key] is not None:
                     return None
-            values = self._values(x)
+            operands = [x]
+            for own, table, key in self.operands:
+                operands.append(own[table][key])
         except (KeyError, RuntimeError, ValueError):  # a tensor has gone, or an attribute has become one
             return None
-        if not self.guard(*values):
+        if type(x) is not Tensor or not self.plan.guard(*operands):
             return None
-        tensors: Tensors = dict(zip(self.places, map(values.__getitem__, self.places.values()), strict=False))
-        y = run(self.binding, tensors, *self.rest)[0]
-        if overrides().counting:
-            for layer in self.layers:
-                layer.fold.count(layer, self.binding)  # type: ignore[union-attr]
+        y = self.plan.run(operands, self.numbers)[0]
+        for fold, layer in self.layers:
+            fold.count(layer, self.binding)
         return y
 
 
@@ -132,9 +138,12 @@ def _remember(host: Any, shortcuts: dict[int, Shortcut], done: Finished, given: 
         one._forward_pre_hooks or one._modules or not _is_torchs(one) or _may_sync(one) for one in members
     ):
         return
-    own = {id(tensor) for one in members for tensor in (*one._parameters.values(), *one._buffers.values())}
-    if all(tensor is given or id(tensor) in own for tensor in call.tensors.values()):
-        shortcuts[first] = Shortcut(members, done)
+    own = [id(t) for one in members for t in (*one._parameters.values(), *one._buffers.values())]
+    # A tensor in two places would not say which of them an operand is.
+    if all(own.count(id(tensor)) == 1 for name, tensor in call.tensors.items() if name != "x") and (
+        plan := warm_plan(*call[:4])
+    ):
+        shortcuts[first] = Shortcut(members, done, plan)
 
 
 def _is_torchs(module: nn.Module) -> bool:

@@ -82,8 +82,8 @@ def call_from(empty: Call, inputs: Mapping[Ref, Any]) -> Call:
 
 def _guard(tensors: Sequence[Tensor], switches: Mapping[Callable[[], Any], Any]) -> Callable[..., bool]:
     alike, readers, settings = torch_private.tensor_guard(tensors), list(switches), list(switches.values())
-    if tensors[0].is_cpu and not switches:
-        return alike
+    if tensors[0].is_cpu:
+        return (lambda *given: alike(*given) and [*map(call, readers)] == settings) if switches else alike
     # Triton compiles for whether each pointer is a multiple of 16.
     address, offsets = Tensor.data_ptr, [tensor.data_ptr() % 16 for tensor in tensors]
 
