@@ -118,6 +118,8 @@ LOG = []
 SWAPPED = ls.swap_layers(nn.LSTMCell(4, 4), "stock", backend="eager")
 OUTSIDE = {
     "no operation 'cumsum'": lambda x, h, w: (x + h).cumsum(1),
+    "no operation 'convolution'": lambda x, h, w: x + torch.conv1d(h[:, None], w[None, None, :1])[:, 0],
+    "no operation 'sort'": lambda x, h, w: x + h.sort(1)[0],
     "mixes the samples": lambda x, h, w: x + h - h.sum(0),
     "mixes the samples of": lambda x, h, w: x + h.flip(0),
     "batch size as a number": lambda x, h, w: x + h / len(x),

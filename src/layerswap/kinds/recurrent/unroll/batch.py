@@ -14,9 +14,15 @@ MIXES = "it mixes the samples of a batch; keep each sample to itself"
 TRIAL_BATCH = 11
 
 
+def varies(size: Any) -> bool:
+    return isinstance(size, torch.SymInt | torch.SymFloat | torch.SymBool) and bool(
+        size.node.expr.free_symbols
+    )
+
+
 def batch_multiple(size: Any) -> int:
     """`k` for a size of `k` times the batch, and 0 for a fixed one."""
-    if not isinstance(size, torch.SymInt | torch.SymFloat | torch.SymBool) or not size.node.expr.free_symbols:
+    if not varies(size):
         return 0
     times, rest = size.node.expr.as_coeff_Mul()
     if not (isinstance(size, torch.SymInt) and rest.is_Symbol and times.is_Integer and times > 0):

@@ -39,6 +39,7 @@ from layerswap.kinds.recurrent.unroll.batch import (
     batch_multiple,
     samples_of,
     shape_of,
+    varies,
 )
 from layerswap.kinds.recurrent.unroll.elements import PAIRWISE, Codes, Elements
 from layerswap.kinds.recurrent.unroll.joint import Joint, Leaf
@@ -80,6 +81,28 @@ def lower(
 ) -> Lowered:
     """`inputs` include the noise. `dtypes` are those of the maths and of the products' operands."""
     return _Lowering(*dtypes, checks_linearity).run(joint, inputs, outputs)
+
+
+def check_operations(joint: Joint) -> None:
+    """Refuse what no kernel can do to a sample, whatever the size of the batch."""
+    known = {*_FILLS, *_EMPTY, *PAIRWISE, *RULES, *INTEGER_RULES, "mm", "bmm", "any", "_to", "copy"}
+    for node in joint.module.graph.nodes:
+        if node.op != "call_function" or node.target is operator.getitem:
+            continue
+        name, fake = _name_of(node), node.meta.get("val")
+        several = isinstance(fake, tuple | list)
+        sizes = getattr(fake[0] if several else fake, "shape", ())
+        if any(map(varies, sizes)) and name not in MOVES and (several or name not in known):
+            raise _no_operation(name, node.meta.get("stack_trace"))
+
+
+def _name_of(node: Any) -> str:
+    return str(node.target.__name__).split(".")[0].removesuffix("_copy")
+
+
+def _no_operation(name: str, where: str | None = None) -> Unsupported:
+    cure = _CURES.get(name, "write it with others")
+    return Unsupported(f"the kernels have no operation {name!r}; {cure}", where)
 
 
 class _Lowering:
@@ -184,7 +207,7 @@ class _Lowering:
             return whole(value, tensor, fill=tensor.item() if tensor.numel() == 1 else None)
         if node.target is operator.getitem:
             return self.values[node.args[0]][node.args[1]]
-        name = node.target.__name__.split(".")[0].removesuffix("_copy")
+        name = _name_of(node)
         first = fake[0] if isinstance(fake, tuple | list) else fake
         if any(
             not math.prod(shape_of(one))
@@ -267,9 +290,7 @@ class _Lowering:
             args, kwargs = [node.args[name == "copy"]], {}
             rule = trunc if integer else lambda _, value: value
         elif not (rule := rule or RULES.get(name)):
-            raise Unsupported(
-                f"the kernels have no operation {name!r}; {_CURES.get(name, 'write it with others')}"
-            )
+            raise _no_operation(name)
         if fake.dtype == torch.float64 != self.real:
             raise Unsupported("it computes in torch.float64; convert the whole model instead")
         tensors = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, fx.Node)]

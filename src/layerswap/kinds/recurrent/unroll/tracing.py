@@ -24,7 +24,7 @@ from layerswap.kinds.recurrent.unroll import nests
 from layerswap.kinds.recurrent.unroll.batch import BATCH_AS_NUMBER
 from layerswap.kinds.recurrent.unroll.changes import Change, Snapshot, line_of
 from layerswap.kinds.recurrent.unroll.joint import Leaf, joint
-from layerswap.kinds.recurrent.unroll.lower import Lowered, lower
+from layerswap.kinds.recurrent.unroll.lower import Lowered, check_operations, lower
 from layerswap.kinds.recurrent.unroll.reads import Guard, Reads, Wanted, always
 from layerswap.kinds.recurrent.unroll.tape import Forbidden, Recorder, Tape
 from layerswap.trace.arrays import Unsupported
@@ -326,6 +326,7 @@ class _Tracing:
             finally:
                 changes = snapshot.restore()
             self._review(changes)
+            check_operations(graph)  # first, as torch picks a convolution's algorithm by the batch size
             check_guards(mode.shape_env, self.where)
             matrices = [leaf.dtype for leaf in inputs if leaf.per is Per.CALL and len(leaf.shape) > 1]
             narrow = request.autocast or next((t.dtype for t in everything if t.dtype in _NARROW), real)
