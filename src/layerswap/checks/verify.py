@@ -201,9 +201,8 @@ def _check(row: ReportRow, binding: runtime.Binding, made: dict[runtime.Binding,
     note = _note(differences) if differences else binding.reason
     outputs, gradients, buffers = errors
     figures = (outputs, gradients, buffers, max(drifts, default=None))
-    return VerifyRow(
-        row.name, row.kind, row.formula, _status(differences), backend, len(calls), *figures, note
-    )
+    count = sum(map(binding.kind.counts_as, calls))
+    return VerifyRow(row.name, row.kind, row.formula, _status(differences), backend, count, *figures, note)
 
 
 def _status(differences: list[Difference]) -> Status:

@@ -121,6 +121,10 @@ class Kind(ABC):
         """The same call with no other process taking part: `geometry` itself, if none does."""
         return geometry
 
+    def counts_as(self, call: Call) -> int:
+        """For how many calls it stands in `report` and `verify`."""
+        return 1
+
     def fuses(self, call: Call) -> bool:
         return True
 

@@ -49,7 +49,7 @@ def run(
             for plan in binding.plans.get(key, ()):
                 if plan.guard(*operands):
                     outputs = plan.run(operands, (*numbers, *options.floats.values()))
-                    binding.calls += 1
+                    binding.calls += plan.calls
                     binding.last_backend = plan.backend
                     return outputs
 
@@ -140,12 +140,12 @@ def _run_cold(
                 binding.plans, key, operands, lambda: CallPlan(planned, backend, kernel), _PLANS
             )
             results = plan.run(operands, tuple(planned.numbers.values()))
-            count(binding, backend)
+            count(binding, backend, plan.calls)
             return (
                 results
                 if direct
                 else _committed(binding, call, dict(zip(plan.outputs, results, strict=True)))
             )
     outputs = eager.run(_protected(binding, call))
-    count(binding, "eager")
+    count(binding, "eager", kind.counts_as(call))
     return _committed(binding, call, outputs)

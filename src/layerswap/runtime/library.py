@@ -172,7 +172,7 @@ def _forward(*arguments: Any) -> list[Tensor]:
     operation = Operation(*arguments)
     call, binding = operation.call(), operation.binding()
     backend, kernel = choose(binding, call)
-    count(binding, backend)
+    count(binding, backend, call.program.kind.counts_as(call))
     if kernel is not None:
         return _replayed(call, {}, (kernel,), partial(_record_forward, kernel))
     with torch.no_grad(), torch_private.autograd_inside_op():

@@ -48,7 +48,7 @@ def intercepted(handler: Interceptor | None) -> AbstractContextManager[None]:
     return _overriding(interceptor=handler)
 
 
-def count(binding: Binding | None, backend: str) -> None:
+def count(binding: Binding | None, backend: str, calls: int = 1) -> None:
     if binding and overrides().counting:
-        binding.calls += 1
+        binding.calls += calls
         binding.last_backend = backend

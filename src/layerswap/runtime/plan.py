@@ -113,7 +113,7 @@ class CallPlan:
 
     def __init__(self, call: Call, backend: str, kernel: Kernel) -> None:
         program, names = call.program, list(call.tensors)
-        self.backend, self.kernel = backend, kernel
+        self.backend, self.kernel, self.calls = backend, kernel, program.kind.counts_as(call)
         # Autograd leaves the gradient of an unused parameter None, and optimizers then skip its weight decay.
         self.needs = [
             name for name in call.learning if call.tensors[name].requires_grad and torch.is_grad_enabled()

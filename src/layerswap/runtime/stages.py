@@ -7,6 +7,7 @@ to allocate and launch. Only pointers and run-time numbers are left open, as `Va
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
+from copy import copy
 from functools import lru_cache
 from operator import itemgetter
 from types import CodeType, FunctionType
@@ -54,6 +55,12 @@ class Stages:
         self.switches: dict[Callable[[], Hashable], Hashable] = {}
         self._read: dict[tuple[Any, ...], Value] = {}
 
+    def part(self, call: Call, examples: Mapping[Ref, Any], inputs: dict[Ref, Value]) -> Stages:
+        """Records into these same stages, for a smaller `call` whose `inputs` are values of theirs."""
+        part = copy(self)
+        part.call, part.examples, part.inputs, part._read = call, examples, inputs, {}
+        return part
+
     def add(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Value:
         """Values may lie in tuples, lists and dicts. All else is a constant of the plan."""
         self.stages.append(Stage(function, args, kwargs, Value(f"value{len(self.stages)}")))
@@ -77,8 +84,8 @@ class Stages:
         if self.is_ready(ref, dtype, format):
             return self.inputs[ref]
         if (key := (ref, dtype, format)) not in self._read:
-            copy = self.empty(Spec(self.examples[ref].shape, dtype or self.examples[ref].dtype, format))
-            self._read[key] = self.add(Tensor.copy_, copy, self.inputs[ref])
+            plain = self.empty(Spec(self.examples[ref].shape, dtype or self.examples[ref].dtype, format))
+            self._read[key] = self.add(Tensor.copy_, plain, self.inputs[ref])
         return self._read[key]
 
     def once(self, key: tuple[Any, ...], record: Callable[[], Value]) -> Value:

@@ -133,7 +133,7 @@ class Choice:
         passed: list[Variant] = []
         for variant in self.variants:
             if len(passed) == (1 if self.effort == "first" else _RIVALS) or (passed and variant.last_resort):
-                break
+                continue
             if variant.name not in record.faults and not variant.refused:
                 _refuse_capture(call)
                 try:

@@ -10,12 +10,20 @@ from torch import Tensor
 
 from layerswap.backends.eager import Maths
 from layerswap.backends.vmap import mapped
+from layerswap.kinds.recurrent.directions import calls_of
 from layerswap.kinds.recurrent.geometry import BATCH_SIZES, step_starts
 from layerswap.kinds.recurrent.operands import BIASES, RELU, hidden_size
 from layerswap.runtime.call import Call, Tensors
 
 
 def run(call: Call, tensors: Tensors, maths: Maths) -> Tensors:
+    each = [_one_direction(own, maths) for own in calls_of(call._replace(tensors=tensors))]
+    outputs = {name: torch.cat([own[name] for own in each], 1) for name in each[0]} if each[1:] else each[0]
+    return {name: value.to(call.x.dtype) for name, value in outputs.items()}
+
+
+def _one_direction(call: Call, maths: Maths) -> Tensors:
+    tensors = call.tensors
     formula, batch, hidden = call.program.formula, len(tensors["h"]), hidden_size(tensors)
     sizes = [
         end - start for start, end in pairwise(step_starts(tensors.get(BATCH_SIZES), len(call.x), batch))
@@ -53,5 +61,4 @@ def run(call: Call, tensors: Tensors, maths: Maths) -> Tensors:
             new["h"] = F.linear(new["h"], tensors["weight_hr"])
         for name, old in state.items():
             state[name] = new[name] if live == len(old) else torch.cat([new[name], old[live:]])
-    outputs = {"y": torch.cat([ys[step] for step in sorted(ys)]), **state}
-    return {name: value.to(call.x.dtype) for name, value in outputs.items()}
+    return {"y": torch.cat([ys[step] for step in sorted(ys)]), **state}

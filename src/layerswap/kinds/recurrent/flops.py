@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from layerswap import torch_private
+from layerswap.kinds.recurrent.directions import calls_of, needs_of
 from layerswap.kinds.recurrent.geometry import BATCH_SIZES
 from layerswap.runtime.call import Call
 
@@ -14,10 +15,15 @@ def _product(call: Call, weight: str, rows: int) -> int:
 
 
 def forward(call: Call) -> int:
-    return sum(_product(call, weight, call.x.shape[0]) for weight in ("weight_ih", "weight_hh"))
+    weights = ("weight_ih", "weight_hh")
+    return sum(_product(own, weight, call.x.shape[0]) for own in calls_of(call) for weight in weights)
 
 
 def backward(call: Call, needs: Collection[str]) -> int:
+    return sum(map(_backward, calls_of(call), needs_of(call, needs)))
+
+
+def _backward(call: Call, needs: Collection[str]) -> int:
     rows = call.x.shape[0]
     # The gradient goes back through every step's h, but into the first only if that needs one.
     total = _product(call, "weight_hh", rows if "h" in needs else rows - _first_step(call))

@@ -13,7 +13,7 @@ from layerswap.errors import FormulaError, warn
 from layerswap.formula import Formula
 from layerswap.ir import Ref, Role, Trace
 from layerswap.kinds import Operand
-from layerswap.kinds.recurrent import gates, layers, wiring
+from layerswap.kinds.recurrent import directions, gates, layers, wiring
 from layerswap.kinds.recurrent.decorator import STOCK_GATES
 from layerswap.kinds.recurrent.engine.kind import EngineKind
 from layerswap.kinds.recurrent.engine.recurrence import Recurrence
@@ -40,7 +40,7 @@ class RecurrentKind(EngineKind):
     """One layer in one direction. `x` is `[rows, I]`, step by step, and `y` is `[rows, H]`, unprojected.
 
     States are `[B, H]`, parameters `[*lead, H]`, and noise `[rows, H]` or `[B, H]`. For side inputs see
-    `SIDE_FORMS`.
+    `SIDE_FORMS`. On CUDA a call may hold both directions; see directions.py.
     """
 
     stock_states: ClassVar[tuple[str, ...]] = ("h",)
@@ -112,7 +112,8 @@ class RecurrentKind(EngineKind):
     def learns(self, program: Program) -> frozenset[str]:
         names = super().learns(program)
         biases = BIASES if "bias" in names or not separate_gate_terms(program) else ()
-        return names | {"x", *WEIGHTS, *biases, *self.states(program.formula)}
+        names |= {"x", *WEIGHTS, *biases, *self.states(program.formula)}
+        return names | {directions.twin(name) for name in names}
 
     def without_gradient(self, formula: Formula, alive: Collection[Ref]) -> list[str]:
         dead = (
@@ -134,6 +135,7 @@ class RecurrentKind(EngineKind):
         shapes |= {name: forms[tensors[name].dim()] for name in formula.inputs if name in tensors}
         shapes |= dict.fromkeys(formula.states, (batch, hidden))
         shapes |= {name: (*param.lead, hidden) for name, param in formula.params.items()}
+        shapes |= {directions.twin(name): shapes[name] for name in shapes if directions.twin(name) in tensors}
         check_widths(formula, tensors, hidden, axis=-1)
         expect_shapes(formula.name, tensors, shapes)
         return Geometry(*settings)
@@ -147,13 +149,24 @@ class RecurrentKind(EngineKind):
     def unflatten(self, fields: Sequence[int]) -> Geometry:
         return Geometry(*map(bool, fields))
 
+    def counts_as(self, call: Call) -> int:
+        return 1 + directions.is_paired(call)
+
+    def fuses(self, call: Call) -> bool:
+        # A graph that was traced on CUDA may be run elsewhere.
+        return call.x.is_cuda or not directions.is_paired(call)
+
     def outputs(self, call: Call) -> dict[str, Spec]:
-        tensors, dtype = call.tensors, call.x.dtype
-        states = {name: Spec(tensors[name].shape, dtype) for name in self.states(call.program.formula)}
-        return {"y": Spec((call.x.shape[0], hidden_size(tensors)), dtype), **states}
+        tensors, count = call.tensors, self.counts_as(call)
+        shapes: dict[str, Sequence[int]] = {"y": (call.x.shape[0], hidden_size(tensors))}
+        shapes |= {name: tensors[name].shape for name in self.states(call.program.formula)}
+        return {name: Spec((rows, count * width), call.x.dtype) for name, (rows, width) in shapes.items()}
+
+    def saved(self, call: Call) -> dict[Ref, Spec]:
+        return directions.joined_saved([super().saved(call)] * self.counts_as(call))
 
     def recurrence(self, call: Call) -> Recurrence:
-        return wiring.wired(call)
+        return wiring.wired(directions.calls_of(call)[0])
 
     def is_named(self, class_names: str, module: nn.Module) -> bool:
         return any(stock.__name__ in class_names.split() for stock in self.layers)

@@ -16,6 +16,7 @@ from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_
 from layerswap import torch_private
 from layerswap.errors import LayerSwapError
 from layerswap.formula import Formula
+from layerswap.kinds.recurrent.directions import paired
 from layerswap.kinds.recurrent.geometry import BATCH_SIZES
 from layerswap.kinds.recurrent.state import State
 from layerswap.layers.base import Swapped, autocast_dtype, empty_result
@@ -23,6 +24,7 @@ from layerswap.layers.extras import Extra
 from layerswap.layers.side_inputs import Value, fit, keep_alive, with_keywords
 from layerswap.runtime import Binding, run
 from layerswap.runtime.binding import members_of
+from layerswap.runtime.call import Tensors
 
 
 def suffixes(layer: nn.Module) -> list[str]:
@@ -65,16 +67,8 @@ class _Recurrent(Swapped):
                 f"input.size(-1) must be equal to input_size. Expected {self.input_size}, got {x.shape[-1]}"
             )
 
-    def _sweep(
-        self,
-        suffix: str,
-        x: Tensor,
-        state: Sequence[Tensor],
-        more: dict[str, Tensor],
-        single_step: bool,
-        projected: bool = False,
-    ) -> tuple[Tensor, ...]:
-        """One layer in one direction, over the time-major rows `x`: the output, then the final states."""
+    def _operands(self, suffix: str, x: Tensor, state: Sequence[Tensor], projected: bool = False) -> Tensors:
+        """Those of one layer in one direction, over the time-major rows `x`. It draws their noise."""
         binding = self._layerswap.binding
         formula, tensors = binding.formula, {"x": x}
         for name in ("weight_ih", "weight_hh", "weight_hr") if projected else ("weight_ih", "weight_hh"):
@@ -88,9 +82,6 @@ class _Recurrent(Swapped):
                 tensors[name] = weight.to(x.dtype)
         for name in ("bias_ih", "bias_hh", *formula.params) if self.bias else formula.params:
             tensors[name] = getattr(self, name + suffix)
-        if x.shape[0] == 0:
-            ends = [empty_result(part.shape, part, tensors.values()) for part in state]
-            return empty_result((0, state[0].shape[1]), x, tensors.values()), *ends
         for name, noise in formula.noise.items():
             if _reads(binding, name, self.training):
                 draw = torch.rand if noise.distribution == "uniform" else torch.randn
@@ -99,11 +90,18 @@ class _Recurrent(Swapped):
                 tensors[name] = draw(rows, self.hidden_size, dtype=dtype, device=x.device)
         for at, name in enumerate(binding.kind.states(formula)):
             tensors[name] = state[at]
-        tensors.update(more)
-        results = run(
-            binding, tensors, self.training, (suffix.endswith("_reverse"), single_step, self._has_relu())
-        )
-        return (F.linear(results[0], tensors["weight_hr"]), *results[1:]) if projected else results
+        return tensors
+
+    def _sweep(
+        self, tensors: Tensors, more: Tensors, reverse: bool = False, single_step: bool = False
+    ) -> tuple[Tensor, ...]:
+        """The output before any projection, then the final states."""
+        binding, x = self._layerswap.binding, tensors["x"]
+        if x.shape[0] == 0:
+            state = [tensors[name] for name in binding.kind.states(binding.formula)]
+            ends = [empty_result(part.shape, part, tensors.values()) for part in state]
+            return empty_result((0, self.hidden_size), x, tensors.values()), *ends
+        return run(binding, {**tensors, **more}, self.training, (reverse, single_step, self._has_relu()))
 
     def _has_relu(self) -> bool:
         return False
@@ -190,18 +188,16 @@ class _Sequence(_Recurrent):
         fed = self._fed(x)
         more.update({name: self._side(name, value, input) for name, value in self._given(fed, sides).items()})
 
-        finals, outputs = [], []
-        for index, suffix in enumerate(suffixes(self)):
-            if index and index % directions == 0 and self.dropout and self.training:
+        finals, endings = [], suffixes(self)
+        for first in range(0, len(endings), directions):
+            if first and self.dropout and self.training:
                 x = F.dropout(x, self.dropout)
-            y, *final = self._sweep(
-                suffix, x, [tensor[index] for tensor in start], more, False, self.proj_size > 0
-            )
-            keep_alive(fed, y)
-            finals.append(final)
-            outputs.append(y)
-            if len(outputs) == directions:
-                x, outputs = y if directions == 1 else torch.cat(outputs, 1), []
+            each = [
+                self._operands(endings[at], x, [tensor[at] for tensor in start], self.proj_size > 0)
+                for at in range(first, first + directions)
+            ]
+            x, ends = self._layer(each, more, fed)
+            finals += ends
 
         end = [torch.stack(tensors) for tensors in zip(*finals, strict=True)]
         if packed:
@@ -214,6 +210,22 @@ class _Sequence(_Recurrent):
         return x.transpose(0, 1) if self.batch_first else x, self._finish(end)
 
     _run = forward
+
+    def _layer(
+        self, each: Sequence[Tensors], more: Tensors, fed: dict[str, Value]
+    ) -> tuple[Tensor, list[Sequence[Tensor]]]:
+        """From the operands of `each` direction: the output of them all, and the final states of each."""
+        if _may_pair(each):
+            sweeps = [self._sweep(paired(*each), more)]
+            results = list(zip(*[both.chunk(2, 1) for both in sweeps[0]], strict=True))
+        else:
+            results = sweeps = [self._sweep(own, more, reverse=at > 0) for at, own in enumerate(each)]
+        ys = [one[0] for one in sweeps]
+        for y in ys:
+            keep_alive(fed, y)
+        if self.proj_size:
+            ys = [F.linear(one[0], own["weight_hr"]) for one, own in zip(results, each, strict=True)]
+        return ys[0] if len(ys) == 1 else torch.cat(ys, 1), [one[1:] for one in results]
 
     def _side(self, name: str, value: Value, input: Tensor | PackedSequence) -> Tensor:
         """A side input in one of the `SIDE_FORMS`, with time-major rows."""
@@ -280,7 +292,7 @@ class _Cell(_Recurrent):
             side[name] = fit(
                 name, value, (*batch, *units), "one value per sample, or for each unit too"
             ).reshape(-1, *units)
-        final = self._sweep("", x, start, side, True)[1:]
+        final = self._sweep(self._operands("", x, start), side, single_step=True)[1:]
         keep_alive(fed, final[0])
         return self._finish(final if batch else [tensor[0] for tensor in final])
 
@@ -342,6 +354,16 @@ class RNNCell(_Cell, nn.RNNCell):
         if self.nonlinearity not in ("tanh", "relu"):
             raise RuntimeError(f"Unknown nonlinearity: {self.nonlinearity}")
         return self.nonlinearity == "relu"
+
+
+def _may_pair(each: Sequence[Tensors]) -> bool:
+    """Only a GPU gains by it, and an exported graph may be meant for any device."""
+    x = each[0]["x"]
+    if len(each) == 1 or not x.is_cuda or torch_private.exporting():
+        return False
+    if not torch.compiler.is_dynamo_compiling() and torch_private.jit_tracing():
+        return False
+    return x.shape[0] > 0 and all(tensor.dtype == each[1][name].dtype for name, tensor in each[0].items())
 
 
 def _reads(binding: Binding, noise: str, training: bool) -> bool:

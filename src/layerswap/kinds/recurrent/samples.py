@@ -9,11 +9,12 @@ import torch
 from torch import nn
 
 from layerswap.kinds.recurrent.decorator import STOCK_GATES
+from layerswap.kinds.recurrent.directions import calls_of, operand_names, twin
 from layerswap.kinds.recurrent.engine.tf32 import uses_tf32
 from layerswap.kinds.recurrent.geometry import BATCH_SIZES
 from layerswap.kinds.recurrent.operands import BIASES, WEIGHTS, hidden_size
 from layerswap.kinds.samples import Draws, Samples
-from layerswap.runtime.call import Call
+from layerswap.runtime.call import Call, Tensors
 
 if TYPE_CHECKING:
     from layerswap.checks.samples import Sample
@@ -56,7 +57,8 @@ class RecurrentSamples(Samples):
         gates, stock = call.program.formula.gates, {}
         if not set(self.gates) <= set(gates):
             return None
-        for name in call.tensors.keys() & {"weight_ih", "weight_hh", *BIASES}:
+        gated = ("weight_ih", "weight_hh", *BIASES)
+        for name in call.tensors.keys() & {*gated, *map(twin, gated)}:
             blocks = dict(zip(gates, call.tensors[name].chunk(len(gates)), strict=True))
             stock[name] = torch.cat([blocks[gate] for gate in self.gates])
         return call.with_tensors(stock)
@@ -68,6 +70,15 @@ class RecurrentSamples(Samples):
 
 def _made_up(call: Call, draws: Draws, sizes: Sequence[int], reverse: bool = False) -> Call:
     """A call of the same cell with `sizes` rows at each step."""
+    tensors: Tensors = {}
+    for own, names in zip(calls_of(call), operand_names(call), strict=True):
+        tensors |= {names[name]: tensor for name, tensor in _operands(own, draws, sizes).items()}
+    if sizes[-1] != sizes[0]:
+        tensors[BATCH_SIZES] = torch.tensor(sizes, device="cpu")
+    return Call(call.program, tensors, call.numbers, call.geometry._replace(reverse=reverse))
+
+
+def _operands(call: Call, draws: Draws, sizes: Sequence[int]) -> Tensors:
     formula, real = call.program.formula, call.tensors
     rows, batch, hidden = sum(sizes), sizes[0], hidden_size(real)
     made = {"x": draws.normal((rows, real["x"].shape[1]))}
@@ -80,10 +91,7 @@ def _made_up(call: Call, draws: Draws, sizes: Sequence[int], reverse: bool = Fal
         draw = draws.uniform if noise.distribution == "uniform" else draws.normal
         made[name] = draw((rows if noise.per == "step" else batch, hidden))
     made |= {name: draws.weight(real[name]) for name in (*WEIGHTS, *BIASES) if name in real}
-    tensors = draws.operands(call, made)
-    if sizes[-1] != batch:
-        tensors[BATCH_SIZES] = torch.tensor(sizes, device="cpu")
-    return Call(call.program, tensors, call.numbers, call.geometry._replace(reverse=reverse))
+    return draws.operands(call, made)
 
 
 SAMPLES = {kind: RecurrentSamples(kind, getattr(nn, kind.upper())) for kind in STOCK_GATES}

@@ -90,8 +90,8 @@ class _Loop(NamedTuple):
 
 
 class Persistent(Passes):
-    def __init__(self, call: Call, tiling: Tiling) -> None:
-        super().__init__(call)
+    def __init__(self, call: Call, tiling: Tiling, last_resort: bool = False) -> None:
+        super().__init__(call, last_resort)
         self.name, self.tiling, self.precision = tiling.name, tiling, _precision(call)
 
     @cached_property
@@ -124,11 +124,19 @@ class Persistent(Passes):
     def loop_sources(self, backward: bool) -> list[str]:
         return [self._loops[backward].source]
 
-    def loop(self, memory: Memory) -> None:
+    def loops(self, each: Sequence[Memory]) -> None:
+        if self.tiling.paired:
+            self.loop(*each)
+        else:
+            super().loops(each)
+
+    def loop(self, memory: Memory, twin: Memory | None = None) -> None:
         stages, tiling, extent, x = memory.stages, self.tiling, memory.extent, memory.stages.call.x
         module, source, jobs, copies = self._loops[memory.backward]
-        for name, block in copies.items():
-            memory.values[name] = stages.add(Tensor.contiguous, memory.block(memory[block.name], block))
+        each = [memory, twin] if twin else [memory]
+        for own in each:
+            for name, block in copies.items():
+                own.values[name] = stages.add(Tensor.contiguous, own.block(own[block.name], block))
         grid = (
             max(job.tiles(tiling.units) for job in jobs),
             min(cdiv(extent.batch, tiling.rows), _MOST_GROUPS),
@@ -136,10 +144,11 @@ class Persistent(Passes):
         counters = None
         if tiling.cooperative:
             # One program on each SM is sure to be resident, so none waits for one that cannot start.
-            across = min(grid[0], limits(x).sms)
-            grid = across, min(grid[1], limits(x).sms // across)
+            sms = limits(x).sms // len(each)
+            across = min(grid[0], sms)
+            grid = across, min(grid[1], sms // across)
             assert not tiling.held or all(job.tiles(tiling.units) <= across for job in jobs if job.dots)
-            counters = stages.zeros(Spec(((1 + grid[1]) * _SPACING,), torch.int64))
+            counters = stages.zeros(Spec((len(each), 1 + grid[1], _SPACING), torch.int64))
         if extent.packed:
             starts = stages.add(_starts, stages.inputs[Ref(BATCH_SIZES)], extent.rows, extent.batch, x.device)
         else:
@@ -155,8 +164,9 @@ class Persistent(Passes):
             launch_cooperative_grid=tiling.cooperative,
         ).stage(
             stages,
-            grid,
+            (*grid, len(each)),
             **memory.arguments(module),
+            twin=twin.data(module) if twin else (),
             starts=starts,
             counters=counters or starts,
             rows=extent.rows,

@@ -17,7 +17,6 @@ from layerswap.kinds.recurrent.engine.stages import Product
 from layerswap.kinds.recurrent.engine.step import Per
 from layerswap.kinds.recurrent.engine.triton_passes import SLOTS, Memory, Passes, Sweeps, launches
 from layerswap.kinds.recurrent.geometry import BATCH_SIZES, step_starts
-from layerswap.runtime.call import Call
 
 Spans = tuple[int, int, int, int, int, int]  # as the kernel takes them
 
@@ -26,10 +25,6 @@ class Stepwise(Passes):
     """No program waits for another, so it runs on any device and beside any other work."""
 
     name = "stepwise"
-
-    def __init__(self, call: Call, last_resort: bool = False) -> None:
-        super().__init__(call)
-        self.last_resort = last_resort
 
     @cached_property
     def _loops(self) -> list[list[Product | Sweeps]]:

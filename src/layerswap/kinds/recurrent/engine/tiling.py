@@ -32,10 +32,11 @@ class Tiling:
     warps: int = 8
     stage: int = 32 * 1024  # bytes of operands that one dot loads
     item: int = 4  # bytes of shared memory for one element of an operand
+    paired: bool = False  # both directions of a layer share the launch
 
     @property
     def name(self) -> str:
-        return f"{self.mode}-{self.rows}x{self.units}{'-held' * self.held}"
+        return f"{self.mode}-{self.rows}x{self.units}{'-held' * self.held}{'-paired' * self.paired}"
 
     @property
     def cooperative(self) -> bool:
@@ -73,6 +74,11 @@ class Tiling:
         ):
             return False
         return (held * self.held + max(passing, default=0)) * self.item <= limits.shared
+
+    def fits_twice(self, loops: Loops, limits: Limits) -> bool:
+        """Whether half of the device still has a program for each tile of a product."""
+        jobs = [job for loop in loops for phase in self.phases(loop) for job in phase if job.dots]
+        return not self.cooperative or all(job.tiles(self.units) <= limits.sms // 2 for job in jobs)
 
 
 def tilings(loops: Loops, item: int, limits: Limits) -> list[Tiling]:

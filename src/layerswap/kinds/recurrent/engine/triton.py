@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
 
 from layerswap.backends.triton.launch import Variant, limits
+from layerswap.kinds.recurrent.directions import is_paired
 from layerswap.kinds.recurrent.engine.kind import recurrence_of
 from layerswap.kinds.recurrent.engine.persistent import Persistent, item_size, loops_of
 from layerswap.kinds.recurrent.engine.stepwise import Stepwise
 from layerswap.kinds.recurrent.engine.tf32 import uses_tf32
-from layerswap.kinds.recurrent.engine.tiling import tilings
+from layerswap.kinds.recurrent.engine.tiling import Tiling, tilings
 from layerswap.runtime.call import Call
 
 _LARGE_BATCH = 256  # from here on a step's product can outlast its launches
@@ -32,10 +34,16 @@ def variants(call: Call) -> list[Variant]:
     loops = loops_of(recurrence_of(call))
     if not any(loops):
         return [Stepwise(call)]
-    offered = tilings(loops, item_size(call), limits(call.x))
-    may_wait = os.environ.get("LAYERSWAP_COOPERATIVE") != "0"
-    persistent: list[Variant] = [Persistent(call, one) for one in offered if may_wait or not one.cooperative]
+    device, may_wait = limits(call.x), os.environ.get("LAYERSWAP_COOPERATIVE") != "0"
+    offered = [one for one in tilings(loops, item_size(call), device) if may_wait or not one.cooperative]
+
+    def persistent(some: Sequence[Tiling]) -> Iterator[Variant]:
+        for tiling in some:
+            if shares := is_paired(call) and tiling.fits_twice(loops, device):
+                yield Persistent(call, replace(tiling, paired=True))
+            yield Persistent(call, tiling, last_resort=shares)
+
     if _is_large(call):  # its widest tiles come last
-        return [*persistent[-1:], Stepwise(call), *persistent[:-1]]
+        return [*persistent(offered[-1:]), Stepwise(call), *persistent(offered[:-1])]
     has_products = recurrence_of(call).scheduled(False, True).weights_in_loop
-    return [*persistent, Stepwise(call, last_resort=len(persistent) > 1 or not has_products)]
+    return [*persistent(offered), Stepwise(call, last_resort=len(offered) > 1 or not has_products)]

@@ -17,6 +17,7 @@ from triton import cdiv, next_power_of_2
 from layerswap.backends.triton import emit, load
 from layerswap.backends.triton.launch import Launch, Variant, number
 from layerswap.ir import Ref, option, saved
+from layerswap.kinds.recurrent import directions
 from layerswap.kinds.recurrent.engine import tf32
 from layerswap.kinds.recurrent.engine.kind import recurrence_of
 from layerswap.kinds.recurrent.engine.phases import Job, Task, phases
@@ -77,7 +78,7 @@ def launches(
 
 
 class Memory:
-    """The tensors of one pass, as values of its plan. `results` gains what the pass is the first to name."""
+    """The tensors of one pass in one direction, as values of its plan. `results` gains each on first use."""
 
     def __init__(
         self, stages: Stages, backward: bool, layout: Layout, specs: dict[str, Spec], save: bool
@@ -123,11 +124,13 @@ class Memory:
         self.absent.add(buffer)
         return stages.empty(Spec((1,), dtype))
 
+    def data(self, module: Module) -> tuple[Value, ...]:
+        return tuple(self[pointer] for pointer in module.pointers)
+
     def arguments(self, module: Module) -> dict[str, Any]:
         """Those that every kernel takes."""
-        data = tuple(self[pointer] for pointer in module.pointers)
         return {
-            "data": data,
+            "data": self.data(module),
             "numbers": tuple(number(self.stages, option(buffer.name)) for buffer in module.numbers),
             "present": sum(
                 1 << at for at, buffer in enumerate(self.layout.optional) if buffer not in self.absent
@@ -165,7 +168,8 @@ def _summed(rows: Tensor, samples: int, shape: Sequence[int], dtype: torch.dtype
 class Passes(Variant):
     """One recurrence, for any batch and length."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: Call, last_resort: bool = False) -> None:
+        self.last_resort = last_resort
         self.recurrence = recurrence = recurrence_of(call)
         self.plans = [recurrence.scheduled(backward, True) for backward in (False, True)]
         self.layouts = [layout_of(plan, bool(backward)) for backward, plan in enumerate(self.plans)]
@@ -176,6 +180,11 @@ class Passes(Variant):
     @abstractmethod
     def loop(self, memory: Memory) -> None:
         """Run all steps."""
+
+    def loops(self, each: Sequence[Memory]) -> None:
+        """Those of `each` direction."""
+        for memory in each:
+            self.loop(memory)
 
     @cached_property
     def _around(self) -> list[list[list[Product | Sweeps]]]:
@@ -198,30 +207,42 @@ class Passes(Variant):
         return "\n\n".join(parts)
 
     def forward(self, stages: Stages, save: bool) -> tuple[dict[str, Value], dict[Ref, Value]]:
-        specs = stages.call.program.kind.outputs(stages.call)
-        memory = Memory(stages, False, self.layouts[0], specs, save)
-        self._run(memory, self.plans[0].stages)
-        kept = {saved(buffer.name): memory[buffer] for buffer in self.recurrence.saved.buffers if save}
-        return {name: memory.result(name) for name in specs}, kept
+        outputs, buffers = stages.call.program.kind.outputs, self.recurrence.saved.buffers if save else ()
+        each = [
+            Memory(own, False, self.layouts[0], outputs(own.call), save)
+            for own in directions.stages_of(stages)
+        ]
+        self._run(each, [self.plans[0]] * len(each))
+        results = [{name: memory.result(name) for name in memory.specs} for memory in each]
+        kept = [{saved(buffer.name): memory[buffer] for buffer in buffers} for memory in each]
+        return directions.joined_outputs(stages, results), directions.joined_saved(kept)
 
     def backward(self, stages: Stages, needs: Collection[str]) -> dict[str, Value]:
-        recurrence, call, step = self.recurrence, stages.call, self.recurrence.step
-        names, specs = recurrence.results_for(needs), recurrence.result_specs(call)
+        recurrence, own_needs = self.recurrence, directions.needs_of(stages.call, needs)
+        each = [
+            Memory(own, True, self.layouts[1], self._gradient_specs(own.call), False)
+            for own in directions.stages_of(stages)
+        ]
+        plans = [recurrence.backward_for(recurrence.results_for(own), on_gpu=True) for own in own_needs]
+        self._run(each, plans)
+        return directions.joined_gradients(stages, needs, [*map(self._gradients, each, plans, own_needs)])
+
+    def _gradient_specs(self, call: Call) -> dict[str, Spec]:
+        step, specs = self.recurrence.step, self.recurrence.result_specs(call)
         for name in (*step.matrices, *(buffer.name for buffer in step.backward if buffer.is_sum)):
-            if (
-                name in call.tensors and call.tensors[name].dtype == step.narrow
-            ):  # or autograd would convert it
+            # Or autograd would convert it.
+            if name in call.tensors and call.tensors[name].dtype == step.narrow:
                 specs[name] = specs[name]._replace(dtype=step.narrow)
-        plan, memory = (
-            recurrence.backward_for(names, on_gpu=True),
-            Memory(stages, True, self.layouts[1], specs, False),
-        )
-        self._run(memory, plan.stages)
+        return specs
+
+    def _gradients(self, memory: Memory, plan: Pass, needs: Collection[str]) -> dict[str, Value]:
+        """Once the stages of `plan` have run: the sums over all rows."""
+        recurrence, stages, specs = self.recurrence, memory.stages, memory.specs
         for block, left, right in plan.outers:
             out = memory.block(memory.result(block.name), block)
             memory.multiply(memory.rows_of(left, transposed=True), memory.rows_of(right), out)
-        found, computed = memory.results, plan.computed(names)
-        for buffer in step.backward:
+        found, computed = memory.results, plan.computed(recurrence.results_for(needs))
+        for buffer in recurrence.step.backward:
             if buffer.is_sum and buffer.name in computed:
                 rows = plan.aliases.get(buffer)
                 terms = memory.rows_of(rows) if isinstance(rows, Slice) else memory[buffer]
@@ -229,12 +250,15 @@ class Passes(Variant):
                 found[buffer.name] = stages.add(_summed, terms, samples, *specs[buffer.name][:2])
         return recurrence.gradients(stages, needs, found | equal_sums(stages, plan, specs, found))
 
-    def _run(self, memory: Memory, wanted: Collection[Stage]) -> None:
-        before, after = self._around[memory.backward]
-        self._on_all_rows(memory, before, wanted)
-        if self.plans[memory.backward].loop:
-            self.loop(memory)
-        self._on_all_rows(memory, after, wanted)
+    def _run(self, each: Sequence[Memory], wanted: Sequence[Pass]) -> None:
+        backward = each[0].backward
+        before, after = self._around[backward]
+        for memory, plan in zip(each, wanted, strict=True):
+            self._on_all_rows(memory, before, plan.stages)
+        if self.plans[backward].loop:
+            self.loops(each)
+        for memory, plan in zip(each, wanted, strict=True):
+            self._on_all_rows(memory, after, plan.stages)
 
     def _on_all_rows(
         self, memory: Memory, part: Sequence[Product | Sweeps], wanted: Collection[Stage]

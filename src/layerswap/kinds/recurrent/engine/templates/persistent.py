@@ -8,6 +8,8 @@
 # barrier comes in two halves: a phase *arrives* once it has stored what others need, and the next *waits*
 # only when it has asked for what it needs of no other.
 #
+# With `twin`, the pointers of the layer's other direction, a second grid of programs (i, j, 1) runs that.
+#
 #   BLOCK_B, BLOCK_H   a tile's rows and columns
 #   STARTS, ENDS       for each job, whether it is the first of its phase, and the last
 #   WHOLE              whether it takes whole rows, which the programs of a group then share out
@@ -27,7 +29,11 @@ Barrier = namedtuple("Barrier", "counters arrivals waits arrives")
 
 
 @triton.jit(do_not_specialize=["present", "batch", "rows", "steps", "reverse", "packed"])
-def recur(data, numbers, starts, counters, present, batch, rows, steps, reverse, packed):
+def recur(data, twin, numbers, starts, counters, present, batch, rows, steps, reverse, packed):
+    if len(twin) > 0:
+        data = _either(tl.program_id(2) == 0, data, twin)
+        counters += tl.program_id(2) * (1 + tl.num_programs(1)) * SPACING
+        reverse ^= tl.program_id(2)
     held = hold(data, tl.program_id(0))
     arrivals = tl.zeros((), tl.int32)  # a tensor in Triton's interpreter too
     step = arrivals - AHEAD
@@ -41,6 +47,14 @@ def recur(data, numbers, starts, counters, present, batch, rows, steps, reverse,
         step += 1
     if COOPERATIVE:
         _poison_if_lost(data, counters, present, batch, rows)
+
+
+@triton.jit
+def _either(first, data, twin):
+    chosen = ()
+    for i in tl.static_range(len(data)):
+        chosen += (tl.where(first, data[i], twin[i]),)
+    return chosen
 
 
 @triton.jit
