@@ -39,7 +39,8 @@ def exporting() -> bool:
 
 def tensor_guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
     """Dynamo's test of whether tensors are like these: in class, sizes, strides, dtype, device,
-    `requires_grad` and dispatch keys, which tell of autocast, inference mode, tracing, transforms and modes.
+    `requires_grad` and dispatch keys, which tell of autocast, inference mode, tracing and transforms.
+    It overlooks torch's own dispatch modes, such as that of `make_fx`.
     """
     places = {id(tensor): at for at, tensor in enumerate(tensors)}
     distinct = [tensors[at] for at in places.values()]

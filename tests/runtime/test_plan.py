@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -227,6 +228,16 @@ def test_a_dispatch_mode_is_noticed():
     with FlopCounterMode(display=False), torch.profiler.profile() as profile:
         ours(x)
     assert "layerswap::batch_norm_forward" in {event.name for event in profile.events()}
+
+
+@pytest.mark.parametrize("folded", [False, True])
+def test_make_fx_sees_a_layer_that_has_run_before(folded):
+    stock = nn.Sequential(nn.BatchNorm1d(3), nn.ReLU()).eval()
+    ours = ls.swap_layers(copy.deepcopy(stock), {"use": "stock_batch_norm", "fold": folded})
+    x, other = torch.randn(2, 4, 3)
+    for _ in range(3):
+        ours(x)
+    assert_agrees(make_fx(ours)(x)(other), stock(other), torch.float32)
 
 
 def test_plans_do_not_pile_up_and_hold_no_tensor():

@@ -19,7 +19,7 @@ from layerswap.runtime import Binding
 from layerswap.runtime.dispatch import warm_plan
 from layerswap.runtime.overrides import overrides
 from layerswap.runtime.plan import CallPlan
-from layerswap.torch_private import forward_ad_active
+from layerswap.torch_private import dispatch_modes, forward_ad_active
 
 if TYPE_CHECKING:
     from layerswap.fold.hosts import Scope
@@ -64,6 +64,7 @@ class Shortcut:
             torch.get_autocast_dtype(self.device),
             overrides(),
             forward_ad_active(),
+            dispatch_modes(),
         )
 
     def __call__(self, x: Any, members: list[Any]) -> Tensor | None:

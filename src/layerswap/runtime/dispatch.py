@@ -42,7 +42,9 @@ def run(
             return (pending,)
     if not is_dynamo_compiling() and overrides() is NO_OVERRIDES:
         operands = tuple(tensors.values())
-        if type(operands[0]) in PLAIN and not torch_private.forward_ad_active():
+        if type(operands[0]) in PLAIN and not (
+            torch_private.forward_ad_active() or torch_private.dispatch_modes()
+        ):
             options = binding.options
             # As `_cache_key`, whose call would take a twentieth of a small layer's time.
             key = (training, settings, torch.is_grad_enabled(), options.stamp, operands[0].shape, *tensors)
@@ -66,7 +68,7 @@ def run(
 
 def warm_plan(binding: Binding, tensors: Tensors, training: bool, settings: Hashable) -> CallPlan | None:
     """The plan that `run` would replay now."""
-    if overrides() is not NO_OVERRIDES or torch_private.forward_ad_active():
+    if overrides() is not NO_OVERRIDES or torch_private.forward_ad_active() or torch_private.dispatch_modes():
         return None
     plans = binding.plans.get(_cache_key(binding, tensors, training, settings), ())
     return next((plan for plan in plans if plan.guard(*tensors.values())), None)
