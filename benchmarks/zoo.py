@@ -7,7 +7,7 @@ A model passes the sweep if no key changes, no Parameter is replaced, every norm
 is swapped or listed with a reason, and `restore` gives the stock classes back. One that is run must
 also give the stock outputs under `stock_all`. Then each layer's formula is changed in a way that the stock
 layer can imitate by its weights, and the two must agree again, with a call counted for each layer that the
-stock model used. Only --pretrained downloads anything.
+stock model used. Only --pretrained downloads anything. The U-Net needs `pip install diffusers`.
 """
 
 import argparse

@@ -22,7 +22,7 @@ from layerswap.runtime.stages import Stages, Value
 from layerswap.trace.program import per_program
 
 _WARPS = 4
-_PROGRAMS = 8  # for each processor, where programs sum over many tiles
+_PROGRAMS = 8  # for each SM, where programs sum over many tiles
 _HELD = 64  # registers that a thread may spend on the sums of the taps
 _UNROLLED = 4096  # pairs of a tap and a column: more would take minutes to compile
 _ROOM = {"maxnreg": 255}  # or ptxas spills a few values of a large kernel, to fit one more program
