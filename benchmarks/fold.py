@@ -132,9 +132,8 @@ def on_mock(row, options):
             )
     steps = {way: row.step(model, x) for way, model in models.items()}
     if (gpu := sys.modules.get("tests.mock_gpu.gpu")) is None:  # as under --idle
-        for model in models.values():  # the mock has cuDNN's norms, but none of its convolutions
-            for conv in [m for m in model.modules() if type(m) is nn.Conv2d and not is_dense(m)]:
-                conv._conv_forward = partial(native_depthwise, conv)
+        # The mock has cuDNN's norms, but none of its convolutions.
+        torch.backends.cudnn.enabled = all(getattr(m, "groups", 1) == 1 for m in models["stock"].modules())
         times = turns(steps, seconds=options.seconds / 4)
         cells = {way: ratio(times[way], times["stock"]) for way in RULES}
         return {"Stock, ms": f"{1e3 * median(times['stock']):.3g}", **cells}
@@ -148,12 +147,6 @@ def on_mock(row, options):
     return launches | {
         f"MB, {way}": f"{sum(one.bytes for one in found) / 1e6:,.0f}" for way, found in counts.items()
     }
-
-
-def native_depthwise(conv, x, weight, bias):
-    return torch.ops.aten._conv_depthwise2d(
-        x, weight, conv.kernel_size, bias, conv.stride, conv.padding, conv.dilation
-    )
 
 
 def main():
