@@ -46,7 +46,7 @@ def looped(step, xs, state, *weights):
 def scanned(step, xs, state, *weights):
     def body(state, x):
         state = step(x, state, *weights)
-        return state, state[0].clone()
+        return tuple(one.clone() for one in state), state[0].clone()  # scan allows no aliases
 
     return scan(body, state, xs)[1]
 
