@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from layerswap.ir import REDUCTIONS, Node, Ref, Role, Trace, walk
-from layerswap.ir.rewrite import invert_divisors, push_sums
+from layerswap.ir.rewrite import invert_divisors
 from layerswap.kinds.recurrent.engine.recurrence import Extent, Recurrence
 from layerswap.kinds.recurrent.engine.step import (
     Block,
@@ -71,7 +71,7 @@ def wired(call: Call) -> Recurrence:
 
 @per_program
 def _rewritten(program: Program) -> Trace:
-    return invert_divisors(push_sums(program.ir), "H")
+    return invert_divisors(program.ir, "H")
 
 
 class _Wiring:
