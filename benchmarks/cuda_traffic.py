@@ -30,4 +30,6 @@ if __name__ == "__main__":
         launches = launches_of(case.sample)
         ours, moved = len(kernels(launches)), sum(launch.bytes for launch in launches)
         cells = (ours, len(launches) - ours, f"{moved / 1e6:,.0f}", f"{floor(case.sample) / 1e6:,.0f}")
-        print(f"| `{case.sample.formula.name}`, {case.sample} | {' | '.join(map(str, cells))} |", flush=True)
+        formula = case.sample.formula
+        title = f"`{formula.name}`" + f" as {formula.kind}" * (formula.origin not in (None, formula))
+        print(f"| {title}, {case.sample} | {' | '.join(map(str, cells))} |", flush=True)
