@@ -59,7 +59,7 @@ SMALL = {
     "GPT2": {"n_layer": 2, "vocab_size": 64},
     "Whisper": {"encoder_layers": 1, "decoder_layers": 1},
     "UNet2D": {"block_out_channels": (32, 64, 64, 64)},
-    "Wav2Vec2Conformer": {"num_hidden_layers": 2},
+    "Wav2Vec2Conformer": {"apply_spec_augment": False, "num_hidden_layers": 2},
 }
 ARGUMENTS = {"Whisper": {"decoder_input_ids": torch.arange(5)[None]}, "UNet2D": {"timestep": 10}}
 SHIFT = 0.05

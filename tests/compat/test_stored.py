@@ -61,6 +61,7 @@ def test_options_load_on_their_own():
     assert options["scale"] == 2.0
 
 
+@pytest.mark.skipif(torch.__version__ < "2.14", reason="it was exported by a later torch")
 def test_an_exported_program_runs():
     layers = nn.Conv2d(4, 4, 3, groups=4), nn.BatchNorm2d(4), models.Recurrent()
     ls.swap_layers(nn.Sequential(*layers).double(), ["funnel", "l1_norm", "peephole"])

@@ -24,7 +24,8 @@ def as_rms_norm(module: nn.Module) -> nn.RMSNorm:
     norm = nn.RMSNorm(list(weight.shape), eps, device="meta")
     if not _agrees(module, copy.deepcopy(norm)):
         raise RuleError(
-            f"{name} does not compute x / sqrt(mean(x²) + eps) * weight. Gemma's scales by 1 + weight."
+            f"{name} does not compute x / sqrt(mean(x²) + eps) * weight over the last axes. "
+            "Gemma's, for one, scales by 1 + weight."
         )
     if weight.element_size() == 2 and _result(module, weight.dtype).dtype == weight.dtype:
         raise RuleError(
@@ -51,4 +52,8 @@ def _agrees(module: nn.Module, norm: nn.RMSNorm) -> bool:
     bare = copy.copy(module)
     bare._parameters = {"weight": nn.Parameter(weight)}
     norm.weight = nn.Parameter(weight)
-    return torch.allclose(type(module).forward(bare, x), norm(x), rtol=1e-4, atol=1e-5)
+    try:
+        torch.testing.assert_close(type(module).forward(bare, x), norm(x), rtol=1e-4, atol=1e-5)
+    except (AssertionError, RuntimeError):  # one over an image's channels does not take rows
+        return False
+    return True

@@ -162,6 +162,8 @@ def test_an_rms_norm_with_another_contract_is_refused():
 
     with pytest.raises(ls.RuleError, match="takes more than its input"):
         as_rms_norm(Gated(8))
+    with pytest.raises(ls.RuleError, match="over the last axes"):
+        as_rms_norm(pytest.importorskip("timm.layers").RmsNorm2d(8))
     with pytest.raises(ls.RuleError, match="casts float32 input"):
         as_rms_norm(t5.T5LayerNorm(8).half())
 

@@ -260,7 +260,7 @@ class RMSNormKind(_RowKind):
         return (
             f"it is written by hand; the rule {{match: {{type: {name}}}, "
             "use: layerswap.builtin.rms:as_rms_norm, then: {use: stock_rms_norm}} "
-            "puts an nn.RMSNorm in its place and gives that a formula"
+            "puts an nn.RMSNorm with a formula in its place, if a trial shows the same maths"
         )
 
 
