@@ -105,6 +105,16 @@ def test_a_branch_on_a_size_must_be_declared(path):
     ls.export_onnx(Branching(), torch.randn(4, 2), path, dynamic_shapes={0: Dim("rows", max=19)})
 
 
+def test_a_dict_as_the_last_argument_is_not_taken_for_keywords(path):
+    class Batched(Mixed):
+        def forward(self, batch):
+            return self.norm(batch["x"]) * batch["gain"]
+
+    model, axes = Batched(), ({"x": {0: "rows"}, "gain": None},)
+    ls.export_onnx(model, ({"x": torch.randn(2, 4), "gain": torch.randn(4)},), path, dynamic_shapes=axes)
+    assert_same(path, model, {"x": torch.randn(7, 4), "gain": torch.randn(4)})
+
+
 def test_wrappers_autocast_and_an_lstm_that_is_not_swapped(path):
     model = Mixed()
     ls.restore(model.lstm)

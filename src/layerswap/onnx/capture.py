@@ -119,6 +119,7 @@ def _export(
     **options: Any,
 ) -> torch.onnx.ONNXProgram:
     options |= {"opset_version": OPSET, "custom_translation_table": translations}
+    args = args if kwargs else (*args, {})  # or the exporter would take a last dict for the keywords
     with _stock_recurrences_taken_over(model), modules.standing_in(model):
         try:
             with _recording(model, recorder), _quiet():

@@ -207,6 +207,7 @@ class Model(nn.Module):
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.full)])
 def test_compiles_to_one_op_at_any_size(backend):
+    torch.compiler.reset()  # Dynamo remembers which sizes have varied
     model, graphs = Model(), []
 
     def compiler(graph, inputs):
