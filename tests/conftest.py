@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from collections import Counter
@@ -12,6 +13,8 @@ import pytest
 import torch
 
 from tests import mock_gpu
+
+gc.set_threshold(50_000)  # at the default, tracing spends a twelfth of its time collecting
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -60,7 +60,7 @@ def rows():
 
 
 @pytest.mark.parametrize(("kind", "group", "backend", "dtype"), list(rows()), ids=str)
-@pytest.mark.sample(2)
+@pytest.mark.sample(3)
 def test_functions(kind, group, backend, dtype, without_tf32):
     check(kind, group, backend, dtype, DEVICES[backend])
 

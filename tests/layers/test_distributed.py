@@ -20,7 +20,7 @@ from tests import mock_gpu
 from tests.layers.twins import Net, randn, reference_net, shaken, swapped_net
 from tests.references.norms import REFERENCES
 
-CHECKS = {}
+CHECKS, MORE_FORMULAS = {}, {}
 
 
 def share(tensor, first):
@@ -56,8 +56,9 @@ def synchronised_norm(name, first, make=nn.SyncBatchNorm, rule=None, **settings)
 
 
 for name in ("stock_batch_norm", "l1_norm", "batch_renorm", "range_norm", "evonorm_b0", "masked_norm"):
+    checks = CHECKS if name in ("stock_batch_norm", "l1_norm") else MORE_FORMULAS
     for first in (1, 0):
-        CHECKS[f"{name}, {first} of 7 samples on rank 0"] = lambda n=name, f=first: synchronised_norm(n, f)
+        checks[f"{name}, {first} of 7 samples on rank 0"] = lambda n=name, f=first: synchronised_norm(n, f)
 CHECKS["chunks"] = lambda: synchronised_norm("ghost_norm", 2, rule={"with": {"chunk_size": 3}}, momentum=None)
 CHECKS["a rule's switch"] = lambda: synchronised_norm("l1_norm", 5, nn.BatchNorm1d, {"sync": True})
 
@@ -203,12 +204,12 @@ def tensors_are_not_added_to_a_sharded_layer():
         ls.swap_layers(sharded(Net()), ls.builtin.peephole)
 
 
-def main(folder, rank, device):
+def main(folder, rank, part):
     torch.set_num_threads(1)
     store, patience = f"file://{folder}/store", timedelta(seconds=120)
     dist.init_process_group("gloo", init_method=store, rank=rank, world_size=2, timeout=patience)
-    on_gpu = {"kernels": lambda: kernels_run_with_one_all_reduce_for_each_sweep(device)}
-    for name, run in (CHECKS if device == "cpu" else on_gpu).items():
+    on_gpu = {"kernels": lambda: kernels_run_with_one_all_reduce_for_each_sweep("cuda")}
+    for name, run in {"cpu": CHECKS, "formulas": MORE_FORMULAS, "cuda": on_gpu}[part].items():
         print(f"rank {rank}: {name}", flush=True)
         torch.manual_seed(0)
         run()
@@ -216,13 +217,16 @@ def main(folder, rank, device):
     dist.destroy_process_group()
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_two_ranks_equal_one_process(tmp_path, device):
+@pytest.mark.parametrize(
+    "part",
+    ["cpu", pytest.param("formulas", marks=pytest.mark.full), pytest.param("cuda", marks=pytest.mark.gpu)],
+)
+def test_two_ranks_equal_one_process(tmp_path, part):
     env = {**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
     python = [sys.executable, *["-m", "tests.mock_gpu"] * mock_gpu.ACTIVE]
     command = [*python, "-m", "tests.layers.test_distributed", str(tmp_path)]
     ranks = [
-        subprocess.Popen([*command, rank, device], cwd=Path(__file__).parents[2], env=env) for rank in "01"
+        subprocess.Popen([*command, rank, part], cwd=Path(__file__).parents[2], env=env) for rank in "01"
     ]
     try:
         assert [rank.wait(300) for rank in ranks] == [0, 0]

@@ -64,6 +64,7 @@ def test_the_code_keeps_its_behaviour_and_gets_the_formula(case, use):
 
 
 @pytest.mark.parametrize("case", [subclass, parent, sites])
+@pytest.mark.sample(2)
 def test_compiled_code_gets_the_formula_forward_and_backward(case):
     model, x, expected = case(backend="cpp")
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")

@@ -45,6 +45,7 @@ def test_clang():
 
 
 @pytest.mark.skipif(not X86, reason="needs AVX2")
+@pytest.mark.full
 def test_avx2():
     run_with("clang++", "-march=haswell")
 

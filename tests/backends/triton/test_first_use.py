@@ -130,6 +130,7 @@ def test_one_wrong_element_gives_way_to_the_next_variant(name, result):
     assert not variants[2].runs
 
 
+@pytest.mark.full
 def test_a_fault_that_moves_with_the_data_is_no_excuse():
     moving = Planted("moving", lambda name, t: t.where(t < t.quantile(0.7), 0) if name == "dx" else t)
     assert "gradient of x" in Probes(call_of("funnel")).fault(moving)

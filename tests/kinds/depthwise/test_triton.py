@@ -100,6 +100,7 @@ def attended(x, layer, *, floor=0.3):
 
 
 @pytest.mark.parametrize(("last", "held"), [(False, 0), (True, 1000)])
+@pytest.mark.sample(2)
 def test_chained_reductions_parameters_and_truth_values(check, monkeypatch, last, held):
     monkeypatch.setattr(depthwise, "_HELD", held)
     check(attended, last, size=(3, 3), kernel=2, dtype=torch.float64)
@@ -113,6 +114,7 @@ def test_nan_reaches_only_the_outputs_over_it(check, name):
 
 
 @layouts
+@pytest.mark.sample(2)
 def test_64_bit_offsets(check, monkeypatch, last):
     monkeypatch.setattr(launch, "NARROW_LIMIT", 0)
     check("funnel", last, size=(3, 4))

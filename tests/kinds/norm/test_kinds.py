@@ -161,7 +161,7 @@ def forms():
 
 
 @pytest.mark.parametrize(("kind", "shapes", "backend"), list(forms()))
-@pytest.mark.sample(2)
+@pytest.mark.sample(3)
 def test_side_inputs_get_their_gradients_on_the_kernels(kind, shapes, backend):
     (make, shape), (gain, shift) = LAYERS[kind], map(torch.randn, shapes)
     for laid_out in (torch.clone, channels_last)[: 1 + (shape == IMAGE and backend != "triton")]:

@@ -9,7 +9,7 @@ from tests.backends.agreement import CELLS, check_lstm
 
 
 @pytest.mark.parametrize("name", CELLS)
-@pytest.mark.sample(2)
+@pytest.mark.sample(3)
 def test_every_built_in(name):
     check_lstm(name, "cpp")
     check_lstm(name, "cpp", steps=1)

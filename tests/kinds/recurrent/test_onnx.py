@@ -23,6 +23,7 @@ def always_noisy(gates, state, layer):
     return h + layer.a - 0.5 * layer.b, c
 
 
+@pytest.mark.full
 def test_every_builtin(tmp_path):
     formulas = [*builtins("lstm"), *builtins("gru"), *builtins("rnn"), odd_shapes]
     layers = [swapped(getattr(nn, formula.kind.upper())(3, 5), formula) for formula in formulas]

@@ -74,7 +74,7 @@ def test_every_built_in_cell(name):
 
 @pytest.mark.parametrize("single_step", [False, True])
 @pytest.mark.parametrize("used", [["y"], ["h"], ["c", "n"]], ids=str)
-@pytest.mark.sample(5)
+@pytest.mark.sample(6)
 def test_outputs_that_get_no_gradient(used, single_step):
     check_lstm(everything, "triton", used=used, single_step=single_step, dtype=torch.float64, device="cuda")
 
