@@ -58,6 +58,9 @@ _CURES = {
     ),
     **dict.fromkeys(("max", "min", "argmax", "argmin"), "use amax or amin"),
 }
+_INTERLEAVES = (
+    "it merges the batch axis with one before it, as nn.MultiheadAttention does; keep the batch axis first"
+)
 _WIDE_INTEGERS = (torch.int32, torch.int64)
 
 
@@ -344,7 +347,7 @@ class _Lowering:
                 found.shape != shape_of(own, TRIAL_BATCH)
                 or not ((found == samples_of(own)) | (found < 0)).all()
             ):
-                raise Unsupported(MIXES)
+                raise Unsupported(_INTERLEAVES if name in RESHAPES else MIXES)
         fill = self.graph.const(node.args[2] if name == "constant_pad_nd" and len(node.args) > 2 else 0)
         results = run(
             1, lambda arg: torch.from_numpy(self.rows(arg).codes.copy()), int(self.elements.of(fill)[0])

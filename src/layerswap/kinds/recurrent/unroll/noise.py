@@ -65,6 +65,8 @@ class Drawing(TorchDispatchMode):
             return func(*args, **kwargs)
         if kwargs.pop("generator", None) is not None:
             raise Unsupported("it draws from a generator of its own; draw the noise beforehand, as one of xs")
+        if "attention" in func.__name__:  # which counts as random, for its dropout
+            raise Unsupported("the kernels have no fused attention; write it with @ and softmax")
         if func not in _RULES:
             raise Unsupported(
                 f"the kernels cannot draw {func.__name__}; draw the noise beforehand, as one of xs"
