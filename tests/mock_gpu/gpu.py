@@ -13,6 +13,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.driver import CudaDriver, CudaLauncher
+from triton.compiler import CompiledKernel
 
 from tests.mock_gpu import DEVICES, assemble, ptx
 
@@ -50,19 +51,23 @@ class Launch:
 
     @property
     def machine_code(self):
-        return _disassembled(self.compiled("cubin"))
+        return _dumped(self.compiled("cubin"), "-res-usage", "-sass")
 
     @property
     def spilled(self):
         """Bytes of stack for each thread."""
-        return int(re.search(r"STACK:(\d+)", self.machine_code)[1])
+        return _stack(self.compiled("cubin"))
+
+
+def _stack(cubin):
+    return int(re.search(r"STACK:(\d+)", _dumped(cubin, "-res-usage"))[1])
 
 
 @functools.cache
-def _disassembled(path):
+def _dumped(cubin, *flags):
     tool = Path(triton.knobs.nvidia.cuobjdump.path)
     environment = {"NVDISASM_PATH": str(tool.parent), "TMPDIR": tempfile.gettempdir()}
-    return subprocess.check_output([tool, "-res-usage", "-sass", path], text=True, env=environment)
+    return subprocess.check_output([tool, *flags, cubin], text=True, env=environment)
 
 
 watchers = []
@@ -159,6 +164,13 @@ def install():
         is_amd = list(DEVICES)[driver.get_current_device()] == "MI300X"
         return GPUTarget("hip", "gfx942", 64) if is_amd else target(driver)
 
+    def with_spills(kernel, stock=CompiledKernel._init_handles):
+        """The driver would read them from the machine code."""
+        is_new = kernel.module is None
+        stock(kernel)
+        if is_new and (cubin := kernel.metadata_group.get(f"{kernel.name}.cubin")):
+            kernel.n_spills = _stack(Path(cubin)) // 4
+
     def note(module, function, name, files, digest):
         _compiled[function] = name, files
 
@@ -167,6 +179,7 @@ def install():
         return stock(native if str(name).startswith("cublas") else library, name)
 
     ctypes.CDLL.__getitem__ = symbol
+    CompiledKernel._init_handles = with_spills
     CudaDriver.__init__, CudaDriver.get_current_target = with_our_launcher, current_target
     triton.knobs.runtime.kernel_load_end_hook.add(note)
     state.executes = True

@@ -48,7 +48,9 @@ def benchmark_rows():
 @pytest.mark.sample(3)
 def test_the_benchmarks_launches_have_wide_loads_and_no_spills(sample, device):
     launches = kernels(launches_of(sample, device))
-    assert len(launches) <= (5 if sample.formula is l1_norm else 3)
+    # The taps' sums get a launch of their own if, for all of a thread's channels, they outgrow the registers.
+    staged = sample.channels_last and (sample.kernel_size == 7 or sample.dtype != torch.float32)
+    assert len(launches) <= (5 if sample.formula is l1_norm else 3 + staged)
     assert re.search(r"STG\.E[.\w]*\.(64|128)", launches[-1].machine_code)
     for launch in launches:
         assert re.search(r"LDG\.E[.\w]*\.(64|128)", launch.machine_code) and not launch.spilled, launch.name
@@ -68,6 +70,12 @@ def test_no_variant_leaves_most_of_the_chip_idle_on_a_large_input():
         assert (
             sum(programs >= DEVICES["H100"].sms for programs in grids) == 5
         )  # the rest combine partial sums
+
+
+def test_a_kernel_that_spills_to_fit_one_more_program_is_given_its_registers():
+    launches = kernels(launches_of(Sample(stock_batch_norm, (16, 96, 28, 28), channels_last=True)))
+    assert not any(launch.spilled for launch in launches)
+    assert sum(".maxnreg" in launch.compiled("ptx").read_text() for launch in launches) <= 2  # and no other
 
 
 def harder_rows():

@@ -64,6 +64,11 @@ def _limits(index: int) -> Limits:
     )
 
 
+def most_registers(warps: int) -> int:
+    """For each thread of a program that has an SM to itself."""
+    return min(255, 65_536 // (32 * warps))
+
+
 class Launch:
     """Launches one kernel, on arguments that all specialise alike.
 
@@ -72,7 +77,8 @@ class Launch:
     """
 
     def __init__(self, variant: Variant, kernel: Any, x: Tensor, **options: Any) -> None:
-        if not limits(x).arch:
+        self.is_nvidia = bool(limits(x).arch)
+        if not self.is_nvidia:
             options.pop("maxnreg", None)
         self.variant, self.kernel, self.options = variant, kernel, options
         self.device, self.compiled = x.get_device(), None
@@ -92,11 +98,18 @@ class Launch:
 
     def _through_triton(self, grid: tuple[int, int, int], arguments: tuple[Any, ...]) -> None:
         with torch.cuda.device(self.device):  # Triton launches on the current one, wherever its arguments are
+            if self.is_nvidia and "maxnreg" not in self.options and self._spills(grid, arguments):
+                # Left to choose, ptxas spills a few values to fit one more program on an SM.
+                self.options["maxnreg"] = most_registers(self.options["num_warps"])
             compiled = self.kernel[grid](*arguments, **self.options)
         if compiled is not None:  # as it is in the interpreter
             self.run, self.function, self.metadata = compiled.run, compiled.function, compiled.packed_metadata
             self.current_device, self.current_stream = torch_private.cuda_accessors()
             self.compiled = compiled
+
+    def _spills(self, grid: tuple[int, int, int], arguments: tuple[Any, ...]) -> bool:
+        compiled = self.kernel.warmup(*arguments, grid=grid, **self.options)
+        return bool(compiled and compiled.run and compiled.n_spills)  # `run` loads it, which counts them
 
     def stage(self, stages: Stages, grid: tuple[int, ...], **arguments: Any) -> None:
         stages.add(self.__call__, (*grid, 1, 1)[:3], *[arguments[name] for name in self.kernel.arg_names])

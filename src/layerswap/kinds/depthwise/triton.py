@@ -25,7 +25,6 @@ _WARPS = 4
 _PROGRAMS = 8  # for each SM, where programs sum over many tiles
 _HELD = 64  # registers that a thread may spend on the sums of the taps
 _UNROLLED = 4096  # pairs of a tap and a column: more would take minutes to compile
-_ROOM = {"maxnreg": 255}  # or ptxas spills a few values of a large kernel, to fit one more program
 
 _maths = per_program(Maths)
 
@@ -119,12 +118,9 @@ class _Launches:
         rows = shape[0] * math.prod(shape[2:-1])
         return cdiv(rows * cdiv(shape[-1], self.tiling.strip * stride), self.tiling.block)
 
-    def add(self, name: str, programs: int, crowded: bool = False, **arguments: Any) -> None:
+    def add(self, name: str, programs: int, **arguments: Any) -> None:
         call, kernel = self.stages.call, getattr(load.load("depthwise", self.variant.source), name)
-        room = _ROOM if crowded or _crowded(call) else {}
-        launch = Launch(
-            self.variant, kernel, call.x, num_warps=_WARPS, enable_fp_fusion=self.maths.contract, **room
-        )
+        launch = Launch(self.variant, kernel, call.x, num_warps=_WARPS, enable_fp_fusion=self.maths.contract)
         launch.stage(self.stages, (programs,), **self.shared, **arguments)
 
     def totals(self, grad: Value, fields: tuple[Value, ...], compute: bool, held: int) -> dict[int, Value]:
@@ -139,7 +135,6 @@ class _Launches:
         parts = min(self.tiles(shape), cdiv(_PROGRAMS * limits(stages.call.x).sms, programs))
         row = next(iter(shapes.values())) if len(shapes) == 1 else (sum(widths),)
         partials = stages.empty(Spec((parts, *row) if parts > 1 else row, maths.dtype))
-        crowded = compute and self.tiling.last  # each thread has several channels
         own = {
             "grad": grad,
             "fields": fields,
@@ -148,7 +143,7 @@ class _Launches:
             "COMPUTE": compute,
             "HELD": held,
         }
-        self.add("at_outputs", programs * parts, crowded, **own)
+        self.add("at_outputs", programs * parts, **own)
         sums = stages.add(Tensor.sum, partials, 0) if parts > 1 and shapes else partials
         if len(shapes) <= 1:
             return dict.fromkeys(shapes, sums)

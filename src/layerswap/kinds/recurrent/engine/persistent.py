@@ -13,7 +13,7 @@ from torch import Tensor
 from triton import cdiv
 
 from layerswap.backends.triton import emit, load
-from layerswap.backends.triton.launch import Launch, limits
+from layerswap.backends.triton.launch import Launch, limits, most_registers
 from layerswap.ir import Ref
 from layerswap.kinds.recurrent.engine.kind import recurrence_of
 from layerswap.kinds.recurrent.engine.phases import Job, Task, rotated
@@ -158,7 +158,7 @@ class Persistent(Passes):
             load.load(stages.call.program.formula.name, source).recur,
             x,
             num_warps=tiling.warps,
-            maxnreg=min(255, 65_536 // (32 * tiling.warps)),  # or it spills to make room for a second program
+            maxnreg=most_registers(tiling.warps),  # or it spills to make room for a second program
             num_stages=3,
             enable_fp_fusion=module.contracts,
             launch_cooperative_grid=tiling.cooperative,
