@@ -20,6 +20,7 @@ _FLOAT_MODES = {"ftz": 0x8040, "rm": 0x2000, "rp": 0x4000, "rz": 0x6000}  # as M
 _FLOAT_MODES |= {f"{mode}i": _FLOAT_MODES[mode] for mode in ("rm", "rp", "rz")}
 _NO_EFFECT = ("createpolicy", "fence", "membar", "wgmma.fence", "wgmma.commit_group", "wgmma.wait_group")
 _UNTYPED = ("mov", "selp", "and", "or", "xor", "not")
+_EXACT_IN_FLOAT32 = ("add", "sub", "mul", "neg", "abs", "min", "max", "setp")  # rounding twice does no harm
 
 
 class UnknownInstruction(BaseException):
@@ -66,6 +67,8 @@ def _lower(opcode, operands):
         return _lower_wgmma(words, operands)
     if head == "mov" and len(flat) > 2:
         return _lower_packing(int(words[-1][1:]) // (len(flat) - 1), *map(_listed, operands))
+    if head in _EXACT_IN_FLOAT32 and re.fullmatch(r"b?f16(x2)?", words[-1]):
+        return _lower_narrow(words, *operands)
     if head == "cvt" and "sat" in words:
         return (
             [Instruction(f"saturate.{words[-1]}", flat)]
@@ -116,6 +119,23 @@ def _lower_packing(bits, targets, sources):
         for at, part in enumerate(sources)
     ]
     return [*parts, Instruction("mov", [targets[0], "%temp0"])]
+
+
+def _lower_narrow(words, target, *sources):
+    """Arithmetic on one or two 16-bit floats, through float32. A comparison of pairs sets `p|q`."""
+    narrow, code = words[-1].removesuffix("x2"), []
+    wide = [f"%temp{at}" for at in range(len(sources))]
+    results = target.split("|") if words[0] == "setp" else ["%low", "%high"][: 1 + (narrow != words[-1])]
+    for half, result in enumerate(results):
+        for own, source in zip(wide, sources, strict=True):
+            code += (
+                Instruction("shr.u32", [own, source, str(16 * half)]),
+                Instruction(f"cvt.f32.{narrow}", [own, own]),
+            )
+        code.append(Instruction(".".join([*words[:-1], "f32"]), [result, *wide]))
+    return (
+        code if words[0] == "setp" else [*code, Instruction(f"cvt.{words[-1]}.f32", [target, *results[::-1]])]
+    )
 
 
 def _allocate(code, labels):

@@ -39,10 +39,17 @@ def fresh(name):
 
 
 def layer_and_input(formula, dtype=torch.float32, size=4, **how):
+    image, sequence = (3, size, 5, 5), (2, 2, 3)
     layer, shape = {
-        "batch_norm": (nn.BatchNorm2d(size), (3, size, 5, 5)),
+        "batch_norm": (nn.BatchNorm2d(size), image),
         "depthwise_conv": (nn.Conv2d(size, size, 3, padding=1, groups=size), (2, size, 5, 5)),
-        "lstm": (nn.LSTM(3, size), (2, 2, 3)),
+        "lstm": (nn.LSTM(3, size), sequence),
+        "gru": (nn.GRU(3, size), sequence),
+        "rnn": (nn.RNN(3, size), sequence),
+        "group_norm": (nn.GroupNorm(2, size), image),
+        "instance_norm": (nn.InstanceNorm2d(size, affine=True), image),
+        "layer_norm": (nn.LayerNorm(5), image),
+        "rms_norm": (nn.RMSNorm(5), image),
     }[formula.kind]
     return ls.swap_layers(layer.to("cuda", dtype), formula, **how), torch.randn(shape).to("cuda", dtype)
 
