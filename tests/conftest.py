@@ -1,5 +1,9 @@
 import gc
 import os
+import platform
+import shlex
+import shutil
+import subprocess
 import sys
 from collections import Counter
 from pathlib import Path
@@ -12,9 +16,22 @@ os.environ.setdefault("LAYERSWAP_CACHE", str(Path(__file__).parents[1] / ".pytes
 import pytest
 import torch
 
+from layerswap.backends.cpp import build
 from tests import mock_gpu
 
 gc.set_threshold(50_000)  # at the default, tracing spends a twelfth of its time collecting
+
+
+def pytest_configure():
+    """Precompile immintrin.h, whose parsing takes a third of a kernel's compile time. Workers inherit CXX."""
+    if "CXX" in os.environ or platform.machine() != "x86_64" or not shutil.which("g++"):
+        return
+    header = Path(__file__).parents[1] / ".pytest_cache" / "intrinsics.h"
+    if not header.exists():
+        header.parent.mkdir(exist_ok=True)
+        header.write_text("#include <immintrin.h>\n")
+        subprocess.run(["g++", *build._flags(), "-x", "c++-header", header], check=True)
+    os.environ["CXX"] = shlex.join(["g++", "-include", str(header)])
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -219,7 +219,11 @@ def main(folder, rank, part):
 
 @pytest.mark.parametrize(
     "part",
-    ["cpu", pytest.param("formulas", marks=pytest.mark.full), pytest.param("cuda", marks=pytest.mark.gpu)],
+    [
+        "cpu",
+        pytest.param("formulas", marks=pytest.mark.full),
+        pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.full]),
+    ],
 )
 def test_two_ranks_equal_one_process(tmp_path, part):
     env = {**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}

@@ -171,6 +171,7 @@ def test_a_formula_that_needs_positive_input_is_still_checked(monkeypatch):
     assert "y" in Probes(call_of("root")).fault(doubled)
 
 
+@pytest.mark.full
 def test_verdicts_outlast_the_process_but_errors_do_not():
     def variants():
         return [

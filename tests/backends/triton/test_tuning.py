@@ -70,6 +70,7 @@ def test_no_clock_has_a_say_when_results_must_repeat(timed, monkeypatch):
     assert chosen("2", "1") == "2"
 
 
+@pytest.mark.full
 def test_a_watched_process_checks_the_rivals_but_leaves_the_timing_for_later(timed):
     call, variants = call_of("l1_norm"), [Planted("3", last_element("y")), Planted("2"), Planted("1")]
     with first_use.watched("check"):

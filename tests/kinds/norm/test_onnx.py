@@ -42,6 +42,7 @@ def tiny(x, layer):
     return torch.expm1(x * 1e-9) * 1e9 + torch.log1p(x * 1e-9) * 1e9
 
 
+@pytest.mark.full
 def test_every_builtin_with_and_without_running_statistics(tmp_path):
     formulas = builtins("batch_norm")
     layers = [swapped(nn.BatchNorm2d(3), formula) for formula in formulas]

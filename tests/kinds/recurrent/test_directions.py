@@ -141,7 +141,8 @@ def test_directions_are_paired_where_both_fit_the_sms(hidden, batch, names):
     assert [variant.name for variant in offered(call)][: len(names)] == names
 
 
-@pytest.mark.parametrize("refused", sampled(["forward", "backward"], ["backward"]))
+@pytest.mark.full
+@pytest.mark.parametrize("refused", ["forward", "backward"])
 def test_a_refused_launch_gives_way_to_one_for_each_direction(refused, gpu):
     layer, stock = twins(nn.RNN, 3, 130, formula=ls.rnn(stock_rnn.fn), dtype=torch.float16)
     x, room = learning(2, 17, 3), 18  # one direction has 9 tiles of units and 2 of samples

@@ -66,7 +66,7 @@ def forgetful(gates, state, layer):
     return gates[0].tanh(), torch.ones_like(gates[0]), gates[0].mean().expand_as(gates[0])
 
 
-@pytest.mark.parametrize("name", sampled(CELLS, ["layer_norm_lstm", "zoneout"]))
+@pytest.mark.parametrize("name", sampled(CELLS, ["layer_norm_lstm"]))
 def test_every_built_in_cell(name):
     check_lstm(name, "triton", steps=3, device="cuda")
     check_lstm(name, "triton", single_step=True, device="cuda")
