@@ -38,6 +38,7 @@ from layerswap.trace.watch import (
 
 # Stand-in lengths, unlike each other and unlike any static size that a formula is likely to use.
 _HINTS = {"N": 1009, "S": 1013, "H": 1019, "C": 1021}
+_DEPENDS_ON_SIZE = "PyTorch cannot trace an operation here for all sizes; write it with others"
 
 
 def trace(
@@ -209,7 +210,8 @@ def check_guards(shape_env: Any, where: str) -> None:
         named = {abs(int(atom)) for atom in guard.expr.atoms() if atom.is_Integer} - {0}
         for sizes in itertools.product({1, 2, 3, 2**20, *named}, repeat=len(symbols)):
             if not guard.expr.subs(dict(zip(symbols, sizes, strict=True))):
-                raise Unsupported(SIZE_AS_NUMBER, where)
+                # `len` and `int` pin a size. A bound comes from a function that picks its algorithm.
+                raise Unsupported(SIZE_AS_NUMBER if guard.expr.is_Equality else _DEPENDS_ON_SIZE, where)
 
 
 def _explained(error: Exception, formula: Formula, watch: Watch, names: Mapping[str, str]) -> Exception:
@@ -218,7 +220,7 @@ def _explained(error: Exception, formula: Formula, watch: Watch, names: Mapping[
     if torch_private.needs_real_data(error):
         error = Unsupported("it needs the values of a tensor while tracing; use torch.where")
     elif isinstance(error, RuntimeError) and re.search("symbolic (shapes|sizes)|concrete int", str(error)):
-        error = Unsupported("PyTorch cannot trace an operation here for all sizes; write it with others")
+        error = Unsupported(_DEPENDS_ON_SIZE)
     elif isinstance(error, TypeError) and re.search("type:? (non-nested )?Sym(Int|Float)", str(error)):
         error = Unsupported(SIZE_AS_NUMBER)  # it went to NumPy, or into a dict
     if isinstance(error, Unsupported):

@@ -127,6 +127,7 @@ OUTSIDE = {
     "mixes the samples of": lambda x, h, w: x + h.flip(0),
     "batch size as a number": lambda x, h, w: x + h / len(x),
     "uses the batch size": lambda x, h, w: x + h if x.shape[0] > 1 else x - h,
+    "an operation here for all sizes": lambda x, h, w: x + torch.cdist(h, w[None]),
     "a Python number": lambda x, h, w: x + h * w[0].item(),
     "changes 'LOG'": lambda x, h, w: LOG.append(1) or x + h,
     "not linear": lambda x, h, w: x + h * Clipped.apply(w),
