@@ -87,7 +87,14 @@ def isolated(fn: Callable[[], T]) -> T:
     Another thread has none of them, except those of `torch.export`, which are global.
     """
     with _disable_current_modes():
-        return _tracing_thread(os.getpid()).submit(fn).result()
+        return _tracing_thread(os.getpid()).submit(modes_restored()(fn)).result()
+
+
+@contextmanager
+def modes_restored() -> Iterator[None]:
+    """Dynamo's graphs switch gradients and autocast by plain calls, which an error leaves unpaired."""
+    with torch.set_grad_enabled(torch.is_grad_enabled()), torch._C._PreserveDispatchKeyGuard():
+        yield
 
 
 @cache

@@ -192,6 +192,40 @@ def test_caches_keep_no_fake_tensor_and_a_package_may_fill_its_own(tapes_only):
     assert_close(ls.unroll(step, xs, h, strict=True), loop(step, xs, h))
 
 
+def test_a_cache_of_what_can_change_takes_the_loop(monkeypatch):
+    scale, xs, h = cache(lambda: settings.scale), randn(3, 2, 4), randn(2, 4)
+
+    def step(x, h):
+        return x + h * scale()
+
+    with pytest.warns(ls.LayerSwapWarning, match="whose cache"):
+        for value in (0.5, 2.0):
+            monkeypatch.setattr(settings, "scale", value)
+            scale.cache_clear()
+            assert_close(loop(step, xs, h), ls.unroll(step, xs, h))
+
+
+def test_a_branch_on_gradients_is_taken_anew(tapes_only):
+    def step(x, h):
+        return x + h * (0.5 if x.requires_grad else 2) + h.requires_grad
+
+    xs, h = randn(3, 2, 4, requires_grad=True), randn(2, 4, requires_grad=True)
+    for given in (xs, xs.detach()):
+        assert_close(ls.unroll(step, given, h, strict=True), loop(step, given, h))
+    with torch.no_grad():
+        arguments = (step, xs.detach(), h.detach())
+        assert_close(ls.unroll(*arguments, strict=True), loop(*arguments))
+
+
+def test_a_branch_on_inference_mode_takes_the_loop():
+    def step(x, h):
+        return x + h * (2 if torch.is_inference_mode_enabled() else 0.5)
+
+    arguments = (step, randn(3, 2, 4), randn(2, 4))
+    with torch.inference_mode(), pytest.warns(ls.LayerSwapWarning, match="is_inference_mode_enabled"):
+        assert_close(ls.unroll(*arguments), loop(*arguments))
+
+
 def test_a_step_may_ask_whether_its_state_needs_a_gradient(tapes_only):
     def step(x, h, u):
         position = h if h.requires_grad else h.detach().requires_grad_()

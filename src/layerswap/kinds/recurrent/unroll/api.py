@@ -30,7 +30,13 @@ _MOST_MISSES = 16  # calls in a row that each needed a new trace, after which th
 class _Entry:
     outcome: Outcome
     learning: Sequence[bool]  # which of the xs may need a gradient
+    grad_enabled: bool = True
     sources: dict[bool, StepSource] = field(default_factory=dict)  # by whether there are lengths
+
+    def fits(self, learning: Sequence[bool], grad_enabled: bool) -> bool:
+        if self.outcome.reads_requires_grad:
+            return (learning, grad_enabled) == (self.learning, self.grad_enabled)
+        return all(may or not does for may, does in zip(self.learning, learning, strict=True))
 
 
 @dataclass(eq=False)
@@ -171,7 +177,8 @@ def run(
         x.device,
         autocast,
     )
-    request = Request(step, xs, state, constants, torch_private.size_hint(x.shape[1]), autocast)
+    batch = torch_private.size_hint(x.shape[1])
+    request = Request(step, xs, state, constants, batch, autocast, torch.is_grad_enabled())
     entry, captured = _find(kind, request, inputs, strict or backend != "auto")
     outcome, has_lengths = entry.outcome, live is not None
     if has_lengths not in entry.sources:
@@ -194,16 +201,15 @@ def _find(
     kind: Hashable, request: Request, inputs: Sequence[Tensor], insists: bool
 ) -> tuple[_Entry, Sequence[Tensor]]:
     """A trace whose guard holds, and the tensors that the step reads now."""
-    traces, batch = _traces.get(kind), inputs[0].shape[1]
+    traces, batch, learning = _traces.get(kind), inputs[0].shape[1], [x.requires_grad for x in inputs]
     if traces is None:
         if len(_traces) >= _MOST_STEPS:
             _traces.pop(next(iter(_traces)), None)
         traces = _traces.setdefault(kind, _Traces())
     for entry in traces.entries:
         guard, only = entry.outcome[:2]
-        fits = all(may or not x.requires_grad for may, x in zip(entry.learning, inputs, strict=True))
         if (
-            fits
+            entry.fits(learning, request.grad_enabled)
             and (only is None or only == batch)
             and (found := guard(request.step, request.constants, batch)) is not None
         ):
@@ -220,7 +226,7 @@ def _find(
         )
         traces.fallback = traces.fallback or _Entry(Outcome(always, None, None, reason), ())
         return traces.fallback, ()
-    entry = _Entry(tracing.trace(request, _REFUSED), [x.requires_grad for x in inputs])
+    entry = _Entry(tracing.trace(request, _REFUSED), learning, request.grad_enabled)
     traces.entries = [entry, *traces.entries[: _MOST_TRACES - 1]]
     found = entry.outcome.guard(request.step, request.constants, batch)
     if found is None and entry.outcome.traced:

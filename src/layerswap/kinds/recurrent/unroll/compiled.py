@@ -21,7 +21,9 @@ from layerswap.kinds.recurrent.unroll import api, nests
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def _enter(xs: Sequence[Tensor], state: Sequence[Tensor]) -> list[Tensor]:
     """Marks where the step's graph starts."""
-    return [*(x[0].clone() for x in xs), *(one.clone() for one in state)]
+    # After the first step a state needs a gradient. Told otherwise, Dynamo would drop a Function's backward.
+    learning = [one.detach().requires_grad_(one.is_floating_point()) for one in state]
+    return [*(x[0].clone() for x in xs), *(one.clone() for one in learning)]
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
@@ -43,7 +45,9 @@ def through_dynamo(
 ) -> tuple[Any, Sequence[Tensor]]:
     inputs, start = nests.leaves(xs), nests.leaves(state)
 
-    def body() -> tuple[Any, Sequence[Tensor]]:
+    def body(is_traced: bool = True) -> tuple[Any, Sequence[Tensor]]:
+        if not is_traced:
+            return api.run(step, xs, state, constants, live, reverse, backend, strict, None)
         given = iter(_enter(inputs, start))
         x, old = nests.rebuilt(nests.outline(xs), given), nests.rebuilt(nests.outline(state), given)
         y, new = nests.split_result(step(x, old, *constants), old, "ls.unroll: the step", None)
@@ -54,7 +58,9 @@ def through_dynamo(
     return torch_private.wrapped_after_dynamo(wrapper, body)  # type: ignore[no-any-return]
 
 
-def _unrolled(body: fx.GraphModule, *, reverse: bool, backend: str, strict: bool) -> Callable[..., Any]:
+def _unrolled(body: Any, *, reverse: bool, backend: str, strict: bool) -> Callable[..., Any]:
+    if not isinstance(body, fx.GraphModule):  # the step has a graph break
+        return torch.compiler.disable(partial(body, False))  # type: ignore[no-any-return]
     if "layerswap.step" not in body.meta:
         body.meta["layerswap.step"] = _cut_out(body)
     step, used = body.meta["layerswap.step"]

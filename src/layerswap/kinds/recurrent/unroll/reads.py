@@ -20,7 +20,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from functools import partial
+from functools import cache, partial
 from types import (
     BuiltinFunctionType,
     CodeType,
@@ -56,10 +56,11 @@ _VALUES = (
 )
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
 _REFLECTION = {"getattr", "hasattr", "vars", "__dict__", "attrgetter", "asdict", "astuple", *_REGISTRIES}
-_UNSEEN = {"environ", "getenv", "globals", "is_grad_enabled"}
+_UNSEEN = {"environ", "getenv", "globals", "is_grad_enabled", "is_inference_mode_enabled"}
 # Native state that moves as it is read.
 _MOVING = (Iterator, random.Random, np.random.Generator, np.random.RandomState)
 _PER_THREAD = (ContextVar, threading.local)  # a step is traced in a thread of its own
+_CACHED = type(cache(len))
 _CLOCKS = ("time", "datetime")
 _MACHINERY = ("importlib", "logging", "warnings", "tqdm")  # fx runs a graph under a hidden progress bar
 # Library classes whose reads are noted as they run, or that give a step no numbers.
@@ -162,10 +163,7 @@ class Reads:
         writer.visit("step", step, "step")
         writer.visit("constants", constants, "constants")
         for code, scope in self.scopes.items():
-            loaded = {
-                one.argval for one in dis.get_instructions(code) if one.opname in ("LOAD_GLOBAL", "LOAD_NAME")
-            }
-            writer.attributes(writer.constant(scope), scope, loaded, "")
+            writer.attributes(writer.constant(scope), scope, _globals(code), "")
             for name in sorted(_imports(code) & sys.modules.keys()):
                 writer.visit(writer.constant(sys.modules[name]), sys.modules[name], name)
         hooks = vars(nn.modules.module)
@@ -188,6 +186,19 @@ def _serves_torch(frame: FrameType) -> bool:
         if home.startswith(__package__):
             break
     return False
+
+
+def _globals(code: CodeType) -> set[str]:
+    return {one.argval for one in dis.get_instructions(code) if one.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
+
+
+def _reads_state(function: Any) -> bool:
+    """Whether its result may depend on more than its arguments."""
+    if not isinstance(function, FunctionType) or function.__closure__:
+        return True
+    scope = function.__globals__
+    read = [scope[name] for name in _globals(function.__code__) & scope.keys()]
+    return not all(isinstance(one, ModuleType) and is_library(one.__name__) for one in read)
 
 
 def _imports(code: CodeType) -> set[str]:
@@ -257,6 +268,8 @@ class _Writer:
             raise Unsupported(
                 f"it uses {path}, which each thread has for itself; pass the value as a constant"
             )
+        if isinstance(value, _CACHED) and not is_library(str(home)) and _reads_state(value.__wrapped__):
+            raise Unsupported(f"it uses {path}, whose cache no guard can see; pass the value as a constant")
         if is_fixed:
             return self._fixed(own, value, path)
         if isinstance(value, FunctionType):

@@ -45,6 +45,9 @@ _READS_VALUE = {
 _CASTS = {"half": torch.float16, "bfloat16": torch.bfloat16, "float": torch.float32, "double": torch.float64}
 _TAKE_SIZES = {"view", "reshape", "expand", "zeros", "ones", "full", "empty", "rand", "randn"}
 
+# Each entry has its own gradient mode, and a replay its own dtype.
+_SWITCHES = {"_set_grad_enabled", "_enter_autocast", "_exit_autocast"}
+
 
 class Forbidden(FormulaError):
     """What a step may not do at any size."""
@@ -172,7 +175,7 @@ class Recorder(TorchFunctionMode):
         )
 
     def run(self, step: Callable[[], Any]) -> Any:
-        with Drawing(self._draw), self:
+        with torch_private.modes_restored(), Drawing(self._draw), self:
             return step()
 
     def finished(self, outputs: Sequence[Tensor], floats: Collection[torch.dtype]) -> Tape:
@@ -286,7 +289,7 @@ class Recorder(TorchFunctionMode):
             result = (function if is_fused else func)(*args, **kwargs)
             if is_fused and self._autocast:
                 result = _mapped(lambda one: one.to(torch.get_autocast_dtype("cuda")), result)
-            if name != "_set_grad_enabled":  # each entry has its own
+            if name not in _SWITCHES:
                 self._note(function, args, kwargs, leaves(result), own_backward=name == "register_hook")
             return result
         finally:

@@ -45,6 +45,7 @@ class Request(NamedTuple):
     constants: tuple[Any, ...]
     batch: int
     autocast: torch.dtype | None
+    grad_enabled: bool
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,6 +66,7 @@ class Outcome(NamedTuple):
     traced: Traced | None
     reason: str | None = None  # why there is no trace
     fails: bool = False  # the step raised an error, and may well do so in the loop too
+    reads_requires_grad: bool = False  # so it holds only where that is as it was
 
 
 def function_of(step: Any) -> Any:
@@ -115,7 +117,7 @@ class _Tracing:
         self.request, self.reads, self.who = request, Reads(refused), who(request.step)
         self.xs, self.state = nests.leaves(request.xs), nests.leaves(request.state)
         self.device = self.xs[0].device
-        self.changes_things = False
+        self.changes_things, self.grad_enabled = False, True
         self.used: dict[int, Tensor] = {}  # by any attempt
         self.where = self.who.partition(": ")[0]
 
@@ -125,10 +127,15 @@ class _Tracing:
             start_autograd()
             with torch_private.uncached_parametrizations(), torch_private.quiet_fake_tensors():
                 traced, wanted, batch = self._guessing(snapshot)
+                asks = "requires_grad" in self.reads.users_names
+                # Otherwise one trace serves both modes.
+                if asks and not (request.grad_enabled or traced.tape.uses_autograd):
+                    self.grad_enabled = False
+                    traced, wanted, batch = self._guessing(snapshot)
             guard, names = self.reads.guard(request.step, request.constants, wanted)
             if names is None:
                 raise Unsupported("it uses a tensor that is not in its module, its closure or its constants")
-            return Outcome(guard, batch, traced)
+            return Outcome(guard, batch, traced, reads_requires_grad=asks)
         except FormulaError as error:
             raise FormulaError(str(error)) from None
         except Exception as error:
@@ -215,7 +222,7 @@ class _Tracing:
             xs = [fake(x.shape[1:], x, True) for x in self.xs]
             state = [fake(t.shape, t, True, dtype) for t, dtype in zip(self.state, dtypes, strict=True)]
             # After the first step a state needs a gradient, and the step may ask whether it does.
-            state = [t.requires_grad_().clone() if t.is_floating_point() else t for t in state]
+            state = [t.requires_grad_(self.grad_enabled and t.is_floating_point()).clone() for t in state]
             arguments = [
                 nests.rebuilt(nests.outline(n), iter(own))
                 for n, own in ((request.xs, xs), (request.state, state))
@@ -223,6 +230,7 @@ class _Tracing:
             recorder = Recorder([*xs, *state], stand_in, self.who, request.batch if fixed else None)
             try:
                 with (
+                    torch.set_grad_enabled(self.grad_enabled),
                     no_outside_randomness(),
                     torch_private.symbolic_friendly(),
                     self.reads.watching(recorder.on_event),

@@ -1,0 +1,98 @@
+"""Steps that Dynamo traces otherwise than Python runs them."""
+
+from contextlib import nullcontext
+
+import pytest
+import torch
+from torch import nn, randn
+from torch.nn.utils import prune
+from torch.testing import assert_close
+
+import layerswap as ls
+from layerswap import torch_private
+from layerswap.runtime import forced
+from tests.kinds.recurrent.unroll.looping import loop, with_gradients
+
+
+class Spike(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, v):
+        ctx.save_for_backward(v)
+        return (v > 0).float()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad / (1 + ctx.saved_tensors[0].abs()) ** 2
+
+
+def spiking(x, v, w, threshold):
+    spikes = Spike.apply(v - threshold)
+    return spikes, 0.9 * v + x @ w - spikes
+
+
+def clipped(x, h, w, threshold):
+    if (kept := 0.9 * h).requires_grad:
+        kept.register_hook(lambda grad: grad.clamp(-0.1, 0.1))
+    return torch.tanh(x + kept @ w)
+
+
+def gated(x, h, w, threshold):
+    h = torch.tanh(x + h @ w)
+    with torch.no_grad():
+        keep = (h.abs() > threshold).float()
+    return h * keep + x @ w
+
+
+def with_gradients_on(x, h, w, threshold):
+    with torch.enable_grad():
+        h = h @ w
+    return torch.tanh(x + h)
+
+
+def in_float32(x, h, w, threshold):
+    with torch.autocast("cpu", enabled=False):
+        return torch.tanh(x + h @ w)
+
+
+def arguments_of(step):
+    """The state starts without a gradient, and the last constant has a batch axis."""
+    return step, randn(5, 3, 4), torch.zeros(3, 4), randn(4, 4, requires_grad=True), torch.rand(3, 4)
+
+
+def compiled(**settings):
+    torch.compiler.reset()
+    return torch.compile(ls.unroll, backend="aot_eager", **settings)
+
+
+@pytest.mark.parametrize("step", [spiking, clipped, gated])
+def test_the_gradients_are_the_loops(step):
+    arguments = arguments_of(step)
+    assert_close(with_gradients(compiled(fullgraph=True), arguments), with_gradients(loop, arguments))
+
+
+@pytest.mark.parametrize(
+    ("step", "mode"), [(with_gradients_on, torch.no_grad), (in_float32, lambda: torch.autocast("cpu"))]
+)
+def test_a_steps_modes_do_not_reach_later_traces(step, mode):
+    arguments = arguments_of(step)
+    with mode(), forced("eager"):
+        assert_close(compiled(fullgraph=True)(*arguments), loop(*arguments))
+    modes = torch_private.isolated(lambda: (torch.is_grad_enabled(), torch.is_autocast_enabled("cpu")))
+    assert modes == (True, False)
+
+
+@pytest.mark.parametrize("fuses", [True, False])
+def test_a_step_with_a_graph_break_runs_as_it_does_uncompiled(fuses):
+    linear, log = prune.l1_unstructured(nn.Linear(4, 4), "weight", 0.3), []
+
+    def step(x, h, linear):
+        torch._dynamo.graph_break()
+        if not fuses:
+            log.append(1)
+        return linear(x + h).tanh()
+
+    arguments = (step, randn(5, 3, 4), randn(3, 4), linear)
+    with nullcontext() if fuses else pytest.warns(ls.LayerSwapWarning, match="changes 'log'"):
+        found = with_gradients(compiled(), arguments)
+    assert len(log) == (0 if fuses else 5)
+    assert_close(found, with_gradients(loop, arguments))
