@@ -123,6 +123,13 @@ def test_a_checkpoint_inside_or_around_compiled_code_reads_the_old_buffers(insid
         return checkpoint(inner, x, use_reentrant=False)
 
     assert_close(step(layer, x, call=compiled(run) if inside else run)["grads"], step(twin, x)["grads"])
+    if not inside:
+        twin.load_state_dict(layer.state_dict())
+        found, expected = (
+            step(layer, x, call=lambda x: run(x) * run(x)),
+            step(twin, x, call=lambda x: twin(x) * twin(x)),
+        )
+        assert_close(found["grads"], expected["grads"])
 
 
 def test_torchscript_refuses_rather_than_runs_the_stock_maths(net):

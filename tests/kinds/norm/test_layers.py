@@ -1,3 +1,5 @@
+from unittest import mock
+
 import pytest
 import torch
 from torch import nn
@@ -106,3 +108,48 @@ def test_bad_input_raises_what_the_stock_layer_raises(shape, error, text):
 def test_one_value_per_channel_is_fine_in_eval():
     stock = shaken(nn.BatchNorm1d(3).double()).eval()
     assert_same_step(swapped(stock, stock_batch_norm), stock, randn(1, 3))
+
+
+def checkpointed(function, reentrant):
+    return lambda x: checkpoint(function, x, use_reentrant=reentrant)
+
+
+def twice(function):
+    return lambda x: function(x) + 2 * function(x)
+
+
+def after_a_pass_without_gradients(function):
+    return lambda x: torch.no_grad()(function)(x) * function(x)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize(
+    "arrange",
+    [
+        lambda run, wrap: twice(wrap(run)),
+        lambda run, wrap: wrap(twice(run)),
+        lambda run, wrap: twice(wrap(twice(run))),
+        lambda run, wrap: twice(wrap(checkpointed(run, False))),
+        lambda run, wrap: twice(wrap(lambda x: checkpointed(run, True)(x * 1).sin())),
+        lambda run, wrap: after_a_pass_without_gradients(wrap(run)),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
+def test_calls_with_the_same_batch_are_each_recomputed_from_their_own_buffers(arrange, reentrant):
+    layer, x = swapped(nn.BatchNorm1d(3).double(), by_peak, backend="eager"), randn(5, 3)
+
+    def by_hand(x):
+        y = x / peaks[-1] * 2 + 3
+        peaks.append(0.9 * peaks[-1] + 0.1 * x.detach().amax(0))
+        return y
+
+    def gradient(norm, wrap):
+        x.grad = None
+        arrange(lambda x: norm(x).sin().exp().cos().tanh(), wrap)(x).sum().backward()
+        return x.grad
+
+    for _ in range(2):
+        peaks = [layer.peak.clone()]
+        found = gradient(layer, lambda function: checkpointed(function, reentrant))
+        with mock.patch(f"{__name__}.checkpoint", lambda function, x, **_: function(x)):
+            assert_close(found, gradient(by_hand, lambda function: function))

@@ -7,8 +7,9 @@ would give the gradients of another function than the one that ran.
 from __future__ import annotations
 
 from collections import deque
-from typing import NamedTuple
-from weakref import WeakKeyDictionary
+from dataclasses import dataclass, field
+from typing import Any
+from weakref import WeakKeyDictionary, WeakValueDictionary, ref
 
 import torch
 from torch import Tensor
@@ -24,15 +25,30 @@ _REMEMBERED = 256  # calls per layer; each is a few numbers per channel
 _ROUNDING = 2e-2  # a recomputed input may differ by a few steps of bfloat16
 
 
-class _Reading(NamedTuple):
+@dataclass(eq=False)
+class _Reading:
     """On the host, since a CUDA graph's memory pool may hold nothing that outlives its call."""
 
-    node: int
     sample: Tensor  # of the input, by which the recomputation knows its call
     buffers: list[Tensor]
+    node: int  # the number of the next autograd node
+    in_function: bool  # such as a compiled graph's, whose node was made before it
+    region: ref[Any] | None  # a non-reentrant checkpoint, which lives as long as its graph
+
+
+@dataclass(eq=False)
+class _Recomputation:
+    """The latest one of a running backward pass."""
+
+    place: tuple[int, object] | None = None  # the node that asked for it, and its checkpoint
+    taken: list[_Reading] = field(default_factory=list)
+
+    def __call__(self) -> None:
+        """Queued on the backward pass, which so keeps this object alive for just as long as it runs."""
 
 
 _readings: WeakKeyDictionary[Binding, deque[_Reading]] = WeakKeyDictionary()
+_recomputations: WeakValueDictionary[int | None, _Recomputation] = WeakValueDictionary()  # by backward pass
 
 
 def stand_ins(binding: Binding, call: Call) -> Tensors:
@@ -83,22 +99,43 @@ def _first_read(binding: Binding, x: Tensor, buffers: list[Tensor]) -> list[Tens
     readings = _readings.setdefault(binding, deque(maxlen=_REMEMBERED))
     if node is None:
         sample, *copies = (t.to("cpu", non_blocking=True, copy=True) for t in (sample, *buffers))
-        readings.appendleft(_Reading(torch_private.next_node_number(), sample, copies))
+        region, number = torch_private.recomputed_region()[0], torch_private.next_node_number()
+        inside = torch_private.in_autograd_function()
+        readings.append(_Reading(sample, copies, number, inside, ref(region) if region else None))
         return [buffer.clone() for buffer in buffers]
     sample = sample.cpu()  # which also waits for the earlier copies
-    # The same batch may have come before, so of equal calls the nearest in the graph wins.
-    alike = sorted(
-        (one for one in readings if one.sample.shape == sample.shape), key=lambda one: abs(one.node - node)
-    )
-    if alike:
+    if alike := [one for one in readings if one.sample.shape == sample.shape]:
         gaps = (torch.stack([one.sample for one in alike]) - sample).abs().nansum(1)
-        best = int(gaps.argmin())
-        if gaps[best] <= _ROUNDING * sample.abs().nansum():
-            return [buffer.to(x.device, copy=True) for buffer in alike[best].buffers]
+        if gaps.min() <= _ROUNDING * sample.abs().nansum():
+            equal = [alike[at] for at in (gaps == gaps.min()).nonzero()[:, 0].tolist()]
+            return [buffer.to(x.device, copy=True) for buffer in _take(equal, node).buffers]
     raise LayerSwapError(
         f"{problem} none of its last {_REMEMBERED} calls had this input. "
         "Leave the layer out of the checkpoint."
     )
+
+
+def _take(equal: list[_Reading], node: int) -> _Reading:
+    """Of the calls with this input, oldest first, the one that the backward of `node` is making again."""
+    task, region = torch_private.backward_task(), torch_private.recomputed_region()[0]
+    if (now := _recomputations.get(task)) is None:
+        now = _recomputations[task] = _Recomputation()
+        torch_private.after_backward(now)
+    if now.place != (node, region):
+        now.place, now.taken = (node, region), []
+    # A backward within a reentrant checkpoint's has new nodes, whose numbers say nothing.
+    outer = [one for each in _recomputations.values() if each is not now for one in each.taken]
+    own = [one for one in equal if one in outer] or _in_checkpoint_of(equal, node, region is None)
+    now.taken.append(next((one for one in own if one not in now.taken), own[0]))
+    return now.taken[-1]
+
+
+def _in_checkpoint_of(calls: list[_Reading], node: int, reentrant: bool) -> list[_Reading]:
+    """A reentrant checkpoint's node is made before its calls. The other sort is recomputed by one after."""
+    regions = {} if reentrant else {one: one.region and one.region() for one in calls}
+    if before := [one for one in calls if regions.get(one) and one.node - one.in_function <= node]:
+        return [one for one in calls if regions[one] is regions[before[-1]]]
+    return [one for one in calls if one.node > node] or calls[-1:]
 
 
 @torch.library.custom_op("layerswap::first_read", mutates_args=())
