@@ -1,4 +1,5 @@
 import copy
+import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
@@ -12,7 +13,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import layerswap as ls
-from layerswap.builtin import episode_reset, masked_norm
+from layerswap.builtin import episode_reset, masked_norm, modulated_norm
 from tests.layers.twins import loss_of, randn, swapped
 from tests.references import cells, norms
 
@@ -183,6 +184,41 @@ def test_a_compiled_model_sees_each_new_value(norm):
     for mask in (a_mask(), a_mask(), None):
         with nullcontext() if mask is None else ls.feed(norm, mask=mask):
             assert_close(compiled(x), masked(x, mask))
+
+
+def test_compiled_code_sees_the_values_of_its_own_thread(norm):
+    compiled, x = torch.compile(norm, fullgraph=True, backend="aot_eager"), randn(4, 3, 6)
+    mine, theirs, barrier = a_mask(), a_mask(), threading.Barrier(2)
+
+    def hold_open():
+        with ls.feed(norm, mask=theirs):
+            y = compiled(x)
+            barrier.wait(60), barrier.wait(60)
+        return y
+
+    with ThreadPoolExecutor(1) as pool:
+        with ls.feed(norm, mask=mine):
+            compiled(x)
+            other = pool.submit(hold_open)
+            barrier.wait(60)
+            y = compiled(x)
+        with pytest.raises(ls.LayerSwapError, match="another thread"):
+            compiled(x)
+        barrier.wait(60)
+        assert_close((y, other.result()), (masked(x, mine), masked(x, theirs)))
+
+
+@SORTS
+def test_a_checkpoint_around_compiled_code_checks_a_value_that_learns_too(reentrant):
+    norm, x = swapped(nn.BatchNorm1d(3).double(), modulated_norm, backend="eager"), randn(4, 3, 6)
+    compiled, gain = torch.compile(norm, fullgraph=True, backend="aot_eager"), randn(4, 3, 1)
+    with ls.feed(norm, gain=gain):
+        loss_of(checkpoint(compiled, x, use_reentrant=reentrant)).backward()
+        y = checkpoint(compiled, x, use_reentrant=reentrant)
+    expected = torch.batch_norm(x, None, None, None, None, True, 0, 1e-5, False) * gain
+    assert_close((x.grad, gain.grad), torch.autograd.grad(loss_of(expected), (x, gain)))
+    with ls.feed(norm, gain=randn(4, 3, 1)), pytest.raises(ls.LayerSwapError, match="Run backward inside"):
+        y.sum().backward()
 
 
 def test_a_feed_and_a_checkpoint_inside_compiled_code(norm):

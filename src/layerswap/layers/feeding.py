@@ -24,14 +24,14 @@ def feed(model: nn.Module, /, **values: Tensor | PackedSequence) -> Iterator[Non
     """
     layers = _takers(model, values)
     if torch.compiler.is_compiling():  # the graph holds the values, for recomputation too
-        before = [settings.fed.now for settings in layers]
+        before = [settings.fed.own.values for settings in layers]
         for settings in layers:
-            settings.fed.now = {**settings.fed.now, **values}
+            settings.fed.own.values = {**settings.fed.now, **values}
         try:
             yield
         finally:
             for settings, now in zip(layers, before, strict=True):
-                settings.fed.now = now
+                settings.fed.own.values = now
         return
     block = Block(values)
     takers = [EVERY_FEED, *(settings.fed for settings in layers)]

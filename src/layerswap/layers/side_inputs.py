@@ -19,6 +19,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn.utils.rnn import PackedSequence
 
 from layerswap import torch_private
@@ -32,6 +33,7 @@ Values = dict[str, Value]
 _REMEMBERED = 4096  # ended blocks per layer; each is a few numbers and weak references
 _ORDER = itertools.count()
 _CURE = "Call ls.feed inside the checkpointed function."
+_OTHER_THREAD = "ls.feed was entered in another thread; feed in the one that calls the model"
 
 
 class UnknownKeyword(LayerSwapError, TypeError):
@@ -96,11 +98,17 @@ class _Replay:
         """Queued on the backward pass, which so keeps this object alive for just as long as it runs."""
 
 
+class _OfThread(threading.local):
+    def __init__(self) -> None:
+        self.values: Values | None = None  # None outside this thread's blocks
+
+
 class SideInputs:
     """What has been fed to one layer or call site."""
 
     def __init__(self) -> None:
-        self.now: Values = {}  # compiled code looks at these two alone
+        self.own = _OfThread()  # compiled code looks at these three alone
+        self.of_all_threads: Values = {}
         self.used = False
         self.open: list[Block] = []
         self.ended: deque[Block] = deque(maxlen=_REMEMBERED)
@@ -109,14 +117,24 @@ class SideInputs:
 
     def enter(self, block: Block) -> None:
         self.open.append(block)
-        self.now, self.used = _merge(self.open), True
+        self.used = True
+        self._publish()
 
     def leave(self, block: Block) -> None:
         self.open.remove(block)
-        self.now = _merge(self.open)
+        self._publish()
         if block.recall and block.task is None:
             self.ended.append(block)
             self.threads.add(block.thread)
+
+    def _publish(self) -> None:
+        mine = [block for block in self.open if block.thread == threading.get_ident()]
+        self.own.values, self.of_all_threads = _merge(mine) if mine else None, _merge(self.open)
+
+    @property
+    def now(self) -> Values:
+        """A GPU's backward, and so its recomputation, runs in a thread that has no block of its own."""
+        return self.of_all_threads if self.own.values is None else self.own.values
 
     def read(self, inputs: Mapping[str, float], device: torch.device) -> Values:
         """The values of a formula's `inputs` for the call being made."""
@@ -132,9 +150,7 @@ class SideInputs:
     def _current(self) -> Values:
         mine = [block for block in self.open if block.thread == threading.get_ident()]
         if self.open and not mine:
-            raise LayerSwapError(
-                "ls.feed was entered in another thread; feed in the one that calls the model"
-            )
+            raise LayerSwapError(_OTHER_THREAD)
         for block in mine:
             block.recall |= block.context != torch_private.checkpoint_context()
         return _merge(mine)
@@ -221,16 +237,21 @@ def _guarded(name: str, value: Value | None, default: float, device: torch.devic
         return torch.full((), default, dtype=torch.float64, device=device).add(
             _check_feed(name, None, device)
         )
-    if isinstance(value, PackedSequence) or value.requires_grad:
+    if isinstance(value, PackedSequence):
         return value
-    return value.add(_check_feed(name, value, value.device))
+    return value.add(_check_feed(name, value.detach(), value.device))
 
 
 @torch.library.custom_op("layerswap::check_feed", mutates_args=())
 def _check_feed(name: str, value: Tensor | None, device: torch.device) -> Tensor:
     """False, to be added to the value so that no compiler drops the check."""
     node = torch_private.running_node_number()
-    if node is not None and not any(block.task is not None for block in EVERY_FEED.open):
+    if node is None:
+        blocks = [block for block in EVERY_FEED.open if name in block.weak]
+        threads = {block.thread for block in blocks if block.weak[name].backs(value)}
+        if threads and threading.get_ident() not in threads:
+            raise LayerSwapError(_OTHER_THREAD)
+    elif not any(block.task is not None for block in EVERY_FEED.open):
         then = [block.weak[name] for block in EVERY_FEED.open_at(node) if name in block.weak]
         now = [block.weak[name] for block in EVERY_FEED.open if name in block.weak]
         if not any(fed.backs(value) for fed in then) and (then or any(fed.backs(value) for fed in now)):
@@ -246,12 +267,18 @@ def _fake_check_feed(name: str, value: Tensor | None, device: torch.device) -> T
     return torch.zeros((), dtype=torch.bool, device=device)
 
 
+def is_one(size: int) -> bool:
+    """Not if it is dynamic, and only an export's example has 1."""
+    return statically_known_true(size == 1)
+
+
 def fit(name: str, value: Value, shape: tuple[int, ...], axes: str) -> Tensor:
     """`value` expanded to `shape`, or an error that says what was expected."""
     if isinstance(value, PackedSequence):
         raise LayerSwapError(f"the side input {name!r} is packed, but the layer's input is not")
     if value.dim() not in (0, len(shape)) or any(
-        size != 1 and size != wanted for size, wanted in zip(value.shape, shape, strict=False)
+        not (is_one(size) or size == wanted or size == 1)
+        for size, wanted in zip(value.shape, shape, strict=False)
     ):
         raise LayerSwapError(
             f"side input {name!r} has shape {list(value.shape)}, but this layer needs {list(shape)}: {axes}"

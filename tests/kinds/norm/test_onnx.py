@@ -154,3 +154,10 @@ def test_side_inputs_of_every_form(tmp_path):
     model, path = Modulated(on(stock, builtin.modulated_norm) for stock in stocks), tmp_path / "sides.onnx"
     ls.export_onnx(model, torch.randn(2, 6, 4, 5), path, dynamic_shapes=({0: "batch", 2: "height"},))
     assert_same(path, model, torch.randn(3, 6, 7, 5))
+
+
+def test_a_dynamic_axis_whose_example_is_1_does_not_broadcast(tmp_path):
+    stocks = [nn.BatchNorm2d(6), nn.GroupNorm(2, 6), nn.LayerNorm(5)]
+    model, path = Modulated(on(stock, builtin.modulated_norm) for stock in stocks), tmp_path / "sides.onnx"
+    ls.export_onnx(model, torch.randn(1, 6, 4, 5), path, dynamic_shapes=({0: "batch"},))
+    assert_same(path, model, torch.randn(3, 6, 4, 5))

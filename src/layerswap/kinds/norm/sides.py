@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from layerswap import torch_private
 from layerswap.formula import Formula
-from layerswap.layers.side_inputs import Values, fit, keep_alive, with_keywords
+from layerswap.layers.side_inputs import Values, fit, is_one, keep_alive, with_keywords
 from layerswap.runtime import run
 from layerswap.runtime.call import Tensors
 from layerswap.trace.view import Side
@@ -24,6 +25,8 @@ def run_with_sides(
     formula = settings.binding.formula
     fed = settings.fed.read(formula.inputs, x.device)
     values = _broadcastable(with_keywords(formula, fed, keywords), x.shape, features)
+    if torch_private.exporting():  # reshaping a slice would fix a dynamic size whose example is 1
+        values = {name: one.clone(memory_format=torch.contiguous_format) for name, one in values.items()}
     stored = _for_rows(values, x.shape, x.dim() - features) if features else _for_channels(values, x.shape)
     output = run(settings.binding, tensors | stored, *arguments)[0]
     keep_alive(fed, output)
@@ -78,9 +81,9 @@ def _broadcastable(values: Values, shape: torch.Size, features: int) -> Tensors:
 def _for_channels(values: Tensors, shape: torch.Size) -> Tensors:
     found, (samples, channels, *positions) = {}, shape
     for name, value in values.items():
-        if value.shape[1] == 1:
+        if is_one(value.shape[1]):
             found[name] = value.expand(samples, 1, *positions).flatten(1)
-        elif math.prod(value.shape[2:]) == 1 and math.prod(positions) > 1:
+        elif is_one(math.prod(value.shape[2:])) and not is_one(math.prod(positions)):
             found[name] = value.reshape(-1, channels, 1).expand(samples, channels, 1)
         else:
             found[name] = value if value.shape == shape else value.expand(shape)
@@ -91,10 +94,10 @@ def _for_rows(values: Tensors, shape: torch.Size, lead: int) -> Tensors:
     """The rows are cut into samples after the last dimension along which a `[N, S]` input varies."""
     found, cut = {}, 0
     for name, value in values.items():
-        varies = max([0, *[axis + 1 for axis in range(lead) if value.shape[axis] != 1]])
-        if math.prod(value.shape[lead:]) == 1 and math.prod(shape[lead:]) > 1:
+        varies = max([0, *[axis + 1 for axis in range(lead) if not is_one(value.shape[axis])]])
+        if is_one(math.prod(value.shape[lead:])) and math.prod(shape[lead:]) > 1:
             found[name] = value.expand(*shape[:lead], *value.shape[lead:]).reshape(-1, 1, 1)
-        elif math.prod(shape[varies:lead]) == 1:
+        elif is_one(math.prod(shape[varies:lead])):
             found[name] = value if value.shape == shape else value.expand(shape)
         else:
             cut = max(cut, varies)
