@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from functools import partial
 
 import pytest
 import torch
@@ -316,3 +317,63 @@ def test_a_site_follows_its_weight_through_a_parametrization():
     model = swap(parametrizations.weight_norm(copy.deepcopy(stock), "taps"), doubled_conv)
     assert_close(model(x), 2 * stock(x))
     assert_close(parametrize.remove_parametrizations(model, "taps")(x), 2 * stock(x))
+
+
+@ls.layer_norm
+def doubled_norm(x, layer):
+    return 2 * ((x - x.mean()) * torch.rsqrt(x.var(correction=0) + layer.eps) * layer.weight + layer.bias)
+
+
+class FromNothing(nn.Module):
+    """Its norms' input does not come from its own."""
+
+    def __init__(self, start):
+        super().__init__()
+        self.start, self.linear, self.norm = start, nn.Linear(4, 4), nn.LayerNorm(4)
+        self.queries = nn.Parameter(torch.randn(3, 4))
+
+    def forward(self, x):
+        h = self.start(self, x)
+        return F.layer_norm(h, (4,), self.norm.weight, self.norm.bias) + F.layer_norm(
+            self.linear(torch.ones(3, 4)), (4,)
+        )
+
+
+@pytest.mark.parametrize("has_example", [False, True])
+@pytest.mark.parametrize(
+    "start",
+    [
+        lambda self, x: self.linear(x.new_zeros(3, 4)),
+        lambda self, x: self.linear(self.linear(torch.eye(3, 4)).tanh()),
+        lambda self, x: self.queries.expand(3, 4),
+    ],
+)
+def test_a_zero_state_and_learned_queries_are_not_weights(start, has_example):
+    (model, stock), x = twins(FromNothing(start)), torch.randn(3, 4)
+    swap(model, doubled_norm, strict=True, example_inputs=x if has_example else None)
+    assert_close(model(x), 2 * stock(x))
+
+
+def test_an_exported_norm_of_learned_queries_is_swapped():
+    class Queries(FromNothing):
+        def forward(self, x):
+            return x * self.norm(self.queries)
+
+    stock, x = Queries(None), torch.randn(3, 4)
+    graph = torch.export.export(copy.deepcopy(stock), (x,)).module()
+    assert_close(swap(graph, doubled_norm)(x), 2 * stock(x))
+
+
+class Holding(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.LayerNorm(4)
+        self.call = partial(F.layer_norm, normalized_shape=(4,), weight=self.norm.weight, bias=self.norm.bias)
+
+    def forward(self, x):
+        return self.call(x)
+
+
+def test_a_call_that_an_attribute_holds():
+    x = torch.randn(3, 4)
+    assert_close(swap(Holding(), doubled_norm, strict=True)(x), 2 * F.layer_norm(x, (4,)))

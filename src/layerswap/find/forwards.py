@@ -87,15 +87,15 @@ def _doubt_untraced(inventory: Inventory, host: Candidate, kind: str) -> None:
 def _place(inventory: Inventory, host: Candidate, call: FunctionCall) -> None:
     """Give a call to the layer whose weights it takes, or to a site."""
     module = host.module
-    if call.on_weights:
+    owners = [inventory.owner(host, origin)[1] for origin in call.origins or ()]
+    if call.on_weights and all(layer.kind != call.kind for layer in owners):
         inventory.add_call_on_weights(host, call)
         return
     if call.origins is None:
         if host.kind != call.kind:
             inventory.add_doubt(host, call.kind, call.function, _COMPUTED)
         return
-    for origin in call.origins or [""]:
-        _, layer = inventory.owner(host, origin)
+    for layer in owners or [host]:
         if layer.kind == call.kind:
             if layer is not host:
                 layer.hosts.add(module)

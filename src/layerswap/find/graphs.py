@@ -13,7 +13,7 @@ from torch import fx, nn
 from layerswap.find.calls import FunctionCall
 from layerswap.find.candidate import Candidate
 from layerswap.find.inventory import Inventory
-from layerswap.kinds import all_kinds
+from layerswap.kinds import all_kinds, kind_named
 from layerswap.layers import settings_of
 from layerswap.layers.calls import CALLABLE, STOCK_FUNCTIONS, Lineage, is_weight, name_arguments
 
@@ -85,11 +85,17 @@ def _calls(host: fx.GraphModule) -> Iterator[FunctionCall]:
             node.target.__name__.partition(".")[0],
             dict(arguments),
             tuple(map(str, lineage.origins(values.get(CALLABLE[kind].anchor(named))) or ())),
-            on_weights=values.get(named["input"]) in lineage.weights,
+            on_weights=values.get(named["input"]) in lineage.weights and not _was_layer(node, kind),
             node=node,
         )
         if CALLABLE[kind].may_be_layer(call.arguments):
             yield call
+
+
+def _was_layer(node: fx.Node, kind: str) -> bool:
+    """torch.export notes which module a node came from."""
+    classes = [str(cls) for _, cls in node.meta.get("nn_module_stack", {}).values()][-1:]
+    return any(f"{stock.__module__}.{stock.__name__}" in classes for stock in kind_named(kind).layers)
 
 
 def _noted(node: fx.Node) -> Any:

@@ -35,10 +35,11 @@ def search(inventory: Inventory, host: Candidate) -> None:
                 if layer.kind in reach.kinds & CALLABLE.keys():
                     layer.hosts.add(module)
 
-    if "weight" in forward.names:  # of a local name, which may stand for any child
-        for layer in (inventory.modules[child] for child in module.children()):
-            if layer.kind in CALLABLE and not isinstance(layer.module, CallSite):
-                layer.hosts.add(module)
+    # A local name may stand for any child, and a lambda or a partial may hold any child's weights.
+    kinds = CALLABLE.keys() if "weight" in forward.names else forward.held_kinds & CALLABLE.keys()
+    for layer in (inventory.modules[child] for child in module.children()):
+        if layer.kind in kinds and not isinstance(layer.module, CallSite):
+            layer.hosts.add(module)
 
     named = {path for reach in reaches for path in reach.attributes}
     for path in filter(None, map(_holder_of_weight, forward.attributes)):

@@ -23,6 +23,9 @@ _RESHAPING = {"to", "type_as", "view", "view_as", "reshape", "reshape_as", "expa
 _FRESH = {  # and these from all of them
     name for fill in ("zeros", "ones", "empty", "full") for name in (f"new_{fill}", f"{fill}_like")
 }
+_PRODUCTS = {"linear", "matmul", "__matmul__", "mm", "bmm", "embedding"} | {
+    f"{name}{rank}d" for name in ("conv", "conv_transpose") for rank in (1, 2, 3)
+}
 
 
 def name_arguments(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
@@ -62,6 +65,7 @@ class Lineage:
         self.derived: dict[Any, tuple[Hashable, ...]] = {}
         self.used: set[Hashable] = set()  # the labels of those from which any tensor was computed
         self.weights: set[Any] = set()  # those that come from a weight; a buffer may hold a stream's input
+        self._generated: set[Any] = set()  # what layers made of fresh data, such as a zero state or noise
 
     def add(self, tensor: Any, label: Hashable, is_weight: bool = False) -> None:
         if tensor is not None:
@@ -80,15 +84,19 @@ class Lineage:
         sources = [] if name in _FRESH else args[:1] if name in _RESHAPING else [*args, *kwargs.values()]
         labels: list[Hashable] = []
         from_input = from_weight = False
+        generated = name in _PRODUCTS and any(self.origins(one) == () for one in tensors_in(args[:2]))
         for tensor in tensors_in(sources):
             origins = self.origins(tensor)
             from_input, from_weight = from_input or origins is None, from_weight or tensor in self.weights
+            generated = generated or tensor in self._generated
             labels += [label for label in origins or () if label not in labels]
         self.used.update(labels)
         for tensor in results:
             if not from_input:
                 self.derived[tensor] = tuple(labels)
-                if from_weight:
+                if generated:
+                    self._generated.add(tensor)
+                elif from_weight:
                     self.weights.add(tensor)
             elif tensor in self.derived:  # an activation was written to it in place
                 del self.derived[tensor]

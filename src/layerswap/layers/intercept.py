@@ -138,12 +138,14 @@ class _Interceptor(TorchFunctionMode):
         """Which layer a call belongs to."""
         if self.tracer:
             self._follow_graph()
-        # Weight standardisation normalises a weight.
-        if not CALLABLE[kind].may_be_layer(arguments) or _key(arguments["input"]) in self.lineage.weights:
+        if not CALLABLE[kind].may_be_layer(arguments):
             return None
         own = CALLABLE[kind].anchor(arguments)
         labels: Any = (self.weightless.get(kind),) if own is None else self.lineage.origins(_key(own))
         kinds = [layer._layerswap.binding.formula.kind for layer in self.layers]
+        # Weight standardisation normalises a weight, but not with a layer's tensors, as learned queries are.
+        if _key(arguments["input"]) in self.lineage.weights and (own is None or not labels):
+            return None
         if not labels and isinstance(self.host, Swapped) and kinds[0] == kind:
             return 0
         if not labels and kind in kinds:

@@ -36,6 +36,7 @@ class Reach:
     names: set[str] = field(default_factory=set)  # attributes read from anything else, and "super"
     defined: bool = False  # whether there is any code but torch's own
     callees: list[FunctionType] = field(default_factory=list)
+    held_kinds: set[str] = field(default_factory=set)  # those of `kinds` that attributes' functions call
 
 
 def users_class(module: nn.Module) -> Any:
@@ -57,8 +58,8 @@ def reach_of(module: nn.Module) -> Reach:
     extra = Reach()
     for value in held:
         _note(value, extra)
-    kinds = reach.kinds | extra.kinds | _gather(cls, extra.callees).kinds
-    return Reach(kinds, reach.attributes, reach.names, defined=True)
+    kinds = extra.kinds | _gather(cls, extra.callees).kinds
+    return Reach(reach.kinds | kinds, reach.attributes, reach.names, defined=True, held_kinds=kinds)
 
 
 @lru_cache(maxsize=4096)
