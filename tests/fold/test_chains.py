@@ -297,3 +297,24 @@ def test_a_norm_joins_a_convolution_only_if_it_is_pointwise(norm):
     model, unfolded = pair(separable(), rules)
     assert_alike(model, swap(unfolded, ["funnel", norm]), modes=[False])
     assert formulas(model)["0"] == ("funnel+ghost_norm+relu" if norm == "ghost_norm" else "funnel")
+
+
+def base_changed_later(self, x):
+    h = self.conv(x)
+    view = h.view_as(h)
+    y = F.silu(self.norm(x) + view)
+    return y + h.mul_(2)
+
+
+def view_changed_later(self, x):
+    h = self.conv(x)
+    first = h[:, :1]
+    y = F.silu(self.norm(x) + h)
+    return y + first.mul_(2)
+
+
+@pytest.mark.parametrize("body", [base_changed_later, view_changed_later])
+def test_the_kernel_saves_no_operand_that_changes_through_an_alias(body):
+    model, stock = pair(Block(body))
+    assert_alike(model, stock, modes=[True])
+    assert formulas(model) == {"norm": "batch_norm+add"}

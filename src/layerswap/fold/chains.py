@@ -7,6 +7,7 @@ from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import nn
 
 from layerswap import layers
@@ -234,9 +235,28 @@ def _overwritten(chain: Chain) -> str:
         return ""
     for op, step in zip(chain.ops[1:-1], chain.steps, strict=False):
         others = [one for one in op.args if step.is_binary and one.maker not in chain.ops]
-        if any(one.readers[-1] is not op for one in others):
+        if any(reader.index > op.index for one in others for reader in _readers_of_memory(one)):
             return "the other operand is used again later, and might be changed in place"
     return ""
+
+
+def _readers_of_memory(value: Value) -> list[Op]:
+    """Of the value, of what it is a view of, and of all their views."""
+    while value.maker and _is_view(value.maker):
+        value = value.maker.args[0]
+    readers = [*value.readers]
+    for op in readers:
+        readers += op.result.readers if _is_view(op) else ()
+    return readers
+
+
+def _is_view(op: Op) -> bool:
+    if not (op.func and op.args and isinstance(op.args[0], Value)):
+        return False
+    packet = getattr(torch.ops.aten, "select" if op.name == "getitem" else op.name, None)
+    return isinstance(packet, type(torch.ops.aten.view)) and any(
+        getattr(packet, overload).is_view for overload in packet.overloads()
+    )
 
 
 def _unseen(chain: Chain) -> str:
