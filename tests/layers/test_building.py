@@ -127,7 +127,8 @@ def test_a_subclass_is_copied_traced_swapped_and_restored():
     x, model = torch.randn(5, 3), nn.Sequential(Rectified(3))
     for each in (model, copy.deepcopy(model), torch.fx.symbolic_trace(model)):
         assert_close(each(x), (1 - normed(x)).relu())
-    ls.swap_layers(model, "mean_only_norm", backend="eager")
+    with pytest.warns(ls.LayerSwapWarning, match="drops shift"):
+        ls.swap_layers(model, "mean_only_norm", backend="eager")
     assert_close(model(x), (x - x.mean(0)).relu())
     for each in (ls.restore(model), copy.deepcopy(model), ls.restore(nn.Sequential(Rectified(3)))):
         assert isinstance(each[0], Rectified) and not ls.report(each)

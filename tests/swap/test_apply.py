@@ -177,3 +177,24 @@ def test_resized_weights_stay_tied_across_layers():
         change(model, optimizer=optimizer)
         assert model[1].weight_hh is model[0].weight_hh_l0 and len(model[1].weight_hh) == rows
         assert list(map(id, optimizer.param_groups[0]["params"])) == list(map(id, model.parameters()))
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "text"),
+    [
+        ("l1_norm", "fast", "stock_batch_norm takes the place of l1_norm; to fold"),
+        (shifted_norm, "stock", "takes the place of shifted_norm, and drops shift"),
+        (shifted_norm, "l1_norm", "l1_norm drops shift, which shifted_norm added"),
+    ],
+)
+def test_a_second_swap_says_what_it_takes_away(first, second, text):
+    model = swap(block(), first)
+    assert text in ls.plan(model, second)[1].reason
+    with pytest.warns(ls.LayerSwapWarning, match=text):
+        swap(model, second)
+
+
+def test_a_layer_without_tensors_gets_new_ones_like_its_neighbours():
+    model = nn.Sequential(nn.Linear(4, 4), nn.GroupNorm(2, 4, affine=False)).to("meta", torch.float64)
+    added = swap(model, "evonorm_s0")[1].v
+    assert (added.device.type, added.dtype) == ("meta", torch.float64)

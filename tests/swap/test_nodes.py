@@ -97,7 +97,8 @@ def test_a_following_activation_is_folded_and_restored(how, activation):
     assert_close(graph(x), expected)
     assert_close(model(x), stock(x))  # a traced graph shares its layers with the model
     assert_close(swap(graph, FOLD)(x), expected)
-    assert_close(swap(copy.deepcopy(graph), "stock")(x), stock(x))
+    with pytest.warns(ls.LayerSwapWarning, match="takes the place of doubled_conv"):
+        assert_close(swap(copy.deepcopy(graph), "stock")(x), stock(x))
     assert_close(ls.restore(copy.deepcopy(graph))(x), stock(x))
 
 
@@ -152,3 +153,12 @@ def test_a_folded_formula_reads_its_closure_at_swap_time():
     graph = swap(fx.symbolic_trace(block()[1:]), [{"use": formula, "fold": True}])
     gain = 3.0
     assert_close(graph(x), 2 * x.relu())
+
+
+@pytest.mark.parametrize("how", ["traced", "exported"])
+def test_folding_and_unfolding_keep_what_the_formula_has_learned(how):
+    graph = swap(graph_of(how, block(), image()), shifted_norm)
+    nn.init.constant_(graph.get_parameter("1.shift"), 3)
+    for fold in (True, False):
+        swap(graph, {"use": shifted_norm, "fold": fold})
+        assert graph.get_parameter("1.shift").tolist() == [3] * 4

@@ -8,7 +8,7 @@ from layerswap.layers import checkpoints, displacement, opacus
 from layerswap.layers.attributes import shown_options
 from layerswap.layers.base import Settings, settings_of
 from layerswap.layers.classes import is_plain_forward
-from layerswap.layers.conversion import adapt_stock_state, check, convert, kind_of, revert
+from layerswap.layers.conversion import adapt_stock_state, check, convert, kind_of, overwritten, revert
 from layerswap.layers.feeding import feed
 
 __all__ = [
@@ -19,6 +19,7 @@ __all__ = [
     "feed",
     "is_plain_forward",
     "kind_of",
+    "overwritten",
     "revert",
     "settings_of",
     "shown_options",

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from layerswap.errors import RuleError
 from layerswap.formula import Formula
-from layerswap.kinds import Kind, all_kinds
+from layerswap.kinds import all_kinds
 from layerswap.layers.attributes import hide_options, show_options
 from layerswap.layers.base import Settings, Swapped, settings_of
 from layerswap.layers.classes import add_mixin, remove_mixin
@@ -31,26 +31,43 @@ def check(module: nn.Module, settings: Settings) -> None:
         )
     if "options" in {*vars(module), *module._modules, *module._parameters, *module._buffers}:
         raise RuleError(f"{type(module).__name__} has an attribute 'options', which a swapped layer needs")
-    leaving, coming = _extra_changes(module, kind, formula)
+    leaving, coming = extra_changes(module, formula, kind.mixin_for(type(module))._extras(module, formula))
     _check_replaceable(module, kind.resized(module, formula), leaving, adding=bool(coming))
     check_extras(module, formula, coming, leaving)
     kind.prepare(settings.binding, module)
 
 
-def convert(module: nn.Module, settings: Settings) -> list[Exchange]:
-    """Swap `module` in place, after `check`. Returns `(old, new)` for each parameter that came or went."""
+def convert(module: nn.Module, settings: Settings, like: Tensor | None = None) -> list[Exchange]:
+    """Swap `module` in place, after `check`. Returns `(old, new)` for each parameter that came or went.
+
+    Added tensors take the dtype and device of `like`, or else of the module's own.
+    """
     formula, kind = settings.binding.formula, settings.binding.kind
-    leaving, coming = _extra_changes(module, kind, formula)
+    leaving, coming = extra_changes(module, formula, kind.mixin_for(type(module))._extras(module, formula))
     exchanged = remove_extras(module, leaving) + kind.convert(module, formula)
     hide_options(module)
     recipe = getattr(module, "_layerswap_recipe", None)
     if recipe and (recipe.formula.name, recipe.formula.defaults) != (formula.name, formula.defaults):
         remove_mixin(module, Swapped)  # its class stands for another formula
-    exchanged += add_extras(module, coming, template_of(module))
+    exchanged += add_extras(module, coming, template_of(module) if like is None else like)
     add_mixin(module, kind.mixin_for(type(module)))
     vars(module)["_layerswap"] = settings
     show_options(module)
     return exchanged
+
+
+def overwritten(module: Any, settings: Settings) -> str | None:
+    """What `convert` would take from a swapped layer that its user may not mean to lose."""
+    old, new = settings_of(module), settings.binding.formula
+    if old is None or (name := _unfolded(old.binding.formula)) == _unfolded(new):
+        return None
+    lost = ", ".join(extra.name for extra in module._own_extras())
+    if _unfolded(new) == f"stock_{new.kind}":
+        return (
+            f"{new.name} takes the place of {name}{lost and f', and drops {lost}'}; "
+            f"to fold {name}, swap it in again with `fold: true`"
+        )
+    return f"{new.name} drops {lost}, which {name} added" if lost else None
 
 
 def check_revert(module: Any) -> None:
@@ -81,12 +98,16 @@ def adapt_stock_state(module: nn.Module, prefix: str, state_dict: MutableMapping
             state_dict.setdefault(prefix + extra.name, getattr(module, extra.name).detach())
 
 
-def _extra_changes(module: Any, kind: Kind, formula: Formula) -> tuple[list[Extra], list[Extra]]:
+def _unfolded(formula: Formula) -> str:
+    """In a graph, a folded formula's name ends with its activation."""
+    return formula.name.partition("+")[0]
+
+
+def extra_changes(module: Any, formula: Formula, new: list[Extra]) -> tuple[list[Extra], list[Extra]]:
     """The tensors to remove and to add. Swapping the same formula in again keeps what they have learned."""
-    new = kind.mixin_for(type(module))._extras(module, formula)
     if settings_of(module) is None:
         return [], new
-    old, same_name = module._own_extras(), formula.name == module._layerswap.binding.formula.name
+    old, same_name = module._own_extras(), _unfolded(formula) == _unfolded(module._layerswap.binding.formula)
     layouts = [[(extra.name, extra.shape, extra.is_buffer) for extra in extras] for extras in (old, new)]
     return ([], []) if same_name and layouts[0] == layouts[1] else (old, new)
 

@@ -10,8 +10,9 @@ from torch import Tensor, fx, nn
 from layerswap.errors import LayerSwapError
 from layerswap.formula import Formula
 from layerswap.layers.attributes import hide_options, show_options
-from layerswap.layers.base import Settings, Swapped, settings_of
+from layerswap.layers.base import Settings, Swapped
 from layerswap.layers.calls import CALLABLE, STOCK_FUNCTIONS, name_arguments, tensors_in
+from layerswap.layers.conversion import extra_changes
 from layerswap.layers.extras import Exchange, Extra, add_extras, extras_for, remove_extras
 
 
@@ -78,13 +79,10 @@ def site_extras(attributes: Mapping[str, Any], formula: Formula) -> list[Extra]:
 
 def configure(site: CallSite, settings: Settings, like: Tensor) -> list[Exchange]:
     """Give `site` a formula, as `convert` does a layer. Added tensors take the dtype and device of `like`."""
-    before = settings_of(site)
     formula = settings.binding.formula
-    exchanged: list[Exchange] = []
+    leaving, coming = extra_changes(site, formula, site._extras(site, formula))
     hide_options(site)
-    if before is None or before.binding.formula is not formula:
-        exchanged = remove_extras(site, site._own_extras()) if before else []
-        exchanged += add_extras(site, site._extras(site, formula), like)
+    exchanged = remove_extras(site, leaving) + add_extras(site, coming, like)
     exchanged += settings.binding.kind.convert(site, formula)
     vars(site)["_layerswap"] = settings
     show_options(site)

@@ -122,7 +122,7 @@ def _swap(
     if isinstance(layer, CallSite):
         exchanged = configure(layer, settings, _like(model, found))
     else:
-        exchanged = layers.convert(layer, settings)
+        exchanged = layers.convert(layer, settings, _like(model, found))
     for host in found.hosts:
         add_mixin(host, Intercepting)
     for host in decision.hosts or ():
@@ -146,7 +146,7 @@ def _open_site(site: Site, graphs: set[fx.GraphModule]) -> CallSite:
 
 
 def _like(model: nn.Module, found: Candidate) -> torch.Tensor:
-    """The nearest floating-point tensor to a call site."""
+    """The nearest floating-point tensor to a layer or call site, which may have none of its own."""
     path = found.name
     while not (like := template_of(model.get_submodule(path))).numel() and path:
         path = path.rpartition(".")[0]

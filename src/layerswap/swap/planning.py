@@ -198,6 +198,8 @@ def _decide(
         binding = runtime.Binding(formula, rule.options, backend=backend, strict=strict)
         decision.settings = layers.Settings(binding, rule.restart_states, rule.sync)
         _check(found, decision.settings)
+        if not found.site:
+            decision.warning = decision.warning or layers.overwritten(found.module, decision.settings)
     except factories.NeverCalledError as error:
         return Decision(found, "skip", rule, warning=str(error))
     except RuleError as error:
