@@ -27,11 +27,14 @@ def pytest_configure():
     if "CXX" in os.environ or platform.machine() != "x86_64" or not shutil.which("g++"):
         return
     header = Path(__file__).parents[1] / ".pytest_cache" / "intrinsics.h"
-    if not header.exists():
+    compiler = header.with_name("g++")  # a script, since torch 2.11's Inductor takes CXX for one path
+    if not compiler.exists():
         header.parent.mkdir(exist_ok=True)
         header.write_text("#include <immintrin.h>\n")
         subprocess.run(["g++", *build._flags(), "-x", "c++-header", header], check=True)
-    os.environ["CXX"] = shlex.join(["g++", "-include", str(header)])
+        compiler.write_text(f'#!/bin/sh\nexec g++ -include {shlex.quote(str(header))} "$@"\n')
+        compiler.chmod(0o755)
+    os.environ["CXX"] = str(compiler)
 
 
 @pytest.fixture(autouse=True, scope="module")
