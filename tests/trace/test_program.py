@@ -1,6 +1,7 @@
 """Options, globals, printing and the no-gradient warning."""
 
 import code
+import collections
 import dataclasses
 import gc
 import pickle
@@ -111,6 +112,21 @@ def test_globals_and_closures_are_read_at_swap_time(monkeypatch):
     with runtime.forced("eager"):
         torch.testing.assert_close(early.double()(X.double()).float(), 2 * X + 3)  # which traces again
     torch.testing.assert_close(late(X), 3 * X + 30)
+
+
+def test_settings_in_other_containers_are_read_at_swap_time_too(monkeypatch):
+    @dataclasses.dataclass(slots=True)
+    class Slotted:
+        a: float = 1.0
+
+    slotted, empty, ordered, helpers = Slotted(), {}, collections.OrderedDict(c=1.0), (times_factor,)
+    layer = swapped(
+        ls.batch_norm(lambda x, layer: helpers[0](x) + slotted.a + empty.get("b", 1.0) + ordered["c"]),
+        backend="eager",
+    )
+    monkeypatch.setitem(globals(), "FACTOR", 3.0)
+    slotted.a = empty["b"] = ordered["c"] = 10.0
+    torch.testing.assert_close(layer(X), 2 * X + 3)
 
 
 def test_print_fires_while_tracing_on_kernels_and_on_each_call_in_eager(capsys):

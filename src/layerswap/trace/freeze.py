@@ -6,6 +6,7 @@ import argparse
 import copy
 import dataclasses
 import dis
+from collections import OrderedDict, defaultdict
 from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -33,9 +34,17 @@ def _snapshot(value: Any, home: dict[str, Any] | None, done: dict[Any, Any]) -> 
     """Like `_frozen`, but also copies the containers that settings are kept in."""
     if id(value) in done:
         return done[id(value)]
-    if type(value) in (dict, list) and value:
+    if type(value) is tuple:
+        return tuple(_snapshot(item, home, done) for item in value)
+    if type(value) in (dict, OrderedDict, defaultdict) or (type(value) is list and value):
         done[id(value)] = twin = entries = copy.copy(value)
-    elif isinstance(value, SimpleNamespace | argparse.Namespace) or _is_record(value):
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type | Formula):
+        done[id(value)] = twin = copy.copy(value)
+        for name in {*getattr(value, "__dict__", ()), *(field.name for field in dataclasses.fields(value))}:
+            if hasattr(value, name):
+                object.__setattr__(twin, name, _snapshot(getattr(value, name), home, done))
+        return twin
+    elif isinstance(value, SimpleNamespace | argparse.Namespace):
         done[id(value)] = twin = copy.copy(value)
         entries = vars(twin)
     else:
@@ -56,11 +65,6 @@ def _needed(scope: dict[str, Any], steps: list[dis.Instruction]) -> dict[str, An
         or isinstance(value, ModuleType | FunctionType | type)
         or not names.isdisjoint({"globals", "eval"})
     }
-
-
-def _is_record(value: Any) -> bool:
-    plain = not isinstance(value, type | Formula) and hasattr(value, "__dict__")
-    return plain and dataclasses.is_dataclass(value)
 
 
 def _frozen(value: Any, home: dict[str, Any] | None, done: dict[Any, Any]) -> Any:
