@@ -184,7 +184,8 @@ def test_resized_weights_stay_tied_across_layers():
     [
         ("l1_norm", "fast", "stock_batch_norm takes the place of l1_norm; to fold"),
         (shifted_norm, "stock", "takes the place of shifted_norm, and drops shift"),
-        (shifted_norm, "l1_norm", "l1_norm drops shift, which shifted_norm added"),
+        (shifted_norm, "l1_norm", "l1_norm drops shift, which the layer had with shifted_norm"),
+        ({"use": "l1_norm", "with": {"scale": 3.0}}, {"use": "l1_norm", "fold": True}, "drops scale=3.0"),
     ],
 )
 def test_a_second_swap_says_what_it_takes_away(first, second, text):
@@ -198,3 +199,23 @@ def test_a_layer_without_tensors_gets_new_ones_like_its_neighbours():
     model = nn.Sequential(nn.Linear(4, 4), nn.GroupNorm(2, 4, affine=False)).to("meta", torch.float64)
     added = swap(model, "evonorm_s0")[1].v
     assert (added.device.type, added.dtype) == ("meta", torch.float64)
+
+
+@pytest.mark.filterwarnings("error::layerswap.LayerSwapWarning")
+def test_a_redefined_formula_keeps_the_tensors_that_it_still_has():
+    def redefined(*params):
+        return ls.layer_norm(
+            lambda x, layer: x * sum(getattr(layer, name) for name in params),
+            params=dict.fromkeys(params, ls.Param()),
+        )
+
+    layer = swap(nn.LayerNorm(2), redefined("a"))
+    nn.init.constant_(layer.a, 7)
+    assert swap(layer, redefined("a", "b")).a.tolist() == [7, 7]
+    with pytest.warns(ls.LayerSwapWarning, match="drops a,"):
+        swap(layer, redefined("b"))
+
+
+def test_a_second_swap_names_the_gate_that_it_drops():
+    with pytest.warns(ls.LayerSwapWarning, match="drops the gate"):
+        swap(swap(nn.LSTM(3, 4), "peephole"), "coupled_lstm")

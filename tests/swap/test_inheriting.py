@@ -1,6 +1,7 @@
 """Replacing a layer by a hand-written module: what it inherits, and what is said when it does not."""
 
 import copy
+import itertools
 import pickle
 import re
 from functools import partial
@@ -305,3 +306,66 @@ def test_a_replacement_that_something_overwrote_is_lost():
     with pytest.warns(ls.LayerSwapWarning, match="MyNorm no longer runs"):
         nn.SyncBatchNorm.convert_sync_batchnorm(model)
     assert names(ls.report(model), lost=True) == ["1"]
+
+
+class OwnLSTM(nn.LSTM):
+    pass
+
+
+def test_restore_hands_back_stock_gates():
+    model = nn.Sequential(nn.LSTM(3, 4))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for rules in (rule("LSTM", OwnLSTM), "coupled_lstm"):
+        swap(model, rules, optimizer=optimizer)
+    nn.init.constant_(model[0].weight_hh_l0, 3)
+    ls.restore(model, optimizer=optimizer)
+    stock, x = nn.Sequential(nn.LSTM(3, 4)), torch.randn(5, 2, 3)
+    stock.load_state_dict(model.state_dict())
+    assert_close(model(x), stock(x))
+    assert (model[0].weight_hh_l0[12:] == 3).all()
+    assert [*map(id, optimizer.param_groups[0]["params"])] == [*map(id, model.parameters())]
+
+
+class Unit(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.BatchNorm2d(4)
+
+    def forward(self, x):
+        return self.norm(x)
+
+
+class OwnUnit(Unit):
+    pass
+
+
+class Doubled(nn.Module):
+    def __init__(self, module):
+        super().__init__()
+        self.inner = module
+
+    def forward(self, x):
+        return 2 * self.inner(x)
+
+
+@pytest.mark.parametrize(
+    ("outer", "order"),
+    [(Doubled, "inner first"), *itertools.product([Doubled, OwnUnit], ["then", "outer first"])],
+)
+def test_nested_replacements_load_a_stock_checkpoint_and_are_restored(outer, order):
+    model, stock, x = nn.Sequential(Unit()).eval(), trained(Unit()).eval().double(), image().double()
+    rules = [rule("BatchNorm2d", Doubled), rule("Unit", outer)]
+    for each in {"then": [rules[1] | {"then": rules[0]}], "inner first": rules, "outer first": rules[::-1]}[
+        order
+    ]:
+        swap(model, each)
+    ls.load_stock_state(model.double(), stock.state_dict())
+    assert_close(model(x), stock(x) * (4 if outer is Doubled else 2))
+    assert_close(ls.restore(model)(x), stock(x))
+
+
+def test_restore_reaches_a_replacement_within_an_original():
+    model = swap(nn.Sequential(Unit()), rule("BatchNorm2d", Doubled))
+    with pytest.warns(ls.LayerSwapWarning, match="drops"):
+        swap(model, rule("Unit", OwnUnit))
+    assert [type(module) for module in ls.restore(model).modules()] == [nn.Sequential, Unit, nn.BatchNorm2d]

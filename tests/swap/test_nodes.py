@@ -162,3 +162,37 @@ def test_folding_and_unfolding_keep_what_the_formula_has_learned(how):
     for fold in (True, False):
         swap(graph, {"use": shifted_norm, "fold": fold})
         assert graph.get_parameter("1.shift").tolist() == [3] * 4
+
+
+class Lowered(nn.Module):
+    def __init__(self, module):
+        super().__init__()
+        self.inner = module
+
+    def forward(self, x):
+        return self.inner(x) - 1
+
+
+class OwnNorm(nn.BatchNorm2d):
+    pass
+
+
+@pytest.mark.filterwarnings("ignore:.*drops the formula")
+@pytest.mark.parametrize(
+    ("cls", "use", "after"),
+    [
+        ("BatchNorm2d", Lowered, lambda y: (y - 1).relu()),
+        ("BatchNorm2d", OwnNorm, torch.relu),
+        ("ReLU", nn.Tanh, torch.tanh),
+    ],
+)
+@pytest.mark.parametrize("at_once", [False, True])
+def test_replacing_a_part_of_a_fold_undoes_it(cls, use, after, at_once):
+    graph, x = fx.symbolic_trace(nn.Sequential(nn.BatchNorm2d(4), nn.ReLU())), image()
+    rules = [{"match": {"type": cls}, "use": use}, "fast"]
+    for each in [rules] if at_once else reversed(rules):
+        swap(graph, each)
+    normed = nn.BatchNorm2d(4)(x)
+    assert_close(graph(x), after(normed))
+    assert not any("+" in row.formula for row in ls.report(graph))
+    assert_close(ls.restore(graph)(x), normed.relu())

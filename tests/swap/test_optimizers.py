@@ -58,3 +58,23 @@ def test_nothing_is_said_unless_it_would_miss_something():
         others = torch.optim.SGD(model[2].parameters()), torch.optim.SGD(nn.LSTM(4, 3).parameters())
         swap(model, ["coupled_lstm", shifted_norm])
     assert others and not caught
+
+
+def test_a_replacements_parameters_take_the_groups_of_their_predecessors():
+    def groups():
+        names = {parameter: name for name, parameter in model.named_parameters()}
+        return [[names[parameter] for parameter in group["params"]] for group in optimizer.param_groups]
+
+    model = block()
+    parts = model[0].parameters(), [model[1].weight], [model[1].bias]
+    optimizer = torch.optim.SGD([{"params": part} for part in parts], 0.1)
+    expected, options = groups(), {"num_groups": 2, "num_channels": 4}
+    with pytest.warns(ls.LayerSwapWarning, match="drops the tensors"):
+        swap(
+            model,
+            {"match": {"type": "BatchNorm2d"}, "use": nn.GroupNorm, "with": options},
+            optimizer=optimizer,
+        )
+    assert groups() == expected
+    ls.restore(model, optimizer=optimizer)
+    assert groups() == expected

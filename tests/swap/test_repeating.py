@@ -120,3 +120,23 @@ def test_a_model_that_lacks_one_of_the_layers_is_an_error():
     assert ls.rules_of(block()) == []
     with pytest.raises(ls.RuleError, match="matches no layer"):
         swap(odd_names()[:3], ls.rules_of(swap(odd_names(), "l1_norm")))
+
+
+class ThreeCalls(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.b, self.c = (nn.Parameter(torch.randn(4, 1, 1, 1)) for _ in range(3))
+
+    def forward(self, x):
+        for weight in (self.a, self.b, self.c):
+            x = torch.conv2d(x, weight, groups=4)
+        return x
+
+
+@pytest.mark.parametrize("kept", [None, "conv2d_call*", "conv2d_call_1"])
+def test_calls_in_a_graph_that_share_a_modules_name(kept, tmp_path):
+    def build():
+        return torch.fx.symbolic_trace(nn.Sequential(ThreeCalls()))
+
+    rules = [{"match": {"name": kept}, "use": "keep"}] * bool(kept)
+    assert_repeats(build, swap(build(), [*rules, doubled_conv]), image(), tmp_path)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import MutableMapping
+from collections.abc import Container, MutableMapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -56,18 +56,27 @@ def convert(module: nn.Module, settings: Settings, like: Tensor | None = None) -
     return exchanged
 
 
-def overwritten(module: Any, settings: Settings) -> str | None:
-    """What `convert` would take from a swapped layer that its user may not mean to lose."""
-    old, new = settings_of(module), settings.binding.formula
-    if old is None or (name := _unfolded(old.binding.formula)) == _unfolded(new):
+def overwritten(module: Any, settings: Settings, given: Container[str]) -> str | None:
+    """What a second swap, which sets the `given` options, takes that the user may not mean to lose."""
+    if (before := settings_of(module)) is None:
         return None
-    lost = ", ".join(extra.name for extra in module._own_extras())
-    if _unfolded(new) == f"stock_{new.kind}":
+    old, new = before.binding.formula, settings.binding.formula
+    name, is_same = _unfolded(old), _unfolded(old) == _unfolded(new)
+    lost = [extra.name for extra in extra_changes(module, new, module._extras(module, new))[0]]
+    lost += [
+        f"the gate {gate}" for gate in old.gates if gate not in new.gates and name != f"stock_{old.kind}"
+    ]
+    lost += [
+        f"{option}={value!r}"
+        for option, value in before.binding.options.items()
+        if is_same and option not in given and value != old.defaults[option]
+    ]
+    if not is_same and _unfolded(new) == f"stock_{new.kind}":
+        drops = f", and drops {', '.join(lost)}" if lost else ""
         return (
-            f"{new.name} takes the place of {name}{lost and f', and drops {lost}'}; "
-            f"to fold {name}, swap it in again with `fold: true`"
+            f"{new.name} takes the place of {name}{drops}; to fold {name}, swap it in again with `fold: true`"
         )
-    return f"{new.name} drops {lost}, which {name} added" if lost else None
+    return f"{new.name} drops {', '.join(lost)}, which the layer had with {name}" if lost else None
 
 
 def check_revert(module: Any) -> None:
@@ -108,8 +117,12 @@ def extra_changes(module: Any, formula: Formula, new: list[Extra]) -> tuple[list
     if settings_of(module) is None:
         return [], new
     old, same_name = module._own_extras(), _unfolded(formula) == _unfolded(module._layerswap.binding.formula)
-    layouts = [[(extra.name, extra.shape, extra.is_buffer) for extra in extras] for extras in (old, new)]
-    return ([], []) if same_name and layouts[0] == layouts[1] else (old, new)
+    kept = {*map(_layout, old)} & {*map(_layout, new)} if same_name else set()
+    return [one for one in old if _layout(one) not in kept], [one for one in new if _layout(one) not in kept]
+
+
+def _layout(extra: Extra) -> tuple[object, ...]:
+    return extra.name, extra.shape, extra.is_buffer
 
 
 def _check_replaceable(module: nn.Module, resized: list[str], leaving: list[Extra], adding: bool) -> None:

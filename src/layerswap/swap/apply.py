@@ -60,15 +60,17 @@ def swap_layers(
         exchanged = ties.keep(model, _carry_out(model, decisions))
         module_folds.release_hosts(model)
         optimizers.warn_of_others(optimizer, model, before, exchanged, "swap_layers")
-        optimizers.exchange(optimizer, model, exchanged)
+        optimizers.exchange(optimizer, model, before, exchanged)
     return model
 
 
 def _carry_out(model: nn.Module, decisions: list[Decision]) -> list[Exchange]:
     exchanged: list[Exchange] = []
     graphs: set[fx.GraphModule] = set()
-    for decision in decisions:
+    # Replacements last, since one undoes the fold that it takes a part of.
+    for decision in sorted(decisions, key=lambda one: one.replacement is not None):
         if decision.replacement:
+            graphs.update(graph_folds.release(model, decision.found.module))
             exchanged += factories.install(model, decision.found, decision.replacement)
             exchanged += _carry_out(decision.replacement.module, decision.inner)
         elif decision.settings:

@@ -171,7 +171,11 @@ def replaced(module: nn.Module) -> tuple[nn.Module, str] | None:
 
 def originals(model: nn.Module) -> list[nn.Module]:
     """The replaced layers that `model` keeps for `restore`."""
-    return [was[0] for module in model.modules() if (was := replaced(module))]
+    found = [was[0] for module in model.modules() if (was := replaced(module))]
+    for original in found:  # which may hold earlier replacements
+        inner = (was[0] for module in original.modules() if (was := replaced(module)))
+        found += [one for one in inner if one not in found]
+    return found
 
 
 def recipe_of(module: nn.Module) -> Recipe | None:
@@ -200,15 +204,30 @@ def update_original(original: nn.Module, module: nn.Module, model: nn.Module) ->
 
 
 def adapt_stock_state(module: nn.Module, prefix: str, state: dict[str, Any]) -> None:
-    """Make the entries of the layer that `module` replaced fit it. What they lack keeps its present value."""
+    """Make the entries of replaced layers fit their replacements. What they lack keeps its present value."""
     if was := replaced(module):
+        _adapt_children(was[0], prefix, state)  # which may have been replaced before it
         own = module.state_dict(prefix=prefix)
-        for name, former in _carried(module).items():
-            if prefix + name in own and prefix + former in state:
-                state[prefix + name] = state[prefix + former]
+        later = tuple(f"{prefix}{name}." for name, one in module.named_modules() if name and replaced(one))
+        names = {
+            prefix + name: prefix + former
+            for name, former in (inheriting.shared(was[0], module) | _carried(module)).items()
+        }
+        carried = {
+            key: state[former]
+            for key, former in names.items()
+            if former in state and (key in own or key.startswith(later))
+        }
         for key in was[0].state_dict(prefix=prefix).keys() - own.keys():
             state.pop(key, None)
-        state.update({key: value for key, value in own.items() if key not in state})
+        state.update({key: value for key, value in own.items() if key not in state} | carried)
+    _adapt_children(module, prefix, state)
+
+
+def _adapt_children(module: nn.Module, prefix: str, state: dict[str, Any]) -> None:
+    for name, child in module._modules.items():
+        if child is not None:
+            adapt_stock_state(child, f"{prefix}{name}.", state)
 
 
 def put(model: nn.Module, names: list[str], old: nn.Module, new: nn.Module) -> list[Exchange]:

@@ -20,8 +20,9 @@ from layerswap.fold.steps import ACTIVATIONS
 from layerswap.formula import Formula
 from layerswap.layers.site import CallSite
 from layerswap.rules.naming import name_of
+from layerswap.runtime import Binding
 from layerswap.runtime.overrides import overrides
-from layerswap.swap import nodes
+from layerswap.swap import nodes, records
 from layerswap.swap.counting import users_hooks
 
 _USE = "_layerswap_use"
@@ -151,10 +152,13 @@ def _composed(formula: Formula, activation: Activation) -> Formula:
     return replace(formula, fn=composed, name=f"{formula.name}+{name}")
 
 
+def _plain(formula: Formula) -> Formula:
+    return inspect.getclosurevars(formula.fn).nonlocals["formula"]  # type: ignore[no-any-return]
+
+
 def unfolded(formula: Formula) -> str | Formula:
     """The formula from which a folded one was composed, by name if it has one."""
-    plain: Formula = inspect.getclosurevars(formula.fn).nonlocals["formula"]
-    return name_of(plain) or vars(formula.fn).get(_USE) or plain
+    return name_of(_plain(formula)) or vars(formula.fn).get(_USE) or _plain(formula)
 
 
 def apply(fold: GraphFold, layer: nn.Module) -> nn.Module:
@@ -192,6 +196,23 @@ def unfold(model: nn.Module, layer: nn.Module) -> list[fx.GraphModule]:
                 graph.add_submodule(target, module)
             nodes.retarget(node, op, _functions()[target] if op == "call_function" else target)
             changed.append(graph)
+    return changed
+
+
+def release(model: nn.Module, replaced: nn.Module) -> list[fx.GraphModule]:
+    """Undo each fold whose layer or activation lies in `replaced`. Returns the graphs to recompile."""
+    inside, changed = set(replaced.modules()), []
+    for folded in [one for one in model.modules() if isinstance(one, Folded) and one not in inside]:
+        for graph, node in list(nodes.callers(model, folded)):
+            source = node.all_input_nodes[0]
+            source = source if source.op == "call_module" else source.all_input_nodes[0]  # one of its results
+            layer: Any = graph.get_submodule(source.target)
+            if inside & {layer, folded.was[2]}:
+                changed += unfold(model, layer)
+                old = layer._layerswap.binding
+                binding = Binding(_plain(old.formula), old.options, old.backend, old.strict)
+                vars(layer)["_layerswap"] = replace(layer._layerswap, binding=binding)
+                records.of(layer)["formula"] = binding.formula.name
     return changed
 
 

@@ -6,6 +6,8 @@ from collections.abc import Container, Mapping
 
 from torch import Tensor, nn
 
+from layerswap.layers import settings_of
+
 
 def tensors_of(module: nn.Module) -> dict[str, Tensor]:
     """Parameters and buffers, under every name they have."""
@@ -51,7 +53,15 @@ def hand_back(new: nn.Module, old: nn.Module, names: Mapping[str, str]) -> None:
     had, has = tensors_of(old), tensors_of(new)
     for name, former in names.items():
         if name in has and former in had and has[name] is not had[former]:
-            _assign(old, former, _in_role_of(had[former], has[name]))
+            holders = new.get_submodule(name.rpartition(".")[0]), old.get_submodule(former.rpartition(".")[0])
+            if regated(holders[0]) == regated(holders[1]):
+                _assign(old, former, _in_role_of(had[former], has[name]))
+
+
+def regated(layer: nn.Module) -> tuple[str, ...]:
+    """Its formula's gates, unless its weights are laid out as the stock layer's."""
+    binding = settings.binding if (settings := settings_of(layer)) else None
+    return binding.formula.gates if binding and binding.kind.resized(layer, None) else ()
 
 
 def move(module: nn.Module, like: Tensor, staying: Container[Tensor]) -> None:

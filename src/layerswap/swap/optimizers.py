@@ -21,8 +21,8 @@ def require(optimizer: object) -> None:
 
 
 def owners(model: nn.Module) -> dict[nn.Parameter, str]:
-    """Each parameter, and the name of its module."""
-    return {parameter: name.rpartition(".")[0] for name, parameter in model.named_parameters()}
+    """Each parameter, and its name."""
+    return {parameter: name for name, parameter in model.named_parameters()}
 
 
 def warn_of_others(
@@ -53,7 +53,7 @@ def warn_of_others(
 def _neighbours(name: str, before: dict[nn.Parameter, str]) -> set[nn.Parameter]:
     """The former parameters of the nearest module around `name` that had any."""
     while name := name.rpartition(".")[0]:
-        if found := {p for p, owner in before.items() if owner == name or owner.startswith(f"{name}.")}:
+        if found := {p for p, former in before.items() if former.startswith(f"{name}.")}:
             return found
     return set(before)
 
@@ -79,14 +79,17 @@ def _trained_by(optimizer: Any) -> set[nn.Parameter]:
     return {parameter for group in getattr(optimizer, "param_groups", ()) for parameter in group["params"]}
 
 
-def exchange(optimizer: Any, model: nn.Module, exchanged: list[Exchange]) -> None:
-    """New parameters start with fresh state, in the group of their layer's other parameters."""
+def exchange(
+    optimizer: Any, model: nn.Module, before: dict[nn.Parameter, str], exchanged: list[Exchange]
+) -> None:
+    """New parameters start with fresh state, in the group of their layer's other or former parameters."""
     if optimizer is None or not exchanged:
         return
     names = {parameter: name for name, parameter in model.named_parameters()}
     gone = {old: new for old, new in exchanged if old is not None and old not in names}
     for old in gone:
         optimizer.state.pop(old, None)
+    groups = {p: at for at, group in enumerate(optimizer.param_groups) for p in group["params"]}
     members: list[dict[Any, str]] = []  # for each group, its parameters and their names
     for group in optimizer.param_groups:
         labels = group.get("param_names", [""] * len(group["params"]))
@@ -97,14 +100,21 @@ def exchange(optimizer: Any, model: nn.Module, exchanged: list[Exchange]) -> Non
     order = {parameter: index for index, parameter in enumerate(names)}
     for module in model.modules():
         own = list(module.parameters(recurse=False))
-        home = next((group for p in own for group in members if p in group), members[0])
+        home = next((group for p in own for group in members if p in group), None)
         for parameter in own:
             if parameter in added and not any(parameter in group for group in members):
-                _insert(home, parameter, names[parameter], order)
+                former = members[_former_group(names[parameter], before, groups)]
+                _insert(former if home is None else home, parameter, names[parameter], order)
     for group, parameters in zip(optimizer.param_groups, members, strict=True):
         group["params"][:] = parameters
         if "param_names" in group:
             group["param_names"][:] = parameters.values()
+
+
+def _former_group(name: str, before: dict[nn.Parameter, str], groups: dict[nn.Parameter, int]) -> int:
+    """That of the parameter that had this name, or else the first that trained a neighbour."""
+    near = _neighbours(name, before) & groups.keys()
+    return min((groups[p] for p in [p for p in near if before[p] == name] or near), default=0)
 
 
 def _insert(group: dict[Any, str], parameter: nn.Parameter, name: str, order: dict[Any, int]) -> None:

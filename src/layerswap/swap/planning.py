@@ -199,7 +199,9 @@ def _decide(
         decision.settings = layers.Settings(binding, rule.restart_states, rule.sync)
         _check(found, decision.settings)
         if not found.site:
-            decision.warning = decision.warning or layers.overwritten(found.module, decision.settings)
+            decision.warning = decision.warning or layers.overwritten(
+                found.module, decision.settings, rule.options
+            )
     except factories.NeverCalledError as error:
         return Decision(found, "skip", rule, warning=str(error))
     except RuleError as error:

@@ -18,7 +18,7 @@ from layerswap.layers.extras import Exchange, remove_extras
 from layerswap.layers.intercept import Intercepting
 from layerswap.layers.site import FUNCTIONS, CallSite
 from layerswap.rules.screenful import screenful
-from layerswap.swap import factories, graph_folds, module_folds, nodes, optimizers, records, ties
+from layerswap.swap import factories, graph_folds, inheriting, module_folds, nodes, optimizers, records, ties
 from layerswap.swap.tables import require_model
 from layerswap.swap.transaction import transaction
 
@@ -43,14 +43,20 @@ def restore(model: Model, *, optimizer: torch.optim.Optimizer | None = None) -> 
 
     before = optimizers.owners(model)
     with transaction([model, *factories.originals(model)], optimizer):
-        exchanged = ties.keep(model, _make_stock(model))
+        exchanged = _chained(ties.keep(model, _make_stock(model)))
         optimizers.warn_of_others(optimizer, model, before, exchanged, "restore")
-        optimizers.exchange(optimizer, model, exchanged)
+        optimizers.exchange(optimizer, model, before, exchanged)
     return model
 
 
 def _make_stock(model: nn.Module) -> list[Exchange]:
-    exchanged = _put_originals_back(model)
+    exchanged: list[Exchange] = []
+    while any(map(factories.replaced, list(model.modules())[1:])):  # an original may hold replacements too
+        # Weights can be handed back only between layers with the same gates.
+        exchanged += ties.keep(model, _revert_gates(model))
+        for original in factories.originals(model):
+            _revert_gates(original)
+        exchanged += _put_originals_back(model)
     for name, module in list(model.named_modules()):
         graph_folds.unfold(model, module)
         records.forget(module)
@@ -65,6 +71,19 @@ def _make_stock(model: nn.Module) -> list[Exchange]:
         if isinstance(module, fx.GraphModule):
             module.recompile()
     return exchanged
+
+
+def _revert_gates(model: nn.Module) -> list[Exchange]:
+    return [pair for layer in model.modules() if inheriting.regated(layer) for pair in layers.revert(layer)]
+
+
+def _chained(exchanged: list[Exchange]) -> list[Exchange]:
+    """A parameter that came and went again is left out."""
+    found: list[Exchange] = []
+    for old, new in exchanged:
+        at = next((at for at, pair in enumerate(found) if old is not None and pair[1] is old), None)
+        found.append((old if at is None else found.pop(at)[0], new))
+    return found
 
 
 def _is_reachable(model: nn.Module, layer: nn.Module) -> bool:
@@ -109,10 +128,9 @@ def load_stock_state(model: nn.Module, state_dict: Mapping[str, Any]) -> Any:
     if not isinstance(state_dict, Mapping):
         raise LayerSwapError(f"ls.load_stock_state takes a state dict, not a {type(state_dict).__name__}")
     state: Any = copy.copy(state_dict) if isinstance(state_dict, dict) else dict(state_dict)
+    factories.adapt_stock_state(model, "", state)
     for name, module in model.named_modules(remove_duplicate=False):
-        prefix = f"{name}." if name else ""
-        factories.adapt_stock_state(module, prefix, state)
-        layers.adapt_stock_state(module, prefix, state)
+        layers.adapt_stock_state(module, f"{name}." if name else "", state)
     before = copy.deepcopy(model.state_dict())
     try:
         return model.load_state_dict(state)
