@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import layerswap as ls
-from layerswap.builtin import batch_renorm, ghost_norm, slstm, zoneout
+from layerswap.builtin import batch_renorm, ghost_norm, slstm, stock_batch_norm, zoneout
 from tests.layers.twins import loss_of, randn, reference_net, shaken, step, swapped, swapped_net
 
 
@@ -61,6 +61,17 @@ def test_inductor_keeps_the_buffers_that_each_forward_read():
     twin, compiled = copy.deepcopy(layer), torch.compile(layer, fullgraph=True, options=quick)
     found = step(layer, x, call=lambda x: compiled(x) + compiled(x * x))
     assert_close(found, step(twin, x, call=lambda x: twin(x) + twin(x * x)))
+
+
+def test_inductor_takes_each_new_momentum():
+    layer, x = swapped(nn.BatchNorm1d(3).double(), stock_batch_norm, backend="eager"), randn(5, 3).detach()
+    quick = {"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False}
+    compiled = torch.compile(layer, fullgraph=True, options=quick)
+    for layer.momentum in (0.1, 0.3, 0.6):
+        layer.running_mean.zero_()
+        with torch.no_grad():
+            compiled(x)
+        assert_close(layer.running_mean, layer.momentum * x.mean(0))
 
 
 def test_a_float_option_changes_without_compiling_each_time(net):
