@@ -221,6 +221,21 @@ def test_a_checkpoint_around_compiled_code_checks_a_value_that_learns_too(reentr
         y.sum().backward()
 
 
+def test_a_checkpoint_inside_compiled_code_minds_no_other_feed(norm):
+    def fed(x, mask):
+        with ls.feed(norm, mask=mask):
+            return checkpoint(norm, x, use_reentrant=False)
+
+    norm.track_running_stats = False
+    other, x, mask = copy.deepcopy(norm), randn(4, 3, 6), a_mask()
+    compiled = partial(torch.compile, fullgraph=True, backend="aot_eager")
+    with ls.feed(norm, mask=a_mask()):
+        assert_gradient(compiled(fed)(x, mask), masked(x, mask), x)
+    x.grad = None
+    with ls.feed(other, mask=mask):
+        assert_gradient(compiled(lambda x: checkpoint(norm, x, use_reentrant=False))(x), masked(x), x)
+
+
 def test_a_feed_and_a_checkpoint_inside_compiled_code(norm):
     @torch.compile(fullgraph=True, backend="aot_eager")
     def run(x, mask):

@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from layerswap.errors import LayerSwapError
 from layerswap.layers.base import Settings, Swapped
-from layerswap.layers.side_inputs import EVERY_FEED, Block, Values
+from layerswap.layers.side_inputs import Block, Values
 from layerswap.text import suggest
 
 
@@ -24,17 +24,18 @@ def feed(model: nn.Module, /, **values: Tensor | PackedSequence) -> Iterator[Non
     """
     layers = _takers(model, values)
     if torch.compiler.is_compiling():  # the graph holds the values, for recomputation too
-        before = [settings.fed.own.values for settings in layers]
+        before = [(settings.fed.own.values, settings.fed.own.traced) for settings in layers]
         for settings in layers:
             settings.fed.own.values = {**settings.fed.now, **values}
+            settings.fed.own.traced = (*settings.fed.own.traced, *values)
         try:
             yield
         finally:
-            for settings, now in zip(layers, before, strict=True):
-                settings.fed.own.values = now
+            for settings, was in zip(layers, before, strict=True):
+                settings.fed.own.values, settings.fed.own.traced = was
         return
     block = Block(values)
-    takers = [EVERY_FEED, *(settings.fed for settings in layers)]
+    takers = [settings.fed for settings in layers]
     for fed in takers:
         fed.enter(block)
     try:

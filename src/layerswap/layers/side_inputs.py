@@ -32,6 +32,8 @@ Values = dict[str, Value]
 
 _REMEMBERED = 4096  # ended blocks per layer; each is a few numbers and weak references
 _ORDER = itertools.count()
+_KEYS = itertools.count(2)  # compilers treat 0 and 1 as constants
+_BY_KEY: weakref.WeakValueDictionary[int, SideInputs] = weakref.WeakValueDictionary()
 _CURE = "Call ls.feed inside the checkpointed function."
 _OTHER_THREAD = "ls.feed was entered in another thread; feed in the one that calls the model"
 
@@ -101,15 +103,19 @@ class _Replay:
 class _OfThread(threading.local):
     def __init__(self) -> None:
         self.values: Values | None = None  # None outside this thread's blocks
+        self.traced: tuple[str, ...] = ()  # the names that compiled code has fed itself
 
 
 class SideInputs:
     """What has been fed to one layer or call site."""
 
     def __init__(self) -> None:
-        self.own = _OfThread()  # compiled code looks at these three alone
+        self.own = _OfThread()  # compiled code looks at this and the next four alone
         self.of_all_threads: Values = {}
         self.used = False
+        self.key = next(_KEYS)
+        self.key_input = torch_private.dynamic_int(self.key)  # so that like blocks share one graph
+        _BY_KEY[self.key] = self
         self.open: list[Block] = []
         self.ended: deque[Block] = deque(maxlen=_REMEMBERED)
         self.threads: set[int] = set()
@@ -142,7 +148,13 @@ class SideInputs:
             node = torch_private.running_node_number()
             values = self._current() if node is None else self._recall(node)
         elif self.used and not torch_private.exporting():
-            return {name: _guarded(name, self.now.get(name), start, device) for name, start in inputs.items()}
+            now, key = self.now, self.key_input
+            return {
+                name: now[name]
+                if name in self.own.traced
+                else _guarded(key, name, now.get(name), start, device)
+                for name, start in inputs.items()
+            }
         else:
             values = self.now
         return {name: values[name] for name in inputs if name in values}
@@ -228,33 +240,30 @@ def keep_alive(values: Values, result: Tensor) -> None:
             node.metadata["layerswap.fed"] = values  # type: ignore[index]
 
 
-EVERY_FEED = SideInputs()
-
-
-def _guarded(name: str, value: Value | None, default: float, device: torch.device) -> Value:
+def _guarded(key: int, name: str, value: Value | None, default: float, device: torch.device) -> Value:
     """What compiled code reads. It cannot recall, so a checkpoint around it must find the same feed open."""
     if value is None:
         return torch.full((), default, dtype=torch.float64, device=device).add(
-            _check_feed(name, None, device)
+            _check_feed(key, name, None, device)
         )
     if isinstance(value, PackedSequence):
         return value
-    return value.add(_check_feed(name, value.detach(), value.device))
+    return value.add(_check_feed(key, name, value.detach(), value.device))
 
 
 @torch.library.custom_op("layerswap::check_feed", mutates_args=())
-def _check_feed(name: str, value: Tensor | None, device: torch.device) -> Tensor:
+def _check_feed(key: int, name: str, value: Tensor | None, device: torch.device) -> Tensor:
     """False, to be added to the value so that no compiler drops the check."""
-    node = torch_private.running_node_number()
+    node, fed = torch_private.running_node_number(), _BY_KEY.get(key) or SideInputs()
     if node is None:
-        blocks = [block for block in EVERY_FEED.open if name in block.weak]
+        blocks = [block for block in fed.open if name in block.weak]
         threads = {block.thread for block in blocks if block.weak[name].backs(value)}
         if threads and threading.get_ident() not in threads:
             raise LayerSwapError(_OTHER_THREAD)
-    elif not any(block.task is not None for block in EVERY_FEED.open):
-        then = [block.weak[name] for block in EVERY_FEED.open_at(node) if name in block.weak]
-        now = [block.weak[name] for block in EVERY_FEED.open if name in block.weak]
-        if not any(fed.backs(value) for fed in then) and (then or any(fed.backs(value) for fed in now)):
+    elif not any(block.task is not None for block in fed.open):
+        then = [block.weak[name] for block in fed.open_at(node) if name in block.weak]
+        now = [block.weak[name] for block in fed.open if name in block.weak]
+        if not any(one.backs(value) for one in then) and (then or any(one.backs(value) for one in now)):
             raise LayerSwapError(
                 f"a checkpoint around compiled code cannot recall the side input {name!r}. "
                 "Run backward inside the ls.feed block, or put the checkpoint inside the compiled code."
@@ -263,7 +272,7 @@ def _check_feed(name: str, value: Tensor | None, device: torch.device) -> Tensor
 
 
 @_check_feed.register_fake
-def _fake_check_feed(name: str, value: Tensor | None, device: torch.device) -> Tensor:
+def _fake_check_feed(key: int, name: str, value: Tensor | None, device: torch.device) -> Tensor:
     return torch.zeros((), dtype=torch.bool, device=device)
 
 
