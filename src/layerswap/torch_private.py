@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import logging
 import os
 import sys
@@ -10,7 +11,7 @@ import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import torch
@@ -318,6 +319,36 @@ def region(context: AutogradContext) -> tuple[object, bool]:
     _, infers, hooks, forward_grad = context
     is_checkpoint = hooks and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
     return hooks[0] if is_checkpoint else None, forward_grad or infers
+
+
+def checkpoint_frames() -> tuple[object, list[object]]:
+    """Of non-reentrant checkpoints: the one being recomputed, if any, and those whose forward is running."""
+    stack, autograd = [], torch._C._autograd
+    while hooks := _saved_tensor_hooks(True):  # only the innermost can be read
+        stack.append(hooks)
+        autograd._pop_saved_tensors_default_hooks()
+    for hooks in reversed(stack):
+        autograd._push_saved_tensors_default_hooks(*hooks)
+    packs = [pack for pack, _ in stack if getattr(pack, "__module__", "") == "torch.utils.checkpoint"]
+    held = [inspect.getclosurevars(inspect.unwrap(pack)).nonlocals for pack in packs]
+    recomputed = next((one["target_frame_ref"]() for one in held if "target_frame_ref" in one), None)
+    return recomputed, [one["frame"] for one in held if "frame" in one]
+
+
+def reusable_apply(function: Any) -> Callable[..., Any]:
+    """`function.apply`. Dynamo's graphs make a Function for each call, which keeps what it saves itself."""
+    if not function.__qualname__.startswith("AutogradFunctionApply."):
+        return function.apply  # type: ignore[no-any-return]
+    methods = function.forward, function.setup_context, function.backward
+    held = {name: value for one in methods for name, value in inspect.getclosurevars(one).nonlocals.items()}
+    places = {name: value for name, value in held.items() if name.endswith("_idx")}
+    return partial(torch.ops.higher_order.autograd_function_apply, held["fwd"], held["bwd"], **places)
+
+
+def floats_as_constants() -> Any:
+    """A context for Dynamo to trace, in which it guards on the value of each float that it meets."""
+    patch = torch._dynamo.config.patch(specialize_float=True)
+    return torch._dynamo.decorators.DynamoConfigPatchProxy(patch)
 
 
 def in_autograd_function() -> bool:

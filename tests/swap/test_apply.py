@@ -217,5 +217,5 @@ def test_a_redefined_formula_keeps_the_tensors_that_it_still_has():
 
 
 def test_a_second_swap_names_the_gate_that_it_drops():
-    with pytest.warns(ls.LayerSwapWarning, match="drops the gate"):
+    with pytest.warns(ls.LayerSwapWarning, match="drops .*the gate i,"):
         swap(swap(nn.LSTM(3, 4), "peephole"), "coupled_lstm")

@@ -206,7 +206,7 @@ def release(model: nn.Module, replaced: nn.Module) -> list[fx.GraphModule]:
         for graph, node in list(nodes.callers(model, folded)):
             source = node.all_input_nodes[0]
             source = source if source.op == "call_module" else source.all_input_nodes[0]  # one of its results
-            layer: Any = graph.get_submodule(source.target)
+            layer: Any = graph.get_submodule(str(source.target))
             if inside & {layer, folded.was[2]}:
                 changed += unfold(model, layer)
                 old = layer._layerswap.binding

@@ -131,6 +131,9 @@ def after_a_pass_without_gradients(function):
         lambda run, wrap: twice(wrap(twice(run))),
         lambda run, wrap: twice(wrap(checkpointed(run, False))),
         lambda run, wrap: twice(wrap(lambda x: checkpointed(run, True)(x * 1).sin())),
+        lambda run, wrap: wrap(twice(checkpointed(run, False))),
+        lambda run, wrap: wrap(lambda x: twice(checkpointed(run, True))(x * 1).sin()),
+        lambda run, wrap: wrap(lambda x: checkpointed(run, False)(x) * run(x)),
         lambda run, wrap: after_a_pass_without_gradients(wrap(run)),
     ],
 )

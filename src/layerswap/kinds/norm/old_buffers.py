@@ -8,8 +8,7 @@ from __future__ import annotations
 
 from collections import deque
 from dataclasses import dataclass, field
-from typing import Any
-from weakref import WeakKeyDictionary, WeakValueDictionary, ref
+from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -31,17 +30,17 @@ class _Reading:
 
     sample: Tensor  # of the input, by which the recomputation knows its call
     buffers: list[Tensor]
-    node: int  # the number of the next autograd node
-    in_function: bool  # such as a compiled graph's, whose node was made before it
-    region: ref[Any] | None  # a non-reentrant checkpoint, which lives as long as its graph
+    node: int = field(default_factory=torch_private.next_node_number)
+    # The non-reentrant checkpoints around the call.
+    frames: WeakSet[object] = field(default_factory=lambda: WeakSet(torch_private.checkpoint_frames()[1]))
 
 
 @dataclass(eq=False)
 class _Recomputation:
     """The latest one of a running backward pass."""
 
-    place: tuple[int, object] | None = None  # the node that asked for it, and its checkpoint
-    taken: list[_Reading] = field(default_factory=list)
+    owner: object = None  # a non-reentrant checkpoint, or the number of a reentrant one's node
+    taken: dict[_Reading, _Reading] = field(default_factory=dict)  # and each as it was made again
 
     def __call__(self) -> None:
         """Queued on the backward pass, which so keeps this object alive for just as long as it runs."""
@@ -99,9 +98,7 @@ def _first_read(binding: Binding, x: Tensor, buffers: list[Tensor]) -> list[Tens
     readings = _readings.setdefault(binding, deque(maxlen=_REMEMBERED))
     if node is None:
         sample, *copies = (t.to("cpu", non_blocking=True, copy=True) for t in (sample, *buffers))
-        region, number = torch_private.recomputed_region()[0], torch_private.next_node_number()
-        inside = torch_private.in_autograd_function()
-        readings.append(_Reading(sample, copies, number, inside, ref(region) if region else None))
+        readings.append(_Reading(sample, copies))
         return [buffer.clone() for buffer in buffers]
     sample = sample.cpu()  # which also waits for the earlier copies
     if alike := [one for one in readings if one.sample.shape == sample.shape]:
@@ -117,25 +114,24 @@ def _first_read(binding: Binding, x: Tensor, buffers: list[Tensor]) -> list[Tens
 
 def _take(equal: list[_Reading], node: int) -> _Reading:
     """Of the calls with this input, oldest first, the one that the backward of `node` is making again."""
-    task, region = torch_private.backward_task(), torch_private.recomputed_region()[0]
+    task, frame = torch_private.backward_task(), torch_private.checkpoint_frames()[0]
     if (now := _recomputations.get(task)) is None:
         now = _recomputations[task] = _Recomputation()
         torch_private.after_backward(now)
-    if now.place != (node, region):
-        now.place, now.taken = (node, region), []
-    # A backward within a reentrant checkpoint's has new nodes, whose numbers say nothing.
-    outer = [one for each in _recomputations.values() if each is not now for one in each.taken]
-    own = [one for one in equal if one in outer] or _in_checkpoint_of(equal, node, region is None)
-    now.taken.append(next((one for one in own if one not in now.taken), own[0]))
-    return now.taken[-1]
+    if now.owner != (frame or node):
+        now.owner, now.taken = frame or node, {}
+    # A backward within a reentrant checkpoint's knows only the calls that the recomputation made.
+    outer = [each.taken for each in _recomputations.values() if each is not now]
+    calls = next((again for taken in reversed(outer) if (again := _made_again(equal, taken))), equal)
+    # A reentrant checkpoint's node is made before its calls.
+    own = [one for one in calls if (frame in one.frames if frame else one.node > node)] or calls[-1:]
+    found = next((one for one in own if one not in now.taken), own[0])
+    now.taken[found] = _Reading(found.sample, found.buffers)
+    return found
 
 
-def _in_checkpoint_of(calls: list[_Reading], node: int, reentrant: bool) -> list[_Reading]:
-    """A reentrant checkpoint's node is made before its calls. The other sort is recomputed by one after."""
-    regions = {} if reentrant else {one: one.region and one.region() for one in calls}
-    if before := [one for one in calls if regions.get(one) and one.node - one.in_function <= node]:
-        return [one for one in calls if regions[one] is regions[before[-1]]]
-    return [one for one in calls if one.node > node] or calls[-1:]
+def _made_again(equal: list[_Reading], taken: dict[_Reading, _Reading]) -> list[_Reading]:
+    return [again for again in taken.values() if any(again.buffers is one.buffers for one in equal)]
 
 
 @torch.library.custom_op("layerswap::first_read", mutates_args=())

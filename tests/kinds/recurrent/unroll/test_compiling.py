@@ -13,6 +13,9 @@ from layerswap import torch_private
 from layerswap.runtime import forced
 from tests.kinds.recurrent.unroll.looping import loop, with_gradients
 
+with_real_hooks = pytest.mark.skipif(torch.__version__ < "2.14", reason="Dynamo makes a hook a Function")
+falls_back = pytest.mark.filterwarnings("ignore:.*runs eagerly instead")
+
 
 class Spike(torch.autograd.Function):
     @staticmethod
@@ -33,6 +36,12 @@ def spiking(x, v, w, threshold):
 def clipped(x, h, w, threshold):
     if (kept := 0.9 * h).requires_grad:
         kept.register_hook(lambda grad: grad.clamp(-0.1, 0.1))
+    return torch.tanh(x + kept @ w)
+
+
+def scaled_by_a_hook(x, h, w, threshold):
+    if (kept := 0.9 * h).requires_grad:
+        kept.register_hook(lambda grad: grad * x)
     return torch.tanh(x + kept @ w)
 
 
@@ -64,7 +73,9 @@ def compiled(**settings):
     return torch.compile(ls.unroll, backend="aot_eager", **settings)
 
 
-@pytest.mark.parametrize("step", [spiking, clipped, gated])
+@pytest.mark.parametrize(
+    "step", [spiking, clipped, pytest.param(scaled_by_a_hook, marks=[with_real_hooks, falls_back]), gated]
+)
 def test_the_gradients_are_the_loops(step):
     arguments = arguments_of(step)
     assert_close(with_gradients(compiled(fullgraph=True), arguments), with_gradients(loop, arguments))
@@ -96,3 +107,42 @@ def test_a_step_with_a_graph_break_runs_as_it_does_uncompiled(fuses):
         found = with_gradients(compiled(), arguments)
     assert len(log) == (0 if fuses else 5)
     assert_close(found, with_gradients(loop, arguments))
+
+
+def test_each_step_of_an_unfused_run_has_its_own_saved_tensors():
+    arguments = arguments_of(spiking)
+    with forced("eager"):
+        assert_close(with_gradients(compiled(fullgraph=True), arguments), with_gradients(loop, arguments))
+
+
+@with_real_hooks
+def test_a_hook_on_a_state_that_starts_without_a_gradient():
+    def step(x, h, w, threshold):
+        if h.requires_grad:
+            h.register_hook(lambda grad: grad.clamp(-0.1, 0.1))
+        return torch.tanh(x + h @ w)
+
+    arguments = arguments_of(step)
+    with pytest.warns(ls.LayerSwapWarning, match="hooks a tensor"):
+        assert_close(with_gradients(compiled(), arguments), with_gradients(loop, arguments))
+
+
+def test_a_step_with_a_hook_runs_unfused_in_inference_mode():
+    arguments = arguments_of(clipped)
+    with torch.inference_mode(), forced("eager"):
+        assert_close(ls.unroll(*arguments), loop(*arguments))
+
+
+def test_a_float_of_the_step_is_read_again_after_it():
+    class Twice(nn.Module):
+        def step(self, x, h):
+            return torch.tanh(x + self.decay * h)
+
+        def forward(self, xs, h, run):
+            return run(self.step, run(self.step, xs, h)[0], h, reverse=True)[0] * self.decay
+
+    model, xs, h = Twice(), randn(5, 3, 4), randn(3, 4)
+    optimised = torch.compile(model, fullgraph=True, backend="aot_eager", dynamic=True)
+    for model.decay in (0.9, 0.3):
+        with forced("eager"):
+            assert_close(optimised(xs, h, ls.unroll), model(xs, h, loop))

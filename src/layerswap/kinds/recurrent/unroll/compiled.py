@@ -17,6 +17,9 @@ from torch import Tensor, fx
 from layerswap import torch_private
 from layerswap.kinds.recurrent.unroll import api, nests
 
+# Dynamo would give a float that it first meets in the step a node there, and then use that node outside.
+_FLOATS_AS_CONSTANTS = torch_private.floats_as_constants()
+
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def _enter(xs: Sequence[Tensor], state: Sequence[Tensor]) -> list[Tensor]:
@@ -50,7 +53,9 @@ def through_dynamo(
             return api.run(step, xs, state, constants, live, reverse, backend, strict, None)
         given = iter(_enter(inputs, start))
         x, old = nests.rebuilt(nests.outline(xs), given), nests.rebuilt(nests.outline(state), given)
-        y, new = nests.split_result(step(x, old, *constants), old, "ls.unroll: the step", None)
+        with _FLOATS_AS_CONSTANTS:
+            result = step(x, old, *constants)
+        y, new = nests.split_result(result, old, "ls.unroll: the step", None)
         results = _leave(nests.leaves(y), new, inputs[0], live)
         return nests.rebuilt(nests.outline(y), iter(results)), results[-len(start) :]
 
@@ -96,6 +101,13 @@ def _fixed(value: Any) -> Any:
     return value
 
 
+def _hooked(tensor: Tensor, hook: Any, *captured: Any) -> Tensor:
+    """In the Python loop the first step's state may need no gradient after all."""
+    if tensor.requires_grad:
+        tensor.register_hook(lambda grad: hook(grad, *captured))
+    return tensor
+
+
 def _calls(body: fx.GraphModule, function: Any) -> list[Any]:
     return [node for node in body.graph.nodes if node.target is function]
 
@@ -121,6 +133,9 @@ def _cut_out(body: fx.GraphModule) -> tuple[fx.GraphModule, list[fx.Node]]:
     copies |= {node: graph.call_method("size", (given[0], 0)) for node in outside if node not in used}
     for node in within:
         is_given = node.target is operator.getitem and node.args[0] is enter
-        copies[node] = given[node.args[1]] if is_given else graph.node_copy(node, copies.__getitem__)
+        if getattr(node.target, "__name__", None) == "register_hook":
+            copies[node] = graph.call_function(_hooked, fx.map_arg(node.args, copies.__getitem__))
+        else:
+            copies[node] = given[node.args[1]] if is_given else graph.node_copy(node, copies.__getitem__)
     graph.output(tuple(tuple(copies[node] for node in group) for group in leave.args[:2]))
     return fx.GraphModule(body, graph, "step"), used

@@ -44,7 +44,8 @@ def _with_autograd(
 ) -> list[Tensor]:
     """As it was traced, whether or not this call wants gradients."""
     wanted = torch.is_grad_enabled() and any(one.requires_grad for one in inputs)
-    with torch.enable_grad():
+    with torch.inference_mode(False), torch.enable_grad():
+        inputs, noise = ([t.clone() if t.is_inference() else t for t in own] for own in (inputs, noise))
         given = [
             one.detach().requires_grad_() if leaf.learns and not (wanted and one.requires_grad) else one
             for leaf, one in zip(traced.inputs, inputs, strict=True)

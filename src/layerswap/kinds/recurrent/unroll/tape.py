@@ -238,7 +238,7 @@ class Recorder(TorchFunctionMode):
                 ):  # autograd hands out a view of it
                     found[at] = self.fake(one).view_as(self.fake(one))
                     self._views.append((torch_private.base_of(self.fake(one)), found[at]))
-            self._note(function.apply, args, kwargs, found, own_backward=True)
+            self._note(torch_private.reusable_apply(function), args, kwargs, found, own_backward=True)
             self._inside = False
 
     def _locate(self) -> None:
