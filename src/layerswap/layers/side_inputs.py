@@ -19,7 +19,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn.utils.rnn import PackedSequence
 
 from layerswap import torch_private
@@ -278,6 +277,10 @@ def _fake_check_feed(key: int, name: str, value: Tensor | None, device: torch.de
 
 def is_one(size: int) -> bool:
     """Not if it is dynamic, and only an export's example has 1."""
+    if not torch.compiler.is_compiling():
+        return size == 1
+    from torch.fx.experimental.symbolic_shapes import statically_known_true  # which loads sympy
+
     return statically_known_true(size == 1)
 
 
