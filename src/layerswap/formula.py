@@ -214,6 +214,11 @@ def _check_declared(kind: Kind, fn: Maths, tables: Mapping[str, Mapping[str, Any
             taken.add(name)
 
 
+def unfolded_name(formula: Formula) -> str:
+    """In a graph, a folded formula's name ends with its activation."""
+    return formula.name.partition("+")[0]
+
+
 def define(kind: str, fn: Maths | None, tables: dict[str, Any], **settings: Any) -> Any:
     """What a kind's decorator returns. `tables` are its arguments that declare tensors by name."""
     for argument, table in tables.items():

@@ -265,9 +265,9 @@ def saved_tensor_hook() -> object:
     return hooks and hooks[0]
 
 
-def after_backward(callback: Callable[[], None]) -> None:
-    """Call `callback` when the running backward pass ends."""
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
+def keep_during_backward(value: object) -> None:
+    """Keep `value` alive for just as long as the running backward pass, even if that fails."""
+    torch.autograd.Variable._execution_engine.queue_callback(partial(lambda _: None, value))
 
 
 def fake_mode() -> Any:

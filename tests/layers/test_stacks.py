@@ -17,6 +17,8 @@ import layerswap as ls
 from layerswap.builtin import batch_renorm, ghost_norm, slstm, stock_batch_norm, zoneout
 from tests.layers.twins import loss_of, randn, reference_net, shaken, step, swapped, swapped_net
 
+QUICK = {"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False}  # each takes seconds to set up
+
 
 @pytest.fixture
 def net():
@@ -57,16 +59,14 @@ def test_compile_with_fullgraph_at_several_sizes(net, training):
 def test_inductor_keeps_the_buffers_that_each_forward_read():
     torch.compiler.reset()
     layer, x = shaken(swapped(nn.BatchNorm1d(3).double(), batch_renorm, backend="eager")), randn(5, 3, 2)
-    quick = {"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False}  # each takes seconds to set up
-    twin, compiled = copy.deepcopy(layer), torch.compile(layer, fullgraph=True, options=quick)
+    twin, compiled = copy.deepcopy(layer), torch.compile(layer, fullgraph=True, options=QUICK)
     found = step(layer, x, call=lambda x: compiled(x) + compiled(x * x))
     assert_close(found, step(twin, x, call=lambda x: twin(x) + twin(x * x)))
 
 
 def test_inductor_takes_each_new_momentum():
     layer, x = swapped(nn.BatchNorm1d(3).double(), stock_batch_norm, backend="eager"), randn(5, 3).detach()
-    quick = {"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False}
-    compiled = torch.compile(layer, fullgraph=True, options=quick)
+    compiled = torch.compile(layer, fullgraph=True, options=QUICK)
     for layer.momentum in (0.1, 0.3, 0.6):
         layer.running_mean.zero_()
         with torch.no_grad():

@@ -9,6 +9,7 @@ from torch import nn
 
 from layerswap import torch_private
 from layerswap.errors import FormulaLostWarning, warn
+from layerswap.formula import unfolded_name
 from layerswap.text import printable
 
 if TYPE_CHECKING:
@@ -25,7 +26,7 @@ def record(binding: Binding, state_dict: object, prefix: str, is_call: bool) -> 
 
 
 def _maths(binding: Binding) -> dict[str, Any]:
-    name = binding.formula.name.partition("+")[0]  # a folded activation is in the model either way
+    name = unfolded_name(binding.formula)  # a folded activation is in the model either way
     return {"kind": binding.formula.kind, "formula": name, "options": dict(binding.options)}
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from layerswap.errors import RuleError
-from layerswap.formula import Formula
+from layerswap.formula import Formula, unfolded_name
 from layerswap.kinds import all_kinds
 from layerswap.layers.attributes import hide_options, show_options
 from layerswap.layers.base import Settings, Swapped, settings_of
@@ -61,7 +61,7 @@ def overwritten(module: Any, settings: Settings, given: Container[str]) -> str |
     if (before := settings_of(module)) is None:
         return None
     old, new = before.binding.formula, settings.binding.formula
-    name, is_same = _unfolded(old), _unfolded(old) == _unfolded(new)
+    name, is_same = unfolded_name(old), unfolded_name(old) == unfolded_name(new)
     lost = [extra.name for extra in extra_changes(module, new, module._extras(module, new))[0]]
     lost += [
         f"the gate {gate}" for gate in old.gates if gate not in new.gates and name != f"stock_{old.kind}"
@@ -71,7 +71,7 @@ def overwritten(module: Any, settings: Settings, given: Container[str]) -> str |
         for option, value in before.binding.options.items()
         if is_same and option not in given and value != old.defaults[option]
     ]
-    if not is_same and _unfolded(new) == f"stock_{new.kind}":
+    if not is_same and unfolded_name(new) == f"stock_{new.kind}":
         drops = f", and drops {', '.join(lost)}" if lost else ""
         return (
             f"{new.name} takes the place of {name}{drops}; to fold {name}, swap it in again with `fold: true`"
@@ -107,16 +107,14 @@ def adapt_stock_state(module: nn.Module, prefix: str, state_dict: MutableMapping
             state_dict.setdefault(prefix + extra.name, getattr(module, extra.name).detach())
 
 
-def _unfolded(formula: Formula) -> str:
-    """In a graph, a folded formula's name ends with its activation."""
-    return formula.name.partition("+")[0]
-
-
 def extra_changes(module: Any, formula: Formula, new: list[Extra]) -> tuple[list[Extra], list[Extra]]:
     """The tensors to remove and to add. Swapping the same formula in again keeps what they have learned."""
     if settings_of(module) is None:
         return [], new
-    old, same_name = module._own_extras(), _unfolded(formula) == _unfolded(module._layerswap.binding.formula)
+    old, same_name = (
+        module._own_extras(),
+        unfolded_name(formula) == unfolded_name(module._layerswap.binding.formula),
+    )
     kept = {*map(_layout, old)} & {*map(_layout, new)} if same_name else set()
     return [one for one in old if _layout(one) not in kept], [one for one in new if _layout(one) not in kept]
 

@@ -95,9 +95,6 @@ class _Replay:
     node: int
     values: Values | None  # None where its calls were fed differently
 
-    def __call__(self) -> None:
-        """Queued on the backward pass, which so keeps this object alive for just as long as it runs."""
-
 
 class _OfThread(threading.local):
     def __init__(self) -> None:
@@ -132,8 +129,11 @@ class SideInputs:
             self.ended.append(block)
             self.threads.add(block.thread)
 
+    def _of_this_thread(self) -> list[Block]:
+        return [block for block in self.open if block.thread == threading.get_ident()]
+
     def _publish(self) -> None:
-        mine = [block for block in self.open if block.thread == threading.get_ident()]
+        mine = self._of_this_thread()
         self.own.values, self.of_all_threads = _merge(mine) if mine else None, _merge(self.open)
 
     @property
@@ -159,7 +159,7 @@ class SideInputs:
         return {name: values[name] for name in inputs if name in values}
 
     def _current(self) -> Values:
-        mine = [block for block in self.open if block.thread == threading.get_ident()]
+        mine = self._of_this_thread()
         if self.open and not mine:
             raise LayerSwapError(_OTHER_THREAD)
         for block in mine:
@@ -197,7 +197,7 @@ class SideInputs:
         replay = next((replay for replay in running if replay.task == task), None)
         if replay is None:
             replay = _Replay(task, node, values)
-            torch_private.after_backward(replay)
+            torch_private.keep_during_backward(replay)
             self.replays = [weakref.ref(each) for each in (*running, replay)]
         elif replay.node != node:
             replay.node, replay.values = node, values

@@ -55,7 +55,7 @@ def swap_layers(
     ):
         warn(line)
 
-    before = optimizers.owners(model)
+    before = optimizers.parameter_names(model)
     with transaction([model, *factories.originals(model)], optimizer):
         exchanged = ties.keep(model, _carry_out(model, decisions))
         module_folds.release_hosts(model)

@@ -158,7 +158,8 @@ def _plain(formula: Formula) -> Formula:
 
 def unfolded(formula: Formula) -> str | Formula:
     """The formula from which a folded one was composed, by name if it has one."""
-    return name_of(_plain(formula)) or vars(formula.fn).get(_USE) or _plain(formula)
+    plain = _plain(formula)
+    return name_of(plain) or vars(formula.fn).get(_USE) or plain
 
 
 def apply(fold: GraphFold, layer: nn.Module) -> nn.Module:

@@ -20,8 +20,7 @@ def require(optimizer: object) -> None:
         raise LayerSwapError(f"optimizer= takes one torch.optim.Optimizer, not a {type(optimizer).__name__}")
 
 
-def owners(model: nn.Module) -> dict[nn.Parameter, str]:
-    """Each parameter, and its name."""
+def parameter_names(model: nn.Module) -> dict[nn.Parameter, str]:
     return {parameter: name for name, parameter in model.named_parameters()}
 
 
@@ -29,7 +28,7 @@ def warn_of_others(
     optimizer: Any, model: nn.Module, before: dict[nn.Parameter, str], exchanged: list[Exchange], call: str
 ) -> None:
     """Warn if an optimizer that was not passed trained this model, and will now miss some of it."""
-    names = {parameter: name for name, parameter in model.named_parameters()}
+    names = parameter_names(model)
     passed = _trained_by(optimizer) if optimizer is not None else set()
     # For each new parameter that `optimizer` does not get, the old ones that it should be trained with.
     orphans = {
@@ -85,7 +84,7 @@ def exchange(
     """New parameters start with fresh state, in the group of their layer's other or former parameters."""
     if optimizer is None or not exchanged:
         return
-    names = {parameter: name for name, parameter in model.named_parameters()}
+    names = parameter_names(model)
     gone = {old: new for old, new in exchanged if old is not None and old not in names}
     for old in gone:
         optimizer.state.pop(old, None)
@@ -103,8 +102,8 @@ def exchange(
         home = next((group for p in own for group in members if p in group), None)
         for parameter in own:
             if parameter in added and not any(parameter in group for group in members):
-                former = members[_former_group(names[parameter], before, groups)]
-                _insert(former if home is None else home, parameter, names[parameter], order)
+                name = names[parameter]
+                _insert(home or members[_former_group(name, before, groups)], parameter, name, order)
     for group, parameters in zip(optimizer.param_groups, members, strict=True):
         group["params"][:] = parameters
         if "param_names" in group:

@@ -41,7 +41,7 @@ def restore(model: Model, *, optimizer: torch.optim.Optimizer | None = None) -> 
         if stands_alone and not _is_reachable(model, module):
             raise LayerSwapError("part of this swap lies in the module around it; restore the whole model")
 
-    before = optimizers.owners(model)
+    before = optimizers.parameter_names(model)
     with transaction([model, *factories.originals(model)], optimizer):
         exchanged = _chained(ties.keep(model, _make_stock(model)))
         optimizers.warn_of_others(optimizer, model, before, exchanged, "restore")

@@ -42,9 +42,6 @@ class _Recomputation:
     owner: object = None  # a non-reentrant checkpoint, or the number of a reentrant one's node
     taken: dict[_Reading, _Reading] = field(default_factory=dict)  # and each as it was made again
 
-    def __call__(self) -> None:
-        """Queued on the backward pass, which so keeps this object alive for just as long as it runs."""
-
 
 _readings: WeakKeyDictionary[Binding, deque[_Reading]] = WeakKeyDictionary()
 _recomputations: WeakValueDictionary[int | None, _Recomputation] = WeakValueDictionary()  # by backward pass
@@ -117,7 +114,7 @@ def _take(equal: list[_Reading], node: int) -> _Reading:
     task, frame = torch_private.backward_task(), torch_private.checkpoint_frames()[0]
     if (now := _recomputations.get(task)) is None:
         now = _recomputations[task] = _Recomputation()
-        torch_private.after_backward(now)
+        torch_private.keep_during_backward(now)
     if now.owner != (frame or node):
         now.owner, now.taken = frame or node, {}
     # A backward within a reentrant checkpoint's knows only the calls that the recomputation made.

@@ -12,20 +12,10 @@ import layerswap as ls
 from layerswap import torch_private
 from layerswap.runtime import forced
 from tests.kinds.recurrent.unroll.looping import loop, with_gradients
+from tests.kinds.recurrent.unroll.steps import Spike
 
 with_real_hooks = pytest.mark.skipif(torch.__version__ < "2.14", reason="Dynamo makes a hook a Function")
 falls_back = pytest.mark.filterwarnings("ignore:.*runs eagerly instead")
-
-
-class Spike(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, v):
-        ctx.save_for_backward(v)
-        return (v > 0).float()
-
-    @staticmethod
-    def backward(ctx, grad):
-        return grad / (1 + ctx.saved_tensors[0].abs()) ** 2
 
 
 def spiking(x, v, w, threshold):
