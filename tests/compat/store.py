@@ -1,7 +1,7 @@
 """Store a model for everything that a pickle can name: `python -m tests.compat.store tests/compat/vN`.
 
 Run it on the commit of a release that adds a format. Each folder holds what its release added, on
-Python 3.11; v1/ comes from 5453a08.
+Python 3.11; v1/ comes from 5453a08, and v2/ from a7a31dc.
 """
 
 import io
@@ -13,6 +13,7 @@ from torch import fx, nn
 
 import layerswap as ls
 from tests.compat import models
+from tests.compat.exported import EXPORTED, Subclassed
 
 IMAGES = ["funnel", "l1_norm"]
 
@@ -84,6 +85,17 @@ def of_v2(x):
     }
 
 
+def more_of_v2(x):
+    """The names that version 2 gave to what version 1 had already."""
+    restored = ls.restore(nn.Sequential(Subclassed(4)))
+    return {
+        "layers of v2": swap(models.Volumes(), ["dilation", "batch_renorm"]),
+        "cells of v2": swap(models.Recurrent(), "slstm"),
+        "formula of another kind": swap(nn.Sequential(nn.GroupNorm(2, 4)), ls.group_norm(ls.builtin.l1_norm)),
+        "restored layer class": swap(restored.append(nn.GroupNorm(2, 4)), "stock_group_norm"),
+    }
+
+
 def pickled(value):
     torch.save(value, file := io.BytesIO())
     return file.getvalue()
@@ -92,10 +104,20 @@ def pickled(value):
 def main(folder):
     torch.manual_seed(0)
     x = torch.randn(3, 4, 5, 6, dtype=torch.float64)
-    found = {"v1": of_v1, "v2": of_v2}[folder.name](x)
-    stored = {name: (pickled(model), models.trained(model, x)) for name, model in found.items()}
-    torch.save({"input": x, "models": stored}, folder / "models.pt")
-    if folder.name != "v1":
+    parts = {"v1": {"models": of_v1}, "v2": {"models": of_v2, "more_models": more_of_v2}}[folder.name]
+    for file, make in parts.items():
+        found = make(x)
+        stored = {name: (pickled(model), models.trained(model, x)) for name, model in found.items()}
+        torch.save({"input": x, "models": stored}, folder / f"{file}.pt")
+    if folder.name == "v2":
+        outputs = {}
+        for name, build in EXPORTED.items():
+            model = build().eval()
+            torch.export.save(torch.export.export(model, (x,)), folder / f"{name}.pt2")
+            outputs[name] = model(x).detach()
+        torch.save(outputs, folder / "exported_outputs.pt")
+        torch.save(found["cells of v2"].lstm(x[0])[1].detach(), folder / "state.pt")
+        torch.save(ls.swap_layers(nn.BatchNorm2d(4), "l1_norm").options, folder / "options.pt")
         return
     torch.save(found["cells"].lstm(x[0])[1].detach(), folder / "state.pt")
     torch.save(ls.swap_layers(nn.BatchNorm2d(4), "l1_norm").options, folder / "options.pt")

@@ -12,9 +12,10 @@ from torch.testing import assert_close
 
 import layerswap as ls
 from tests.compat import models
+from tests.compat.exported import EXPORTED
 
-V1 = Path(__file__).with_name("v1")
-FILES = sorted(V1.parent.glob("v*/models.pt"))
+V1, V2 = (Path(__file__).with_name(name) for name in ("v1", "v2"))
+FILES = sorted(V1.parent.glob("v*/*models.pt"))
 MODELS = {name: stored for file in FILES for name, stored in torch.load(file)["models"].items()}
 INPUT = torch.load(FILES[0])["input"]  # the same in each
 
@@ -48,14 +49,16 @@ def test_a_stored_fold_still_folds():
     assert [row.reason for row in ls.report(model)][1:] == [None, None]
 
 
-def test_a_state_loads_with_weights_only():
+@pytest.mark.parametrize("folder", [V1, V2], ids=["v1", "v2"])
+def test_a_state_loads_with_weights_only(folder):
     assert ls.State
-    state = torch.load(V1 / "state.pt")
+    state = torch.load(folder / "state.pt")
     assert isinstance(state, ls.State) and list(state.extra) == ["n", "m"]
 
 
-def test_options_load_on_their_own():
-    options = torch.load(V1 / "options.pt", weights_only=False)
+@pytest.mark.parametrize("folder", [V1, V2], ids=["v1", "v2"])
+def test_options_load_on_their_own(folder):
+    options = torch.load(folder / "options.pt", weights_only=False)
     assert dict(options) == {"scale": 1.2533}
     options["scale"] = 2
     assert options["scale"] == 2.0
@@ -69,7 +72,16 @@ def test_an_exported_program_runs():
     assert_close(exported(INPUT), torch.load(V1 / "exported_output.pt"))
 
 
-@pytest.mark.parametrize("file", FILES, ids=lambda file: file.parent.name)
+@pytest.mark.skipif(torch.__version__ < "2.14", reason="they were exported by a later torch")
+@pytest.mark.parametrize("name", EXPORTED)
+def test_an_exported_program_of_version_2_runs(name):
+    with torch.no_grad():
+        EXPORTED[name]().eval()(INPUT)  # so that this process knows its formulas and steps
+    exported = torch.export.load(V2 / f"{name}.pt2").module()
+    assert_close(exported(INPUT), torch.load(V2 / "exported_outputs.pt")[name])
+
+
+@pytest.mark.parametrize("file", FILES, ids=lambda file: f"{file.parent.name}-{file.stem}")
 def test_a_process_that_has_not_imported_layerswap_loads_every_model(file):
     script = (
         "import io, sys, torch\n"
