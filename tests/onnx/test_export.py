@@ -171,7 +171,7 @@ def test_cuda_is_never_claimed_where_it_does_not_run(path):
 
 @pytest.mark.parametrize("starts", [False, True])
 def test_auto_says_why_cuda_was_passed_over(path, starts, monkeypatch):
-    def session(model, provider, real=runtime.session):
+    def session(model, provider, profile=None, real=runtime.session):
         if provider == runtime.CUDA:
             raise RuntimeError("cuDNN is\nmissing")
         return real(model, provider)
@@ -181,6 +181,25 @@ def test_auto_says_why_cuda_was_passed_over(path, starts, monkeypatch):
     result = ls.export_onnx(nn.ReLU(), torch.randn(2), path)
     assert result.provider == runtime.CPU and "cuDNN is missing" in result.passed_over[runtime.CUDA]
     assert "Not checked on CUDAExecutionProvider" in str(result)
+
+
+def test_nodes_that_cuda_leaves_to_the_cpu_are_named(path, monkeypatch):
+    class Angles(nn.Module):
+        def forward(self, x):
+            return x.atan().atan().reshape(x.shape[0] * 2, -1)
+
+    def without_kernels(model, provider, profile=None, real=runtime.session):
+        return real(model, runtime.CPU, profile)
+
+    x, dynamic = torch.randn(3, 4), {"dynamic_shapes": {0: "batch"}}
+    assert not ls.export_onnx(Angles(), x, path, provider="cpu", **dynamic).on_cpu
+    monkeypatch.setattr(runtime, "_cuda_problem", lambda: None)
+    monkeypatch.setattr(runtime, "session", without_kernels)
+    result = ls.export_onnx(Angles(), x, path, **dynamic)
+    assert result.on_cpu == {"Atan": 2, "Reshape": 1}  # and none of those that compute sizes
+    assert "which ran on the CPU: 2 Atan, 1 Reshape" in " ".join(str(result).split())
+    assert [file.name for file in path.parent.iterdir()] == [path.name]
+    assert "Tanh" in ls.export_onnx(ls.swap_layers(nn.LSTM(4, 4), "peephole"), x[:, None], path).on_cpu
 
 
 @pytest.mark.gpu

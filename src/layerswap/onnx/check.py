@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import onnx
 import torch
@@ -26,13 +26,19 @@ _CURES = {
 }
 
 
+class Checked(NamedTuple):
+    """As in `Export`."""
+
+    provider: str
+    runs: tuple[Run, ...]
+    passed_over: dict[str, str]
+    on_cpu: dict[str, int]
+
+
 def check(
     path: Path, cases: Sequence[Case], providers: Sequence[str], tolerance: float, hold_noise: bool
-) -> tuple[str, tuple[Run, ...], dict[str, str]]:
-    """The first of `providers` that runs the file, what it found, and why each before it failed.
-
-    A wrong result on it is an error.
-    """
+) -> Checked:
+    """Run the file on the first of `providers` that can. A wrong result on that one is an error."""
     try:
         onnx.checker.check_model(path, full_check=True)
     except Exception as error:
@@ -44,8 +50,11 @@ def check(
             runtime.require(provider)
             if hold_noise:
                 _run(runtime.session(path, provider), cases[0])
-            session = runtime.session(compared, provider)
+            # The runtime gives the CPU each node that CUDA has no kernel for, and says nothing.
+            profile = path.with_name("profile") if provider == runtime.CUDA else None
+            session = runtime.session(compared, provider, profile)
             results = [_run(session, case) for case in cases]
+            on_cpu = runtime.ran_on_cpu(session) if profile else {}
             break
         except Exception as error:
             if provider == providers[-1]:
@@ -63,7 +72,7 @@ def check(
         triples = zip(session.get_outputs(), outputs, case.outputs, strict=True)
         errors = [_error(f"the output {arg.name!r} {at}", a, b, tolerance) for arg, a, b in triples]
         runs.append(Run(shapes, max(errors, default=0.0)))
-    return provider, tuple(runs), passed_over
+    return Checked(provider, tuple(runs), passed_over, on_cpu)
 
 
 def _run(session: Any, case: Case) -> list[Tensor]:

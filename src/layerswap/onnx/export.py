@@ -98,11 +98,11 @@ def export_onnx(
         with tempfile.TemporaryDirectory(prefix=".layerswap-", dir=target.parent) as folder:
             draft = Path(folder) / "model.onnx"
             data = _save(program.model, draft, f"{target.name}.data")
-            ran, runs, passed_over = check.check(draft, trials, providers, tolerance, noisy)
+            ran, runs, passed_over, on_cpu = check.check(draft, trials, providers, tolerance, noisy)
             _publish(draft, data, target)
     except OSError as error:
         raise ExportError(f"cannot write {printable(path)}: {error.strerror or error}") from error
-    return Export(Path(path), ran, runs, ops, data and target.with_name(data.name), passed_over)
+    return Export(Path(path), ran, runs, ops, data and target.with_name(data.name), passed_over, on_cpu)
 
 
 def require_extra() -> None:

@@ -25,7 +25,8 @@ class Run:
 class Export(Result):
     """`provider` is the one that ran the check, and `ops` counts the nodes of each custom op.
 
-    `passed_over` says why each provider that was tried first could not run it.
+    `passed_over` says why each provider that was tried first could not run it. `on_cpu` counts the
+    nodes of each op that a check on CUDA left to the CPU, for want of a kernel.
     """
 
     path: Path
@@ -34,6 +35,7 @@ class Export(Result):
     ops: Mapping[str, int]
     external_data: Path | None = None
     passed_over: Mapping[str, str] = field(default_factory=dict)
+    on_cpu: Mapping[str, int] = field(default_factory=dict)
 
     @property
     def max_error(self) -> float:
@@ -43,10 +45,12 @@ class Export(Result):
     def _parts(self, everything: bool) -> list[str | Table]:
         weights = f", with its weights in {self.external_data}" if self.external_data else ""
         rows = [(name if "::" in name else f"layerswap::{name}", count) for name, count in self.ops.items()]
+        on_cpu = ", ".join(f"{count} {op}" for op, count in self.on_cpu.items())
+        but = f", but for these nodes, which ran on the CPU: {on_cpu}" if on_cpu else ""
         return [
             f"Wrote {self.path}{weights}",
             Table(("custom op", "nodes"), rows) if rows else "It holds standard ops only.",
             Table(("checked at", "largest error"), [(r.inputs, f"{r.max_error:.1e}") for r in self.runs]),
             *(f"Not checked on {provider}: {why}" for provider, why in self.passed_over.items()),
-            f"Largest error against PyTorch: {self.max_error:.1e}, on {self.provider}",
+            f"Largest error against PyTorch: {self.max_error:.1e}, on {self.provider}{but}",
         ]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import json
+from collections import Counter
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -16,6 +18,7 @@ from layerswap.onnx.body import OPSET
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _NAMES = {"auto": [CUDA, CPU], "cpu": [CPU], "cuda": [CUDA], CPU: [CPU], CUDA: [CUDA]}
+_FLOATS = {"float", "float16", "double"}
 _WARNINGS, _FATAL = 2, 4  # log levels; the first is the default
 
 
@@ -37,8 +40,11 @@ def require(provider: str) -> None:
         raise ExportError(f"ONNX Runtime cannot use CUDA here: {_cuda_problem()}")
 
 
-def session(model: Path | bytes, provider: str) -> Any:
+def session(model: Path | bytes, provider: str, profile: Path | None = None) -> Any:
+    """`profile` starts the name of a file for `ran_on_cpu` to read."""
     options = onnxruntime.SessionOptions()
+    if profile:
+        options.enable_profiling, options.profile_file_prefix = True, str(profile)
     options.log_severity_level = _FATAL  # errors arrive as exceptions
     # TF32 keeps ten bits, which would hide real errors.
     listed = [(CUDA, {"use_tf32": "0"}), CPU] if provider == CUDA else [CPU]
@@ -48,6 +54,18 @@ def session(model: Path | bytes, provider: str) -> Any:
             f"{provider} did not start; it needs a GPU, and the CUDA and cuDNN it was built for"
         )
     return opened
+
+
+def ran_on_cpu(profiled: Any) -> dict[str, int]:
+    """How many nodes of each op have computed floats on the CPU. Sizes are always computed there."""
+    events = json.loads(Path(profiled.end_profiling()).read_bytes())
+    nodes = {
+        event["name"]: event["args"]["op_name"]
+        for event in events
+        if event.get("args", {}).get("provider") == CPU
+        and any(_FLOATS.intersection(output) for output in event["args"]["output_type_shape"])
+    }
+    return dict(Counter(nodes.values()).most_common())
 
 
 @cache
