@@ -8,8 +8,6 @@ docs/internals/cuda-kernels.md says what the columns count.
 import math
 import warnings
 
-import torch
-
 from layerswap.builtin import FORMULAS
 from layerswap.checks.cases import targets
 from tests.backends.triton.variants import kernels, launches_of
@@ -23,7 +21,6 @@ def floor(sample):
 
 if __name__ == "__main__":
     warnings.filterwarnings("ignore", ".*can get no gradient")
-    torch.backends.cuda.matmul.fp32_precision = "tf32"  # so that all products pass through ATen, and count
     print("| Work | Triton launches | Other launches | MB moved | MB floor |")
     print("|---|" + "--:|" * 4)
     for case in targets(list(FORMULAS.values()), "cuda", compiled=False):

@@ -11,7 +11,6 @@ alone, which no fold touches. The CUDA tables leave out the dense convolutions.
 import argparse
 import copy
 import os
-import sys
 from functools import partial
 from statistics import median
 from typing import NamedTuple
@@ -110,13 +109,22 @@ class Allocating(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx, x, weight, bias, conv, layout):
-        ctx.like = [None if t is None else (t.shape, t.stride()) for t in (x, weight, bias)]
+        ctx.like = [None if t is None else (t.shape, t.stride(), t.dtype) for t in (x, weight, bias)]
         sizes = [(size - 1) // stride + 1 for size, stride in zip(x.shape[2:], conv.stride, strict=True)]
-        return torch.empty((len(x), len(weight), *sizes), device=x.device, memory_format=layout)
+        return torch.empty(
+            (len(x), len(weight), *sizes), dtype=x.dtype, device=x.device, memory_format=layout
+        )
 
     @staticmethod
     def backward(ctx, grad):
-        return *(like and torch.empty_strided(*like, device=grad.device) for like in ctx.like), None, None
+        empty = partial(torch.empty_strided, device=grad.device)
+        return *(like and empty(*like[:2], dtype=like[2]) for like in ctx.like), None, None
+
+
+def without_dense_layers(model, layout):
+    model.classifier = model.fc = nn.Identity()
+    for conv in filter(is_dense, model.modules()):
+        conv._conv_forward = lambda *tensors, conv=conv: Allocating.apply(*tensors, conv, LAYOUTS[layout])
 
 
 def on_mock(row, options):
@@ -125,18 +133,16 @@ def on_mock(row, options):
     Choice._decide = lambda choice, call: choice.variants[0]  # no kernel can pass its check without running
     models, x = row.build(32 if row.trains else 1, "cuda")
     for model in models.values():
-        model.classifier = model.fc = nn.Identity()
-        for conv in filter(is_dense, model.modules()):
-            conv._conv_forward = lambda *tensors, conv=conv: Allocating.apply(
-                *tensors, conv, LAYOUTS[row.layout]
-            )
+        without_dense_layers(model, row.layout)
     steps = {way: row.step(model, x) for way, model in models.items()}
-    if (gpu := sys.modules.get("tests.mock_gpu.gpu")) is None:  # as under --idle
+    if os.environ["MOCK_GPU_IDLE"]:
         # The mock has cuDNN's norms, but none of its convolutions.
         torch.backends.cudnn.enabled = all(getattr(m, "groups", 1) == 1 for m in models["stock"].modules())
         times = turns(steps, seconds=options.seconds / 4)
         cells = {way: ratio(times[way], times["stock"]) for way in RULES}
         return {"Stock, ms": f"{1e3 * median(times['stock']):.3g}", **cells}
+    from tests.mock_gpu import gpu
+
     counts = {}
     for way, step in steps.items():
         with gpu.setting(executes=False):

@@ -1,21 +1,24 @@
-"""Everything for a real GPU in one run, from a bare checkout and without a network: `make gpu`.
+"""Everything for a real GPU, from a bare checkout and without a network: `make gpu`.
 
-Values come first. Then each target row and some whole models are timed beside the stock layers,
-torch.compile and a copy of the input, both eagerly and from a CUDA graph. Results are saved as they come.
+A few values are checked first, and then whole models are timed beside the stock ones. Single layers, the
+other values and torch.compile follow. All is timed both eagerly and from a CUDA graph.
+
+Results are saved as they come, and another run with the same --output, or with --resume, does what is left.
+It exits with 1 if anything failed, or if a stage that it reached timed nothing.
 """
 
 import argparse
 import copy
-import json
+import hashlib
 import os
 import warnings
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from statistics import median
-from time import monotonic
 
 import torch
+from ledger import Ledger
 from torch import nn
 
 import layerswap as ls
@@ -28,6 +31,8 @@ from layerswap.checks.steps import step_of, within
 from layerswap.checks.workers import Workers
 
 RIVALS = ("layerswap", "torch.compile", "copy")
+TIMED = ("models", "layers", "torch.compile")  # the stages; the last times all again, beside one more rival
+CHANGED = {"ResNet-50": "l1_norm", "MobileNetV2": "funnel", "LSTM language model": "choice_lstm"}
 
 
 class LanguageModel(nn.Module):
@@ -166,104 +171,107 @@ def captured(step):
     return graph.replay
 
 
-def warm(work):
-    """Compile and check the variants, which many processes can do at once. Their timing waits."""
+def check(case):
+    if (found := case())["status"] != "ok":
+        raise ls.BackendError(found["reason"])
+    return found
+
+
+def warm(work, compiled):
+    """Compile every contender, and check all of our variants. Choosing among those waits for a quiet GPU."""
     from layerswap.backends.triton.first_use import watched
 
-    with watched("check"):
-        work.steps(compiled=False)["layerswap"]()
-
-
-def warm_compiler(work):
     torch.compiler.reset()
-    work.steps(compiled=True).get("torch.compile", tuple)()
+    with watched("check"):
+        for step in work.steps(compiled).values():
+            step()
 
 
 def timed(work, compiled):
     torch.compiler.reset()
     steps = work.steps(compiled)
     eager = turns(steps, seconds=0.5, device="cuda")
-    return {
-        "eager": eager,
-        "graph": turns({way: captured(step) for way, step in steps.items()}, seconds=0.5, device="cuda"),
-    }
+    graph = turns({way: captured(step) for way, step in steps.items()}, seconds=0.5, device="cuda")
+    return {"turns": {"eager": eager, "graph": graph}, "target": work.target}
 
 
-def table(results):
+def table(ledger):
     lines = [f"| Work | Launched | Stock, ms | {' | '.join(RIVALS)} | Target |", "|---|---|" + "---:|" * 5]
-    for work, result in results["times"].items():
+    rows = {name: row for stage in TIMED for name, row in ledger.done.get(stage, {}).items()}
+    for work, result in rows.items():
         for how, times in result["turns"].items():
             cells = [ratio(times[way], times["stock"]) if way in times else "" for way in RIVALS]
             cells = [work, how, f"{1e3 * median(times['stock']):.3g}", *cells, str(result["target"])]
             lines.append(f"| {' | '.join(cells)} |")
-    counts = [
-        f"{list(results['values'].values()).count(status)} {status}" for status in ("ok", "failed", "skipped")
+    about = "{hardware}, torch {torch}, Triton {triton}".format(**ledger.about)
+    left = sum(map(len, ledger.left.values()))
+    summary = f"{about}. {len(ledger.done.get('values', ()))} values are right."
+    summary += f" {left} jobs are left: run it again." * bool(left)
+    return "\n".join([summary, "", *lines, "", *ledger.problems()])
+
+
+def about_this_run(small):
+    """All that a result depends on, but for the host, which may change from one short run to the next."""
+    files = [*sorted(Path(ls.__file__).parent.rglob("*.py")), Path(__file__)]
+    code = hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()[:16]
+    found = machine(usable_device("cuda"))
+    return {key: found[key] for key in found if key not in ("host", "system")} | {
+        "code": code,
+        "small": small,
+    }
+
+
+def jobs(small, only):
+    """The checks, the models and the single layers, each by name."""
+    formulas = list(FORMULAS.values())
+    checks = cases.basic_checks(formulas, "cuda") + ([] if small else cases.large_checks(formulas, "cuda"))
+    rows = cases.targets(formulas, "cuda", True)
+    if small:
+        rows = [
+            replace(row, sample=replace(row.sample, shape=(2, 4, 8, 8)[: len(row.sample.shape)]))
+            for row in rows
+        ]
+    pairs = [*CHANGED.items(), *((name, "fast") for name in ("ResNet-50", "MobileNetV2", "EfficientNet-B0"))]
+    layers = [*map(Layer, rows), *(Unrolled(cell, small) for cell in (ResetBefore, Heads))]
+    named = [
+        {f"{case.sample.formula.name}, {case.sample}": partial(check, case) for case in checks},
+        *({str(work): work for work in works} for works in ([Model(*pair, small) for pair in pairs], layers)),
     ]
-    about = "{hardware}, torch {torch}, Triton {triton}".format(**results["machine"])
-    return "\n".join([f"{about}. Values: {', '.join(counts)}.", "", *lines, "", *results["problems"]])
+    return [{name: job for name, job in each.items() if only in name} for each in named]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--output", type=Path, default=Path("gpu.json"))
-    parser.add_argument("--seconds", type=float, default=510, help="what is not done by then is skipped")
+    parser.add_argument("--resume", type=Path, help="an earlier run's output, if that lies elsewhere")
+    parser.add_argument("--seconds", type=float, default=510, help="what is not done by then is left")
     parser.add_argument("--small", action="store_true", help="tiny sizes, to try the script itself")
     parser.add_argument("--only", default="", help="keep the checks and rows that mention this")
     args = parser.parse_args()
-    end, jobs = monotonic() + args.seconds, min(12, os.cpu_count())
-    results = {"machine": machine(usable_device("cuda")), "values": {}, "times": {}, "problems": []}
-
-    formulas = list(FORMULAS.values())
-    checks = cases.basic_checks(formulas, "cuda") + (
-        [] if args.small else cases.large_checks(formulas, "cuda")
-    )
-    checks = {f"{case.sample.formula.name}, {case.sample}": case for case in checks}
-    rows = cases.targets(formulas, "cuda", True)
-    if args.small:
-        rows = [
-            replace(row, sample=replace(row.sample, shape=(2, 4, 8, 8)[: len(row.sample.shape)]))
-            for row in rows
-        ]
-    models = {"ResNet-50": "l1_norm", "MobileNetV2": "funnel", "LSTM language model": "choice_lstm"}
-    pairs = [*models.items(), *((name, "fast") for name in ("ResNet-50", "MobileNetV2", "EfficientNet-B0"))]
-    works = [*map(Layer, rows), *(Model(*pair, args.small) for pair in pairs)]
-    works += [Unrolled(cell, args.small) for cell in (ResetBefore, Heads)]
-    works = {str(work): work for work in works if args.only in str(work)}
+    (checks, models, layers), count = jobs(args.small, args.only), min(12, os.cpu_count())
+    if not (checks or models or layers):
+        parser.error(f"no check or row mentions {args.only!r}")
 
     with Workers() as workers:
+        ledger = Ledger(workers, args.output, about_this_run(args.small), args.seconds, args.resume)
 
-        def run(task, named, share, count):
-            """Yields what each job returns. A stage may take its share of the time that is left."""
-            names, seconds = list(named), share * (end - monotonic())
-            for at, status, value in workers.run(
-                list(named.values()), count=count, seconds=seconds, timeout=seconds
-            ):
-                if status == "done" and task == "values" and value["status"] != "ok":
-                    status, value = "failed", value["reason"]
-                print(f"{task}: {names[at]}: {status}", flush=True)
-                if task == "values":
-                    results["values"][names[at]] = "ok" if status == "done" else status
-                if status == "done":
-                    yield names[at], value
-                else:
-                    results["problems"].append(f"- {task} of {names[at]} {status}: {value}")
-                args.output.write_text(json.dumps(results, indent=1))
+        def time(stage, works, compiled=False):
+            warming, timing = ({n: partial(f, w, compiled) for n, w in works.items()} for f in (warm, timed))
+            ledger.compile_and_time(stage, warming, timing, count, share=0.6)
 
-        def time(chosen, compiled, share):
-            for name, found in run(
-                "timing", {name: partial(timed, works[name], compiled) for name in chosen}, share, 1
-            ):
-                results["times"][name] = {"turns": found, "target": works[name].target}
-
-        list(run("values", {name: case for name, case in checks.items() if args.only in name}, 0.3, jobs))
-        list(run("compiling", {name: partial(warm, work) for name, work in works.items()}, 0.35, jobs))
-        time(works, False, 0.4)
-        # torch.compile can take minutes, so it comes last, and only what it has compiled is timed again.
-        slowest_first = {name: partial(warm_compiler, works[name]) for name in reversed(works)}
-        ready = dict(run("torch.compile", slowest_first, 0.6, jobs))
-        time([name for name in works if name in ready], True, 1.0)
-    print(f"\n{table(results)}")
-    raise SystemExit(any(status != "ok" for status in results["values"].values()))
+        first = tuple(f"{name}," for name in CHANGED.values())
+        ledger.run(
+            "values", {name: job for name, job in checks.items() if name.startswith(first)}, count, 0.25
+        )
+        time("models", models)
+        time("layers", layers)
+        ledger.run(
+            "values", {n: job for n, job in checks.items() if n not in ledger.failed.get("values", ())}, count
+        )
+        time("torch.compile", models | layers, compiled=True)  # it can take minutes for a model
+        ledger.save()
+    print(f"\n{table(ledger)}")
+    raise SystemExit(bool(ledger.problems()))
 
 
 warnings.filterwarnings("ignore", ".*can get no gradient")

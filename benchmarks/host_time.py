@@ -3,14 +3,16 @@
 python benchmarks/host_time.py                              on the CPU: twenty tiny layers in a row
 python -m tests.mock_gpu --idle benchmarks/host_time.py     on the mock GPU, where launches do nothing
 
-Words on the command line keep the rows that mention them.
+Words on the command line keep the rows that mention them. On the mock, each gives the worst built-in too.
 """
 
 import copy
 import itertools
 import os
 import sys
+import warnings
 from functools import partial
+from statistics import median
 
 import steady  # noqa: F401
 import torch
@@ -19,19 +21,35 @@ from torch import nn
 
 import layerswap as ls
 from layerswap.backends.timing import ratio, turns
+from layerswap.builtin import FORMULAS
 from layerswap.checks.steps import step_of
 
 COUNT = 20
 LAYOUTS = {"contiguous": torch.contiguous_format, "channels-last": torch.channels_last}
 
 
-def row(title, stock, make_step, layers=COUNT):
+def timed(stock, rule, make_step, seconds=2.0, backend="auto"):
+    swapped = ls.swap_layers(copy.deepcopy(stock), rule, backend=backend, strict=True)
+    return turns({"stock": make_step(stock), "swapped": make_step(swapped)}, seconds=seconds)
+
+
+def row(title, stock, make_step, layers=COUNT, kind=None):
     if not all(word in title for word in sys.argv[1:]):
         return
-    models = {"stock": stock, "swapped": ls.swap_layers(copy.deepcopy(stock), "stock_all", strict=True)}
-    times = turns({name: make_step(model) for name, model in models.items()}, seconds=2)
-    each = 1e6 * sorted(times["stock"])[len(times["stock"]) // 2] / layers
-    print(f"| {title} | {each:.0f} | {ratio(times['swapped'], times['stock'])} |", flush=True)
+    times = timed(stock, "stock_all", make_step, backend="triton" if kind else "auto")
+    cells = [title, f"{1e6 * median(times['stock']) / layers:.0f}", ratio(times["swapped"], times["stock"])]
+    if kind:
+        each = {f: timed(stock, f, make_step, 0.5, "triton") for f in built_ins(kind)}
+        worst = max(each, key=lambda f: median(each[f]["swapped"]) / median(each[f]["stock"]))
+        times = timed(stock, worst, make_step, backend="triton")
+        cells += [f"`{worst.name}`", ratio(times["swapped"], times["stock"])]
+    print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def built_ins(kind):
+    """Its own, and for a norm that has but one, `l1_norm` too."""
+    own = [formula for formula in FORMULAS.values() if formula.kind == kind]
+    return own + [getattr(ls, kind)(FORMULAS["l1_norm"])] * (kind.endswith("norm") and len(own) < 3)
 
 
 def chained(x, training, model):
@@ -97,25 +115,39 @@ def on_idle_gpu():
     from layerswap.backends.triton.first_use import Choice
 
     Choice._decide = lambda choice, call: choice.variants[0]  # no kernel can pass its check without running
+    warnings.filterwarnings("ignore", ".*(can get no gradient|once per sequence)")
     for name, layout in LAYOUTS.items():
         norms, inputs = layers_of(
             torchvision.models.resnet50(), lambda m: isinstance(m, nn.BatchNorm2d), layout
         )
-        row(f"ResNet-50's norms, {name}", norms, partial(side_by_side, inputs), len(norms))
-    for norm, shape in ((nn.GroupNorm(32, 320), (4, 320, 48, 48)), (nn.LayerNorm(768), (32, 197, 768))):
+        row(f"ResNet-50's norms, {name}", norms, partial(side_by_side, inputs), len(norms), "batch_norm")
+    for kind, norm, shape in (
+        ("group_norm", nn.GroupNorm(32, 320), (4, 320, 48, 48)),
+        ("instance_norm", nn.InstanceNorm2d(64, affine=True), (8, 64, 72, 72)),
+        ("layer_norm", nn.LayerNorm(768), (32, 197, 768)),
+        ("rms_norm", nn.RMSNorm(768), (32, 197, 768)),
+    ):
         norms = nn.ModuleList(copy.deepcopy(norm) for _ in range(COUNT)).cuda()
         inputs = [torch.empty(shape, device="cuda", requires_grad=True)] * COUNT
-        row(f"`{type(norm).__name__}`", norms, partial(side_by_side, inputs))
+        row(f"`{type(norm).__name__}`", norms, partial(side_by_side, inputs), kind=kind)
+    xs = [torch.empty(32, 512, device="cuda", requires_grad=True) for _ in range(COUNT)]
+    for kind in ("lstm", "gru", "rnn"):
+        cell = getattr(nn, f"{kind.upper()}Cell")(512, 512).cuda()
+        row(f"`{type(cell).__name__}`, H512", cell, partial(stepped, xs, True), kind=kind)
     torch.backends.cudnn.enabled = False  # the mock has none of its convolutions
     for name, layout in LAYOUTS.items():
         convs, inputs = layers_of(
             torchvision.models.mobilenet_v2(), lambda m: getattr(m, "groups", 1) > 1, layout
         )
-        row(f"MobileNetV2's depthwise layers, {name}", convs, partial(side_by_side, inputs), len(convs))
-    xs = [torch.empty(32, 512, device="cuda", requires_grad=True) for _ in range(COUNT)]
-    row("`LSTMCell`, H512", nn.LSTMCell(512, 512).cuda(), partial(stepped, xs, True))
+        title = f"MobileNetV2's depthwise layers, {name}"
+        row(title, convs, partial(side_by_side, inputs), len(convs), "depthwise_conv")
 
 
 if __name__ == "__main__":
-    print("| Work | Stock, µs a layer | Swapped / stock |\n|---|---:|---:|")
-    on_idle_gpu() if "MOCK_GPU_DEVICES" in os.environ else on_cpu()
+    if "MOCK_GPU_DEVICES" in os.environ:
+        print("| Work | Stock, µs a layer | Stock maths | Worst built-in | Its ratio |")
+        print("|---|---:|---:|---|---:|")
+        on_idle_gpu()
+    else:
+        print("| Work | Stock, µs a layer | Swapped / stock |\n|---|---:|---:|")
+        on_cpu()

@@ -69,6 +69,30 @@ def without_tf32(fp32_precision):
     fp32_precision(rnn="ieee", conv="ieee")
 
 
+@pytest.fixture
+def unchecked(monkeypatch, tmp_path):
+    """A function that lists the kernels which the mock saw serve, and never saw in a first-use check."""
+    if not mock_gpu.ACTIVE:
+        yield list
+        return
+    from layerswap.backends.compare import Probes
+    from layerswap.trace.program import _builtin_source
+    from tests.mock_gpu import gpu
+
+    def fault(probes, kernel, real=Probes.fault):
+        with gpu.watched() as launches:
+            found = real(probes, kernel)
+        checked.update(launch.compiled("cubin") for launch in launches if launch.files and not found)
+        return found
+
+    checked = set()
+    monkeypatch.setenv("LAYERSWAP_CACHE", str(tmp_path))
+    monkeypatch.setattr(Probes, "fault", fault)
+    _builtin_source.cache_clear()  # as in a new process
+    with gpu.watched() as launches:
+        yield lambda: [one.name for one in launches if one.files and one.compiled("cubin") not in checked]
+
+
 @pytest.hookimpl(tryfirst=True)  # before -m chooses
 def pytest_collection_modifyitems(items):
     seen = Counter()

@@ -100,8 +100,10 @@ def test_the_one_command_for_a_gpu(tmp_path):
     flags = ["--small", "--only=choice_lstm", "--seconds=3000", f"--output={output}"]
     printed = subprocess.check_output([sys.executable, script, *flags], text=True)
     results = json.loads(output.read_text())
-    assert list(results["values"].values()) == ["ok"] and not results["problems"]
-    assert printed.count("| graph |") == printed.count("| eager |") == len(results["times"]) > 1
+    assert list(results["done"]) == ["values", "models", "layers", "torch.compile"] and not results["failed"]
+    assert (
+        printed.count("| graph |") == printed.count("| eager |") == len(results["done"]["torch.compile"]) > 1
+    )
 
 
 class Net(nn.Module):
@@ -178,12 +180,16 @@ def mobilenet():
 
 # In float64, so that no ReLU falls on the other side of zero and the tolerance can be tight.
 @pytest.mark.parametrize(
-    ("build", "formula", "count"),
-    [(pretrained_resnet, "l1_norm", 20), (mobilenet, "funnel", 17), (Tagger, "choice_lstm", 1)],
+    ("build", "rule", "count"),
+    [
+        (pretrained_resnet, {"use": "l1_norm", "fold": True}, 20),
+        (mobilenet, {"use": "central_difference"}, 17),
+        (Tagger, {"use": "choice_lstm"}, 1),
+    ],
 )
 @pytest.mark.sample(2)
-def test_real_models_train_as_they_do_on_the_cpu(build, formula, count):
-    on_cpu = ls.swap_layers(build().double(), formula, strict=True)
+def test_real_models_train_as_they_do_on_the_cpu(build, rule, count, unchecked):
+    on_cpu = ls.swap_layers(build().double(), [rule], strict=True)
     models = {"cuda": copy.deepcopy(on_cpu).cuda(), "cpu": on_cpu}
     for _ in range(2):
         x = torch.randint(11, (5, 4)) if build is Tagger else torch.randn(4, 3, 64, 64, dtype=torch.float64)
@@ -195,6 +201,8 @@ def test_real_models_train_as_they_do_on_the_cpu(build, formula, count):
     found = [(model.state_dict(), [p.grad for p in model.parameters()]) for model in models.values()]
     torch.testing.assert_close(*found, rtol=1e-6, atol=1e-7, check_device=False)
     assert [(row.backend, row.calls) for row in ls.report(models["cuda"])] == [("triton", calls)] * count
+    assert any("+" in row.formula for row in ls.report(models["cuda"])) == ("fold" in rule)
+    assert not unchecked()
 
 
 @full

@@ -10,7 +10,7 @@ from layerswap import progress
 def slow_clock(monkeypatch):
     ticks = iter(range(0, 100, 2))
     monkeypatch.setattr(progress, "perf_counter", lambda: next(ticks))
-    monkeypatch.setattr(progress, "_announced", set())
+    monkeypatch.setattr(progress, "_process", progress._Tally())
 
 
 def compile_all(*names):
@@ -19,10 +19,21 @@ def compile_all(*names):
             pass
 
 
-def test_a_log_gets_one_line_for_each_formula(capsys):
-    compile_all("a", "b", "a")
+def test_a_log_gets_a_line_for_each_formula_and_for_each_long_stretch(capsys):
+    compile_all("a", "b", "a", "a", "a", "a")
     assert list(progress.counted("xy", "timing")) == ["x", "y"]
-    assert capsys.readouterr() == ("", "layerswap: compiled a in 2.0 s\nlayerswap: compiled b in 2.0 s\n")
+    lines = ["a in 2.0 s", "a, b (2 kernels) in 4.0 s", "a, b (5 kernels) in 10.0 s"]
+    assert capsys.readouterr() == ("", "".join(f"layerswap: compiled {line}\n" for line in lines))
+
+
+def test_kernels_that_compile_together_are_counted_and_leave_one_line(capsys, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    for at in range(3):
+        with progress.compiling("a", at, 3):
+            pass
+    written = capsys.readouterr().err
+    assert re.findall(r"kernel (\d) of 3", written) == ["1", "2", "3"]
+    assert re.sub(r".*\r\x1b\[K", "", written) == "layerswap: compiled a (3 kernels) in 6.0 s\n"
 
 
 def test_a_terminal_shows_the_wait_and_then_erases_it(capsys, monkeypatch):

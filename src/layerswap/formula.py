@@ -108,6 +108,12 @@ class Formula:
         module = getattr(self.fn, "__module__", None) or "__main__"
         return module != "__main__" and getattr(sys.modules.get(module), self.name, None) is self
 
+    @property
+    def is_stock(self) -> bool:
+        """Whether it is the built-in with the stock maths, and not merely named like it."""
+        is_builtin = self.importable and self.fn.__module__.startswith("layerswap.builtin.")
+        return is_builtin and self.name == f"stock_{self.kind}"
+
     def option(self, name: str, value: object) -> Option:
         """`value` as the type of the option's default, or a `FormulaError` that says why it is not one."""
         if name not in self.defaults:

@@ -14,6 +14,19 @@ from layerswap.frames import ipython
 from layerswap.text import printable
 
 T = TypeVar("T")
+_LOG_EVERY = 10.0  # seconds of compiling between two lines in a log
+
+
+@dataclass
+class _Tally:
+    """What has been compiled so far."""
+
+    kernels: list[str] = field(default_factory=list)  # by the names of their formulas
+    seconds: float = 0.0
+
+    def __str__(self) -> str:
+        count = f" ({len(self.kernels)} kernels)" * (len(self.kernels) > 1)
+        return f"compiled {', '.join(dict.fromkeys(self.kernels))}{count} in {self.seconds:.1f} s"
 
 
 @dataclass
@@ -22,15 +35,12 @@ class _Cell:
 
     number: int
     display: Any = None
-    kernels: list[str] = field(default_factory=list)  # by the names of their formulas
-    seconds: float = 0.0
+    tally: _Tally = field(default_factory=_Tally)
 
     def show(self, busy: str) -> None:
         from IPython.display import DisplayHandle
 
-        count = f" ({len(self.kernels)} kernels)" * (len(self.kernels) > 1)
-        done = f"compiled {', '.join(dict.fromkeys(self.kernels))}{count} in {self.seconds:.1f} s"
-        text = "; ".join(filter(None, (done * bool(self.kernels), busy)))
+        text = "; ".join(filter(None, (str(self.tally) if self.tally.kernels else "", busy)))
         bundle = {"text/plain": text and f"layerswap: {text}"}
         if self.display is None:
             self.display = DisplayHandle()
@@ -40,7 +50,7 @@ class _Cell:
 
 
 _last_cell = _Cell(0)
-_announced: set[str] = set()
+_process = _Tally()
 
 
 def _cell() -> _Cell | None:
@@ -73,18 +83,21 @@ def _busy(doing: str) -> Iterator[None]:
 
 
 @contextmanager
-def compiling(formula: str) -> Iterator[None]:
-    """Outside a notebook, only a formula's first kernel leaves a line behind."""
+def compiling(formula: str, at: int = 0, count: int = 1) -> Iterator[None]:
+    """Show the wait for one of `count` kernels.
+
+    Outside a notebook, a formula's first kernels leave a line behind, and so does each long stretch of more.
+    """
     name, cell, start = printable(formula), _cell(), perf_counter()
-    with _busy(f"compiling {name}"):
+    tally = cell.tally if cell else _process
+    with _busy(f"compiling {name}" + f", kernel {at + 1} of {count}" * (count > 1)):
         yield
-        seconds = perf_counter() - start
-        if cell:
-            cell.kernels.append(name)
-            cell.seconds += seconds
-    if not cell and name not in _announced:
-        _announced.add(name)
-        print(f"layerswap: compiled {name} in {seconds:.1f} s", file=sys.stderr, flush=True)
+        before = tally.seconds
+        tally.kernels.append(name)
+        tally.seconds += perf_counter() - start
+    is_first = tally.kernels.count(name) == count == at + 1
+    if not cell and (is_first or before // _LOG_EVERY < tally.seconds // _LOG_EVERY):
+        print(f"layerswap: {tally}", file=sys.stderr, flush=True)
 
 
 def counted(items: Sequence[T], doing: str) -> Iterator[T]:

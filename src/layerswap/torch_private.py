@@ -67,9 +67,14 @@ def raw_empty(device_type: str) -> Callable[..., torch.Tensor]:
     return getattr(torch._C._dynamo.guards, f"_empty_strided_{device_type}")  # type: ignore[no-any-return]
 
 
-def cuda_accessors() -> tuple[Callable[[], int], Callable[[int], int]]:
-    """The current device, and a device's current stream, as plain numbers."""
-    return torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
+def cuda_stream_reader() -> Callable[[int], int]:
+    """A function from a device's index to its current stream, as a plain number."""
+    return torch._C._cuda_getCurrentRawStream
+
+
+def cuda_device_switches() -> tuple[Callable[[int], int], Callable[[int], int]]:
+    """What `torch.cuda.device` calls on entry and on exit. Each takes an index and returns the old one."""
+    return torch._C._cuda_exchangeDevice, torch._C._cuda_maybeExchangeDevice
 
 
 def cuda_sleep(cycles: int) -> None:

@@ -43,9 +43,10 @@ def build():
 
 def main(arguments):
     library, idle = build(), arguments[:1] == ["--idle"]
-    path = [*([] if idle else [HERE / "site"]), ROOT, *filter(None, [os.environ.get("PYTHONPATH")])]
+    path = [HERE / "site", ROOT, *filter(None, [os.environ.get("PYTHONPATH")])]
     settings = {
         "MOCK_GPU_DEVICES": " ".join(str(number) for device in DEVICES.values() for number in device),
+        "MOCK_GPU_IDLE": "1" * idle,
         "LD_PRELOAD": library,
         "PYTHONPATH": os.pathsep.join(map(str, path)),
         "LAYERSWAP_CACHE": CACHE / ("idle" if idle else "layerswap"),

@@ -24,6 +24,8 @@ _LEFT_ALONE = (
     "_reshape_alias",
     "_efficientzero",
 )
+# The products that layerswap asks for. ATen's own host code reads the precision switches, and calls cuBLAS.
+_THROUGH_CUBLAS = (aten.mm.out, aten.addmm.out)
 # These are written for all devices at once, and would launch kernels or choose cuDNN.
 _COMPOSITE = [aten.copy_.default, aten.convolution.default, aten.convolution_backward.default]
 _COMPOSITE += [aten.arange.default, aten.arange.start, aten.arange.start_step]
@@ -173,8 +175,6 @@ def _lstm_cell_backward(grad_h, grad_c, old_c, c, gates, has_bias):
 
 # The operations that have no CPU kernel.
 _BY_HAND = {
-    aten.addmm.dtype_out: lambda c, a, b, dtype, out: torch.addmm(c, a.to(dtype), b.to(dtype), out=out),
-    aten.mm.dtype_out: lambda a, b, dtype, out: torch.mm(a.to(dtype), b.to(dtype), out=out),
     aten._thnn_fused_lstm_cell.default: _lstm_cell,
     aten._thnn_fused_lstm_cell_backward_impl.default: _lstm_cell_backward,
 }
@@ -191,6 +191,13 @@ def _hide_cudnn():
     torch._use_cudnn_rnn_flatten_weight = lambda: False
 
 
+def hide_cudnn_rnn():
+    """Where launches do nothing, cuDNN's batch norm is counted. ATen's own loop stands in for its RNNs."""
+    for name in ("lstm", "gru", "rnn_tanh", "rnn_relu"):
+        setattr(torch._VF, name, torch.backends.cudnn.flags(enabled=False)(getattr(torch._VF, name)))
+    torch._use_cudnn_rnn_flatten_weight = lambda: False
+
+
 def install():
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
     computed = {op: op for op in _COMPOSITE} | _BY_HAND
@@ -199,7 +206,7 @@ def install():
         if name.startswith("aten::") and has_kernel(name, "CUDA") and on_cpu:
             packet, _, overload = name.removeprefix("aten::").partition(".")
             op = getattr(getattr(aten, packet), overload or "default")
-            if not (op.is_view or packet.startswith(_LEFT_ALONE)):
+            if not (op.is_view or packet.startswith(_LEFT_ALONE) or op in _THROUGH_CUBLAS):
                 computed.setdefault(op, op)
     with warnings.catch_warnings(action="ignore"):  # that kernels are overridden
         for op, compute in computed.items():

@@ -25,7 +25,10 @@ class State(ctypes.Structure):
 
     _fields_ = [
         (name, ctypes.c_long)
-        for name in "executes resident serialised launches waits replays last_graph tf32_products".split()  # noqa: SIM905
+        for name in (
+            *("executes", "resident", "serialised", "launches", "waits", "replays", "last_graph"),
+            *("tf32_products", "narrow_sums", "asserted"),
+        )
     ]
 
 
@@ -38,7 +41,7 @@ class KernelFault(BaseException):
 
 @dataclass
 class Launch:
-    """A Triton kernel, or an ATen operation, which has only a name and bytes."""
+    """A Triton kernel, or an operation of ATen's or cuBLAS's, which has only a name and bytes."""
 
     name: str
     bytes: int  # of its tensors, each counted once
@@ -72,6 +75,13 @@ def _dumped(cubin, *flags):
 
 watchers = []
 _compiled = {}  # by the handle of each loaded kernel
+
+
+@ctypes.CFUNCTYPE(None, *[ctypes.c_int] * 5)
+def _note_product(m, n, k, operands, result):
+    size = {0: 4, 1: 8}  # by cudaDataType_t
+    for launches in watchers:
+        launches.append(Launch("cublas", (m + n) * k * size.get(operands, 2) + m * n * size.get(result, 2)))
 
 
 @contextlib.contextmanager
@@ -174,12 +184,8 @@ def install():
     def note(module, function, name, files, digest):
         _compiled[function] = name, files
 
-    def symbol(library, name, stock=ctypes.CDLL.__getitem__):
-        """A lookup in one library passes by LD_PRELOAD, and would find the real cuBLAS."""
-        return stock(native if str(name).startswith("cublas") else library, name)
-
-    ctypes.CDLL.__getitem__ = symbol
     CompiledKernel._init_handles = with_spills
     CudaDriver.__init__, CudaDriver.get_current_target = with_our_launcher, current_target
     triton.knobs.runtime.kernel_load_end_hook.add(note)
+    native.mock_watch_products(_note_product)
     state.executes = True

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from layerswap.runtime.stages import Kernel
 
 NAMES = ("auto", "triton", "cpp", "eager")
+STOCK = "stock"  # what `report` shows where `auto` has left the stock maths to PyTorch's own kernel
 BY_DEVICE = {"cuda": "triton", "cpu": "cpp"}
 
 

@@ -9,7 +9,7 @@ and the value passes only if the formula's own result moves about as far at that
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Literal
@@ -67,10 +67,10 @@ def _eagerly(call: Call) -> Tensors:
     return outputs
 
 
-def training_step(call: Call, kernel: Kernel) -> Callable[[], None]:
+def training_step(call: Call, kernel: Kernel, needs: Sequence[str]) -> Callable[[], None]:
     """Forward plus backward of a pure call, once it has run."""
-    call = _with_leaves(call)
-    plan, leaves = CallPlan(call, "", kernel), [call.tensors[name] for name in call.learning]
+    call = _with_leaves(call, needs)
+    plan, leaves = CallPlan(call, "", kernel), [call.tensors[name] for name in needs]
 
     def step() -> None:
         outputs = plan.run(tuple(call.tensors.values()), tuple(call.numbers.values()))
@@ -95,26 +95,33 @@ class Reference:
             name: dense(self.draws.normal(specs[name].shape).to(x.dtype), x)
             for name in program.differentiable
         }
-        self.expected = self._results(_eagerly, _widened(self.call, torch.float64))
+        self.expected = self._results(_eagerly, _widened(self.call, torch.float64), call.learning)
         self.spread = {key: torch.zeros((), device=x.device) for key in self.expected}
         self._perturbed = self._perturbations()
 
-    def differences(self, kernel: Kernel) -> list[Difference]:
-        """Outputs with and without autograd, buffers, and the gradients for random arriving ones."""
-        run = partial(on_kernel, kernel)
-        attempts = [*self._results(run, self.call).items(), *self._results(run, self.call, False).items()]
+    def attempt(self, kernel: Kernel, needs: Sequence[str]) -> Results:
+        """What `kernel` gives when just the operands in `needs` ask for a gradient."""
+        return self._results(partial(on_kernel, kernel), self.call, needs)
+
+    def differences(self, kernel: Kernel, needs: Sequence[str] | None = None) -> list[Difference]:
+        """Outputs, buffers, and the gradients for random arriving ones.
+
+        Without `needs`, it tries all gradients and then none.
+        """
+        uses = (self.call.learning, ()) if needs is None else (needs,)
+        attempts = [item for use in uses for item in self.attempt(kernel, use).items()]
         while True:
             found = [self._judge(key, value) for key, value in attempts]
             if not any(one.wrong for one in found) or (other := next(self._perturbed, None)) is None:
                 return found
-            for key, value in self._results(_eagerly, other).items():
+            for key, value in self._results(_eagerly, other, other.learning).items():
                 moved = (value - self.expected[key]).abs().nan_to_num(math.inf, math.inf)
                 self.spread[key] = torch.maximum(self.spread[key], moved)
 
-    def _results(self, run: Run, call: Call, learning: bool = True) -> Results:
+    def _results(self, run: Run, call: Call, needs: Sequence[str]) -> Results:
         changed = [*_buffers(call), *call.tensors.keys() - call.program.kind.pure(call).tensors.keys()]
-        call = _with_leaves(call).with_tensors({name: call.tensors[name].clone() for name in changed})
-        with torch.set_grad_enabled(learning):
+        call = _with_leaves(call, needs).with_tensors({name: call.tensors[name].clone() for name in changed})
+        with torch.set_grad_enabled(bool(needs)):
             outputs = run(call)
         found: Results = {("outputs", name): outputs[name].detach() for name in self.arriving}
         if call.geometry == call.program.kind.pure(call).geometry:
@@ -126,14 +133,14 @@ class Reference:
                 ("buffers", name): call.tensors[name].to(torch.result_type(call.tensors[name], 1.0))
                 for name in changed
             }
-        leaves = [call.tensors[name] for name in call.learning] if learning else []
+        leaves = [call.tensors[name] for name in needs]
         grads = [torch.zeros_like(leaf) for leaf in leaves]
         if leaves and (live := [name for name in self.arriving if outputs[name].requires_grad]):
             given = [self.arriving[name].to(outputs[name].dtype) for name in live]
             grads = list(
                 torch.autograd.grad([outputs[name] for name in live], leaves, given, materialize_grads=True)
             )
-        return found | {("gradients", name): grad for name, grad in zip(call.learning, grads, strict=False)}
+        return found | {("gradients", name): grad for name, grad in zip(needs, grads, strict=True)}
 
     def _perturbations(self) -> Iterator[Call]:
         """Pairs of calls on opposite sides of this one, so that one is likely to cross a nearby jump."""
@@ -182,21 +189,26 @@ class Reference:
 
 
 class Probes:
-    """The first-use check: references for small made-up calls of the layer that made `call`."""
+    """The first-use check: references for made-up calls of the layer that made `call`.
 
-    def __init__(self, call: Call) -> None:
-        self.call = call
-        self._references: dict[int, list[Reference]] = {}
+    They ask for the gradients in `needs`, and are small unless `full_size`.
+    """
+
+    def __init__(self, call: Call, needs: Sequence[str], full_size: bool = False) -> None:
+        self.call, self.needs, samples = call, needs, samples_of(call.program.formula.kind)
+        self._make_up = samples.full_size_probes if full_size else samples.probes
+        self._by_seed: dict[int, list[Reference]] = {}
+
+    def references(self, seed: int = 0) -> list[Reference]:
+        if seed not in self._by_seed:
+            calls = self._make_up(self.call, Draws(self.call.x.device, seed))
+            self._by_seed[seed] = [*map(_finite_reference, calls)]
+        return self._by_seed[seed]
 
     def fault(self, kernel: Kernel) -> str:
         """What `kernel` gets wrong; empty if nothing. A formula that jumps gets several draws."""
         for seed in range(_DRAWS if _jumps(self.call) else 1):
-            if seed not in self._references:
-                samples = samples_of(self.call.program.formula.kind)
-                self._references[seed] = [
-                    *map(_finite_reference, samples.probes(self.call, Draws(self.call.x.device, seed)))
-                ]
-            found = (one for reference in self._references[seed] for one in reference.differences(kernel))
+            found = (one for each in self.references(seed) for one in each.differences(kernel, self.needs))
             if not (wrong := dict.fromkeys(one.label for one in found if one.wrong)):
                 return ""
         return f"disagrees with the formula in {', '.join(wrong)}"
@@ -220,9 +232,9 @@ def _buffers(call: Call) -> list[str]:
     return [name for name in call.program.kind.buffers(call.program.formula) if name in call.tensors]
 
 
-def _with_leaves(call: Call) -> Call:
+def _with_leaves(call: Call, needs: Sequence[str]) -> Call:
     plain = {name: t.clone() if t.is_inference() else t.detach() for name, t in call.tensors.items()}
-    return call.with_tensors({name: t.requires_grad_(name in call.learning) for name, t in plain.items()})
+    return call.with_tensors({name: t.requires_grad_(name in needs) for name, t in plain.items()})
 
 
 def _widened(call: Call, dtype: torch.dtype) -> Call:

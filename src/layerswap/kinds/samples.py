@@ -76,6 +76,10 @@ class Samples(ABC):
     def probes(self, call: Call, draws: Draws) -> list[Call]:
         """Small calls that take the same kernels as `call`, and read none of its data."""
 
+    def full_size_probes(self, call: Call, draws: Draws) -> list[Call]:
+        """The same at the sizes of `call`, if sizes can decide which binaries run."""
+        return []
+
     def workload(self, call: Call) -> Call:
         """What to time the variants for `call` on. It must change no operand."""
         return call.program.kind.pure(call)

@@ -11,7 +11,7 @@ from torch.compiler import is_dynamo_compiling
 
 from layerswap import torch_private
 from layerswap.backends import eager
-from layerswap.errors import LayerSwapError, PlacementError
+from layerswap.errors import BackendError, LayerSwapError, PlacementError
 from layerswap.ir import Ref, Role
 from layerswap.runtime import library, plain_onnx
 from layerswap.runtime.binding import Binding
@@ -141,7 +141,14 @@ def _run_cold(
             plan = remembered(
                 binding.plans, key, operands, lambda: CallPlan(planned, backend, kernel), _PLANS
             )
-            results = plan.run(operands, tuple(planned.numbers.values()))
+            try:
+                results = plan.run(operands, tuple(planned.numbers.values()))
+            except BackendError:
+                binding.plans.clear()
+                if library.choose(binding, call)[1] is kernel:
+                    raise
+                # The last variant has just failed its check for such calls, so this one runs eagerly.
+                return _run_cold(binding, tensors, training, settings, numbers, geometry)
             count(binding, backend, plan.calls)
             return (
                 results

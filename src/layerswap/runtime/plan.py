@@ -84,7 +84,7 @@ def _guard(tensors: Sequence[Tensor], switches: Mapping[Callable[[], Any], Any])
     alike, readers, settings = torch_private.tensor_guard(tensors), list(switches), list(switches.values())
     if tensors[0].is_cpu:
         return (lambda *given: alike(*given) and [*map(call, readers)] == settings) if switches else alike
-    # Triton compiles for whether each pointer is a multiple of 16.
+    # The stages copy just those tensors that are not aligned to 16 bytes.
     address, offsets = Tensor.data_ptr, [tensor.data_ptr() % 16 for tensor in tensors]
 
     def all_aligned(*given: Tensor) -> bool:

@@ -24,7 +24,7 @@ _NESTING = (tuple, list, dict)
 
 
 class LaunchRefused(Exception):
-    """The device would not start a kernel, which has since given way to another. Nothing was changed."""
+    """A kernel could not or may not start, and has since given way to another. Nothing was changed."""
 
 
 class Value:
@@ -53,6 +53,8 @@ class Stages:
         self.inputs = {ref: Value(f"input{at}") for at, ref in enumerate(examples)}
         self.stages: list[Stage] = []
         self.switches: dict[Callable[[], Hashable], Hashable] = {}
+        # A back end that compiles as it goes asks this before a binary's first launch. False skips it.
+        self.admit: Callable[..., bool] = lambda *launch: True
         self._read: dict[tuple[Any, ...], Value] = {}
 
     def part(self, call: Call, examples: Mapping[Ref, Any], inputs: dict[Ref, Value]) -> Stages:
@@ -100,13 +102,16 @@ class Stages:
     ) -> bool:
         tensor = self.examples[ref]
         lazy = tensor.is_neg() or torch_private.is_zero_without_memory(tensor)
-        return dtype in (None, tensor.dtype) and tensor.is_contiguous(memory_format=format) and not lazy
+        dense = tensor.is_contiguous(memory_format=format) and not lazy
+        return dtype in (None, tensor.dtype) and dense and self.is_aligned(ref)
+
+    def is_aligned(self, ref: Ref) -> bool:
+        """Triton compiles anew for each pointer that is no multiple of 16. A copy costs less."""
+        return self.examples[ref].is_cpu or self.examples[ref].data_ptr() % 16 == 0
 
     def empty(self, spec: Spec) -> Value:
-        device, arguments = self.call.x.device, (tuple(spec.shape), spec.strides(), spec.dtype)
-        if device.type == "cpu" or self.switch(torch_private.cuda_accessors()[0]) == device.index:
-            return self.add(torch_private.raw_empty(device.type), *arguments)
-        return self.add(torch.empty_strided, *arguments[:2], dtype=spec.dtype, device=device)
+        allocate = torch_private.raw_empty(self.call.x.device.type)
+        return self.add(allocate, tuple(spec.shape), spec.strides(), spec.dtype)
 
     def zeros(self, spec: Spec) -> Value:
         return self.add(Tensor.new_zeros, self.inputs[Ref("x")], spec.shape, dtype=spec.dtype)
@@ -130,7 +135,22 @@ class Stages:
         inputs = ", ".join([value.name for value in self.inputs.values()])
         # As default arguments the constants are one object for the garbage collector, not one each.
         code = _code(inputs, tuple(lines), len(constants))
-        return FunctionType(code, globals(), argdefs=(when_refused, *constants))
+        replay = FunctionType(code, globals(), argdefs=(when_refused, *constants))
+        return _on_device(self.call.x.get_device(), replay) if self.call.x.is_cuda else replay
+
+
+def _on_device(index: int, replay: Callable[..., Any]) -> Callable[..., Any]:
+    """Allocations, Triton and cuBLAS all use the current device, wherever their arguments lie."""
+    enter, leave = torch_private.cuda_device_switches()
+
+    def on_device(*inputs: Any) -> Any:
+        previous = enter(index)
+        try:
+            return replay(*inputs)
+        finally:
+            leave(previous)
+
+    return on_device
 
 
 def _texts(values: Iterable[Any], constants: list[Any]) -> list[str]:

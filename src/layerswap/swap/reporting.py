@@ -7,11 +7,14 @@ from dataclasses import dataclass
 from torch import nn
 
 from layerswap import layers
+from layerswap.backends import STOCK
 from layerswap.display import Table
 from layerswap.runtime import owners
 from layerswap.swap import counting, factories, records
 from layerswap.swap.arguments import class_of
 from layerswap.swap.tables import Rows, common_reason, first_of, gist, require_model
+
+_STOCK_WINS = "the maths is stock's, and PyTorch's own kernel is faster here; backend='triton' runs ours"
 
 
 @dataclass(frozen=True)
@@ -66,7 +69,8 @@ def report(model: nn.Module) -> Report:
         if settings := layers.settings_of(module):
             binding, record = settings.binding, records.of(module)
             unfolded = binding.fold.remark(binding) if binding.fold else None
-            notes = (binding.reason, unfolded, record.get("warning"), _folded_norm(modules, name, record))
+            why = _STOCK_WINS if binding.last_backend == STOCK else binding.reason
+            notes = (why, unfolded, record.get("warning"), _folded_norm(modules, name, record))
             formula, reason = binding.formula, "; ".join(filter(None, notes)) or None
             shown_name = binding.shown_name(module.training)
             rows.append(

@@ -58,6 +58,7 @@ def call_of(name, **how):
     """A call for which no kernel has been chosen yet, as in a new process."""
     layer, x = layer_and_input(FORMULAS[name], **how)
     call = first_call(layer, x)
+    call.x.requires_grad_()
     return call.program.kind.pure(call)._replace(program=dataclasses.replace(call.program, kernels={}))
 
 
@@ -97,6 +98,10 @@ class Planted(Variant):
         return dict(
             zip(needs, stages.unpack(stages.add(run, stages.live_call(), grads), len(needs)), strict=True)
         )
+
+
+def probes(call):
+    return Probes(call, call.learning)
 
 
 def choose(call, variants):
@@ -140,9 +145,9 @@ def test_one_wrong_element_gives_way_to_the_next_variant(name, result):
 @pytest.mark.full
 def test_a_fault_that_moves_with_the_data_is_no_excuse():
     moving = Planted("moving", lambda name, t: t.where(t < t.quantile(0.7), 0) if name == "dx" else t)
-    assert "gradient of x" in Probes(call_of("funnel")).fault(moving)
+    assert "gradient of x" in probes(call_of("funnel")).fault(moving)
     rare = Planted("rare", lambda name, t: t.where(t < t.max(), 0) if name == "y" else t)
-    assert Probes(call_of("peephole")).fault(rare) == "disagrees with the formula in y"
+    assert probes(call_of("peephole")).fault(rare) == "disagrees with the formula in y"
 
 
 @pytest.mark.full
@@ -150,7 +155,7 @@ def test_a_fault_that_moves_with_the_data_is_no_excuse():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_no_built_in_formula_is_wrongly_refused(name, dtype):
     call = call_of(name, dtype=dtype)
-    assert Probes(call).fault(offered(call)[0]) == ""
+    assert probes(call).fault(offered(call)[0]) == ""
 
 
 def test_jumps_in_16_bits_do_not_refuse_a_right_kernel():
@@ -161,14 +166,14 @@ def test_jumps_in_16_bits_do_not_refuse_a_right_kernel():
             return call.with_tensors({"weight_hh": call.tensors["weight_hh"].float() * (1 + 2**-8)})
 
     kernel = Rounding("right")
-    assert Probes(call_of("choice_lstm", dtype=torch.bfloat16, size=256)).fault(kernel) == ""
+    assert probes(call_of("choice_lstm", dtype=torch.bfloat16, size=256)).fault(kernel) == ""
 
 
 def test_a_formula_that_needs_positive_input_is_still_checked(monkeypatch):
     root = ls.depthwise_conv(lambda x, layer: ((x - 0.4).abs() + x.amin().sqrt() * layer.weight).sum())
     monkeypatch.setitem(FORMULAS, "root", root)
     doubled = Planted("doubled", lambda name, tensor: tensor.where(tensor.isfinite().all(), 0) * 2)
-    assert "y" in Probes(call_of("root")).fault(doubled)
+    assert "y" in probes(call_of("root")).fault(doubled)
 
 
 @pytest.mark.full
@@ -184,13 +189,15 @@ def test_verdicts_outlast_the_process_but_errors_do_not():
     call = call_of("l1_norm")
     assert choose(call, variants()).name == "right"
     choose(call_of("l1_norm"), again := variants())
-    assert [variant.runs for variant in again] == [0, 0, 1, 0]
+    assert [bool(variant.runs) for variant in again] == [False, False, True, False]
     again[3].source += "changed"
     choose(call_of("l1_norm"), again)
     assert again[3].runs
 
 
-@pytest.mark.parametrize("text", ["", "[]", '{"faults": 1, "seconds": {}}', '{"faults": {"right": ""}'])
+@pytest.mark.parametrize(
+    "text", ["", "[]", '{"faults": 1, "binaries": {}, "seconds": {}}', '{"faults": {"right": ""}']
+)
 def test_a_damaged_verdict_is_made_again(text, tmp_path):
     choose(call_of("l1_norm"), [Planted("right")])
     (path,) = tmp_path.rglob("*.json")

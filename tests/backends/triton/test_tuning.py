@@ -94,9 +94,8 @@ def test_without_room_to_time_the_first_serves(monkeypatch):
 def test_a_variant_that_fails_at_the_real_size_loses(error):
     large = Planted("large", raising(error))
     large.refused = isinstance(error, LaunchRefused)
-    assert (
-        first_use.fastest(list(first_use._measure(call_of("l1_norm"), [large, Planted("ok")]).values())) == 1
-    )
+    seconds = first_use._measure(call_of("l1_norm"), [large, Planted("ok")], ["x"])
+    assert first_use.fastest(list(seconds.values())) == 1
 
 
 @pytest.mark.parametrize("name", ["l1_norm", "funnel", "peephole"])
@@ -105,7 +104,7 @@ def test_real_kernels_are_timed_on_the_device_without_changing_an_operand(name, 
     monkeypatch.setattr(torch.cuda.Event, "elapsed_time", lambda start, end: 250.0)
     call = call_of(name)
     before = {key: tensor.clone() for key, tensor in call.tensors.items()}
-    assert list(first_use._measure(call, offered(call)[:1]).values()) == [0.25]
+    assert list(first_use._measure(call, offered(call)[:1], call.learning).values()) == [0.25]
     torch.testing.assert_close(call.tensors, before, rtol=0, atol=0, equal_nan=True)
 
 

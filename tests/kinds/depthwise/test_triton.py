@@ -7,12 +7,13 @@ import layerswap as ls
 from layerswap import runtime
 from layerswap.backends.triton import launch
 from layerswap.builtin import FORMULAS
+from layerswap.checks.samples import Sample
 from layerswap.errors import BackendError
 from layerswap.kinds.depthwise import triton as depthwise
 from tests import mock_gpu
 from tests.backends import agreement
 from tests.backends.agreement import CONVS, assert_agrees
-from tests.backends.triton.variants import each_variant, kernels, offered, only, sampled
+from tests.backends.triton.variants import each_variant, kernels, launches_of, offered, only, sampled
 from tests.trace.interpreted import define
 
 pytestmark = pytest.mark.gpu
@@ -153,6 +154,38 @@ def test_a_stride_too_long_to_compile_is_refused():
         convolve(
             "triton", torch.randn(1, 2, 800, device="cuda"), torch.randn(2, 1, 400, device="cuda"), stride=160
         )
+
+
+@ls.depthwise_conv(params={"gain": ls.Param(2, init=0.5)})
+def reweighted(x, layer, *, floor=0.1):
+    """Chained reductions of the weights, single taps of them, an option and entries of a parameter."""
+    weight = torch.softmax(layer.weight * layer.gain[0], 0) + layer.weight[-1] * layer.weight.abs().amax()
+    return (x * weight.clamp(min=floor)).sum() + (x.abs() * layer.weight).sum() * layer.gain[1] + layer.bias
+
+
+@layouts
+@pytest.mark.parametrize("formula", sampled([reweighted, "weight_standardised", "binary_taps"], [reweighted]))
+def test_work_on_the_weights_alone(check, formula, last):
+    check(formula, last, shape=(3, 4, 9, 40), dtype=torch.float64)
+
+
+def test_work_on_more_weights_than_a_tile_holds(check):
+    check("weight_standardised", shape=(1, 2, 1040), kernel=1030, padding=0)
+
+
+@pytest.mark.mock
+@pytest.mark.parametrize("last", [False, True])
+def test_work_on_the_weights_takes_no_pytorch_operation(last):
+    launches = launches_of(Sample(FORMULAS["central_difference"], (32, 96, 56, 56), channels_last=last))
+    names = ["on_weights", "forward", "on_weights", "at_outputs", "at_inputs", "on_weights"]
+    assert [launch.name for launch in launches] == names
+
+
+@pytest.mark.mock
+def test_two_rows_of_a_channels_last_tile_share_their_loads():
+    sample = Sample(FORMULAS["stock_depthwise_conv"], (32, 96, 56, 56), torch.float16, channels_last=True)
+    code = kernels(launches_of(sample))[0].machine_code
+    assert (code.count("LDG"), code.count("STG")) == (4 * 4 + 9 + 1, 4)  # x, the weights and the bias
 
 
 def test_long_maths_is_not_unrolled_over_strips(check):

@@ -69,6 +69,13 @@ def test_many_tiles_and_parts(check, large, shape, last):
     assert len(check("stock_batch_norm", shape=shape, channels_last=last, affine=len(shape) != 5)) == 3
 
 
+@pytest.mark.parametrize("name", sampled(["l1_norm", "batch_renorm", "filter_response_norm"], ["l1_norm"]))
+def test_parts_that_are_combined_in_a_launch_of_their_own(check, large, monkeypatch, name):
+    apart = [tiling.Tiling(False, 4, combines_apart=True)]
+    monkeypatch.setattr(tiling, "tilings", lambda call: apart)
+    check(name, shape=(9, 36, 7, 11), channels_last=True)
+
+
 def test_many_tiles_in_one_launch(check):
     assert check("range_norm", shape=(3, 2, 1500))[0] == "whole"
 
@@ -151,7 +158,7 @@ def test_a_large_channel_takes_one_launch_for_each_sweep():
 
 def test_variants_finish_each_others_forward(monkeypatch):
     def other(self, *args, forward=norm.Norm.forward):
-        return forward(norm.Norm(self.filled, tiling.Tiling(not self.tiling.whole, 2, 4)), *args)
+        return forward(norm.Norm(self.filled, tiling.Tiling(not self.tiling.whole, 4)), *args)
 
     monkeypatch.setattr(norm.Norm, "forward", other)
     assert each_variant(step) == ["whole", "split-4"]

@@ -40,9 +40,7 @@ def assert_fast(sample, name):
     ids=str,
 )
 @pytest.mark.sample(3)
-def test_the_main_paths_use_tensor_cores_and_do_not_spill(shape, dtype, name, fp32_precision, request):
-    if (shape, dtype, name) == (WIDE, "float32", "H100"):
-        request.applymarker(pytest.mark.xfail(strict=True, reason="its forward spills 8 bytes a thread"))
+def test_the_main_paths_use_tensor_cores_and_do_not_spill(shape, dtype, name, fp32_precision):
     fp32_precision(rnn="tf32" if dtype == "tf32" else "ieee")
     assert_fast(Sample(choice_lstm, shape, getattr(torch, dtype, torch.float32)), name)
 
@@ -73,15 +71,15 @@ def barriers_in_the_loop(launch):
 
 def test_block_barriers_in_a_step():
     forward, backward = kernels(launches_of(Sample(choice_lstm, LONG, torch.float16)))
-    most = 21 if triton.__version__.startswith("3.6") else 19
+    most = 14 if triton.__version__.startswith("3.6") else 11
     assert 0 < barriers_in_the_loop(forward) <= most and 0 < barriers_in_the_loop(backward) <= 11
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, pytest.param(torch.float32, marks=full)], ids=str)
 @pytest.mark.parametrize("hidden", [16, pytest.param(128, marks=full), 768])
-def test_a_t4_gets_kernels_that_do_not_spill(hidden, dtype):
+def test_a_t4_gets_one_launch_each_way_that_does_not_spill(hidden, dtype):
     launches = kernels(launches_of(Sample(choice_lstm, (3, 16, hidden), dtype), "T4"))
-    assert {launch.name for launch in launches} == {"recur" if hidden == 16 else "step"}
+    assert [launch.name for launch in launches] == ["recur"] * 2
     assert not any(launch.spilled for launch in launches)
 
 
@@ -106,7 +104,7 @@ def test_rocm_compiles(place):
 def test_a_cell_takes_at_most_ten_launches_for_a_training_step(formula):
     from tests.mock_gpu import gpu
 
-    cell = ls.swap_layers(nn.LSTMCell(8, 32).cuda(), formula, strict=True)
+    cell = ls.swap_layers(nn.LSTMCell(8, 32).cuda(), formula, backend="triton")
     x, h, c, *arriving = (torch.randn(4, size, device="cuda", requires_grad=True) for size in (8, *[32] * 4))
     for _ in range(2):
         with gpu.watched() as launches:

@@ -1,5 +1,4 @@
 import math
-import re
 
 import pytest
 import torch
@@ -13,9 +12,9 @@ from layerswap.checks.recording import first_call
 from layerswap.kinds.recurrent.engine import persistent
 from layerswap.kinds.recurrent.engine.stepwise import Stepwise
 from layerswap.kinds.recurrent.engine.tiling import Tiling, tilings
-from tests.backends import agreement
 from tests.backends.agreement import CELLS, assert_agrees, check_lstm
-from tests.backends.triton.variants import kernels, sampled
+from tests.backends.triton.variants import each_variant, kernels, sampled
+from tests.mock_gpu import device
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("without_tf32")]
 
@@ -25,6 +24,7 @@ TILINGS = {
     "held": Tiling("cooperative", 16, 16, held=True, stage=0),
     "streamed": Tiling("cooperative", 16, 16, stage=0),
     "four warps": Tiling("cooperative", 16, 16, warps=4, stage=0),
+    "held, little room": Tiling("cooperative", 16, 16, held=True, stage=0, spare=16 * 1024),
     "wide": Tiling("cooperative", 64, 32, stage=0),
     "stepwise": None,
 }
@@ -153,28 +153,34 @@ def test_autocast_does_not_reach_the_products():
 
 
 @pytest.mark.mock
-@pytest.mark.parametrize("projection", sampled([0, 5], [5]))
 @pytest.mark.parametrize("lost", ["forward", "backward"])
-def test_a_grid_barrier_that_times_out_poisons_every_result(lost, projection, use, monkeypatch):
+def test_a_grid_barrier_that_times_out_raises_before_any_result_is_read(lost, use, monkeypatch):
     from tests.mock_gpu import gpu
-
-    # Programs that run one after another never pass it. The cell hides the NaN of unwritten memory.
-    @ls.lstm(gates=1, params={"shift": ls.Param()})
-    def cell(gates, state, layer):
-        c = torch.where(gates[0] == gates[0], gates[0], 0.0) + state[1] + layer.shift
-        return c.tanh(), c
 
     use("held")
     monkeypatch.setattr(persistent, "MAX_SPINS", 2000)
-    layer = ls.swap_layers(nn.LSTM(2, 17, proj_size=projection).cuda(), cell, backend="triton")
-    with gpu.setting(serialised=lost == "forward"):
-        y, (h, c) = layer(x := torch.randn(2, 2, 2, device="cuda", requires_grad=True))
-    results = [y, h, c]
-    if lost == "backward":
-        assert all(result.isfinite().all() for result in results)
-        with gpu.setting(serialised=True):
-            results = torch.autograd.grad(y.sum() + c.sum(), [x, *layer.parameters()])
-    assert all(result.isnan().all() for result in results)
+    layer = ls.swap_layers(nn.LSTM(2, 17).cuda(), "coupled_lstm", backend="triton")
+    x = torch.randn(2, 2, 2, device="cuda", requires_grad=True)
+    y = layer(x)[0]
+    assert y.isfinite().all()
+    # Programs that run one after another never pass it.
+    with (
+        gpu.setting(serialised=True, asserted=False),
+        pytest.raises(RuntimeError, match="device-side assert"),
+    ):
+        (layer(x)[0] if lost == "forward" else torch.autograd.grad(y, x, y)[0]).cpu()
+
+
+@pytest.mark.mock
+@pytest.mark.parametrize(("dtype", "hidden"), [(torch.float16, 35), (torch.float32, 140)], ids=str)
+@pytest.mark.sample(2)
+def test_every_variant_without_tensor_cores(dtype, hidden):
+    how = {"hidden": hidden, "lengths": [3, 2, 1], "dtype": dtype, "device": device("T4")}
+    assert each_variant(check_lstm, "peephole", "triton", **how) == [
+        "cooperative-16x16",
+        "cooperative-32x32",
+        "stepwise",
+    ]
 
 
 @pytest.mark.mock
@@ -196,55 +202,15 @@ def test_a_refused_cooperative_launch_gives_way_to_a_variant_that_fits(refused):
         assert_agrees(ours.grad, theirs.grad, torch.float64)
 
 
-@pytest.mark.mock
-def test_each_layer_follows_the_tf32_switch_of_the_one_it_replaces(fp32_precision):
-    from tests.mock_gpu import gpu
-
-    layer, cell = (
-        ls.swap_layers(make(8, 16).cuda(), "stock", strict=True) for make in (nn.LSTM, nn.LSTMCell)
-    )
-    x = torch.randn(3, 2, 8, device="cuda", requires_grad=True)
-
-    def products(module, x):
-        """How the recurrence rounds, ATen's products, and those for which cuBLAS was told to use TF32."""
-        for _ in range(2):
-            before = gpu.state.tf32_products
-            with gpu.watched() as launches:
-                module(x)[0].sum().backward()
-        dots = {
-            re.search(r"inputPrecision = (\w+)|$", one.compiled("ttir").read_text())[1]
-            for one in kernels(launches)
-        }
-        return dots, sum("mm" in launch.name for launch in launches), gpu.state.tf32_products - before
-
-    for cudnn, matmul, expected in [
-        ("tf32", "ieee", ({"tf32"}, 0, 4)),  # PyTorch's defaults
-        ("ieee", "ieee", ({"tf32x3"}, 4, 0)),
-        ("ieee", "tf32", ({"tf32x3"}, 0, 0)),
-        ("tf32", "tf32", ({"tf32"}, 4, 0)),
-    ]:
-        fp32_precision(rnn=cudnn, matmul=matmul)
-        assert products(layer, x) == expected
-        assert products(cell, x[0]) == ({None}, 5, 0)
-
-
-@pytest.mark.parametrize(("cudnn", "matmul"), [("tf32", "ieee"), ("ieee", "tf32")])
-def test_values_when_the_two_switches_differ(cudnn, matmul, fp32_precision, monkeypatch):
-    fp32_precision(rnn=cudnn, matmul=matmul)
-    precision = torch.float16 if cudnn == "tf32" else torch.float32  # TF32 has the digits of float16
-    monkeypatch.setitem(agreement.TOLERANCE, torch.float32, agreement.TOLERANCE[precision])
-    check_lstm("stock_lstm", "triton", projection=7, lengths=[3, 2, 1], device="cuda")
-
-
 @pytest.mark.parametrize("hidden", [1, 16, 100, 128, 768, 2048, 5000])
-@pytest.mark.parametrize("device", [Limits(132, 232_448, 90), Limits(20, 101_376, 86)])
-def test_every_size_has_a_single_launch(hidden, device):
+@pytest.mark.parametrize("gpu", [Limits(132, 232_448, 90), Limits(20, 101_376, 86), Limits(40, 65_536, 75)])
+def test_every_size_has_a_single_launch(hidden, gpu):
     with torch.device("meta"):
         call = first_call(ls.swap_layers(nn.LSTM(4, hidden), "stock"), torch.empty(2, 3, 4))
     for item in (2, 4, 8):
-        offered = tilings(persistent.loops_of(call.program.kind.recurrence(call)), item, device)
+        offered = tilings(persistent.loops_of(call.program.kind.recurrence(call)), item, gpu)
         assert len({tiling.name for tiling in offered}) == len(offered) > 0
         for tiling in offered:
             assert not tiling.held or math.ceil(hidden / tiling.units) <= (
-                device.sms if tiling.cooperative else 1
+                gpu.sms if tiling.cooperative else 1
             )

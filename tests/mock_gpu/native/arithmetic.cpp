@@ -198,7 +198,7 @@ void add_arithmetic(Table& table) {
 const Table& operations() {
   static const Table all = [] {
     Table table = {{"bra", {nullptr, Flow::branch}}, {"ret", {nullptr, Flow::exit}}, {"bar", {nullptr, Flow::barrier}}};
-    table["trap"] = {[](Warp&, const Instruction&, u32 active) { if (active) throw Fault{"a device assertion failed"}; }};
+    table["trap"] = {[](Warp&, const Instruction&, u32 active) { if (active) throw Assertion{}; }};
     add_arithmetic(table), add_memory(table), add_collectives(table);
     return table;
   }();

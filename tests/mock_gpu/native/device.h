@@ -15,6 +15,8 @@ struct State {
   long replays;      // of graphs
   long last_graph;   // the nodes in the graph captured last
   long tf32_products;
+  long narrow_sums;  // products that cuBLAS was allowed to sum in 16 bits
+  long asserted;     // whether a kernel's assertion has failed. As on a GPU, the host learns it when it next waits.
 };
 EXPORT State mock_state;
 

@@ -21,6 +21,8 @@ struct Fault {
   std::string what;
 };
 
+struct Assertion {};  // one that the kernel itself makes has failed
+
 struct Warp;
 struct Instruction;
 using Handler = void (*)(Warp&, const Instruction&, u32 active);

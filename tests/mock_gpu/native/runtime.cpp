@@ -56,6 +56,7 @@ bool is_captured(void* stream) { return capture && captured_streams.count(stream
 
 int wait_for(bool captured) {
   mock_state.waits++;
+  if (mock_state.asserted) return fail(cudaErrorAssert, "device-side assert triggered");
   return captured ? fail(cudaErrorStreamCaptureUnsupported, "the host waits for a stream that is being captured") : 0;
 }
 
@@ -300,6 +301,8 @@ DRIVER(cuLaunchKernelEx, const CUlaunchConfig* config, CUfunction function, void
     try {
       device_clock += 1e-3 + 1e-6 * execute(launch) * ((blocks + sms - 1) / sms);
       return 0;
+    } catch (Assertion&) {
+      return mock_state.asserted = 1, 0;
     } catch (Fault& fault) {
       return fail(CUDA_ERROR_LAUNCH_FAILED, "kernel fault: " + fault.what);
     }

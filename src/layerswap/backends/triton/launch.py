@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import struct
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ from layerswap.ir import Ref
 from layerswap.runtime.stages import LaunchRefused, Stages, Value
 
 NARROW_LIMIT = 2**30
+_QUICK = 8 << 20  # bytes that a GPU sweeps in about the time of a launch
 
 
 class Variant(ABC):
@@ -25,7 +26,7 @@ class Variant(ABC):
 
     name: str
     last_resort = False  # it is not timed, and serves only if all before it fail
-    refused = False  # the device would not launch it
+    refused = ""  # why it has had to give way in this process, if it has
 
     @property
     @abstractmethod
@@ -42,6 +43,11 @@ class Limits(NamedTuple):
     sms: int
     shared: int  # bytes of shared memory for one program
     arch: int  # 90 for sm_90; 0 on ROCm
+
+    @property
+    def has_tensor_cores(self) -> bool:
+        """That Triton uses. It has dropped those of the T4 and the V100."""
+        return not 0 < self.arch < 80
 
 
 def limits(x: Tensor) -> Limits:
@@ -72,44 +78,51 @@ def most_registers(warps: int) -> int:
 class Launch:
     """Launches one kernel, on arguments that all specialise alike.
 
-    Triton's own front end takes ten times as long as a launch, so it serves only the first, and finds or
-    compiles the kernel for the rest.
+    Triton's own front end takes ten times as long as a launch, so it only finds or compiles the binary.
+    That starts once `stages.admit` has let it through, and there is no other way to the device.
     """
 
-    def __init__(self, variant: Variant, kernel: Any, x: Tensor, **options: Any) -> None:
-        self.is_nvidia = bool(limits(x).arch)
+    def __init__(self, variant: Variant, kernel: Any, stages: Stages, **options: Any) -> None:
+        self.is_nvidia = bool(limits(stages.call.x).arch)
         if not self.is_nvidia:
             options.pop("maxnreg", None)
         self.variant, self.kernel, self.options = variant, kernel, options
-        self.device, self.compiled = x.get_device(), None
+        self.device = stages.call.x.get_device()
+        self.admit: Callable[..., bool] | None = stages.admit
 
     def __call__(self, grid: tuple[int, int, int], *arguments: Any) -> None:
+        if self.admit and not self._first_launch(self.admit, grid, arguments):
+            return
         try:
-            if self.compiled is None or self.current_device() != self.device:
-                self._through_triton(grid, arguments)
-            else:
-                stream = self.current_stream(self.device)
-                self.run(*grid, stream, self.function, self.metadata, None, None, None, *arguments)
+            stream = self.current_stream(self.device)
+            self.run(*grid, stream, self.function, self.metadata, None, None, None, *arguments)
         except RuntimeError as error:
             if "cooperative" not in str(error):
                 raise
-            self.variant.refused = True
+            self.variant.refused = "has more programs than the device will run at once"
             raise LaunchRefused(str(error)) from error
 
-    def _through_triton(self, grid: tuple[int, int, int], arguments: tuple[Any, ...]) -> None:
-        with torch.cuda.device(self.device):  # Triton launches on the current one, wherever its arguments are
-            if self.is_nvidia and "maxnreg" not in self.options and self._spills(grid, arguments):
-                # Left to choose, ptxas spills a few values to fit one more program on an SM.
-                self.options["maxnreg"] = most_registers(self.options["num_warps"])
-            compiled = self.kernel[grid](*arguments, **self.options)
-        if compiled is not None:  # as it is in the interpreter
-            self.run, self.function, self.metadata = compiled.run, compiled.function, compiled.packed_metadata
-            self.current_device, self.current_stream = torch_private.cuda_accessors()
-            self.compiled = compiled
+    def _first_launch(self, admit: Callable[..., bool], grid: Any, arguments: tuple[Any, ...]) -> bool:
+        """Whether there is now a binary to run."""
+        if triton.knobs.runtime.interpret:
+            self.kernel[grid](*arguments, **self.options)
+            return False
+        if not admit(self, arguments):
+            return False
+        self.compiled = compiled = self.binary(arguments)  # it unloads itself when nothing holds it
+        self.run, self.function, self.metadata = compiled.run, compiled.function, compiled.packed_metadata
+        self.current_stream = torch_private.cuda_stream_reader()
+        self.admit = None  # it may hold the first call's tensors
+        return True
 
-    def _spills(self, grid: tuple[int, int, int], arguments: tuple[Any, ...]) -> bool:
-        compiled = self.kernel.warmup(*arguments, grid=grid, **self.options)
-        return bool(compiled and compiled.run and compiled.n_spills)  # `run` loads it, which counts them
+    def binary(self, arguments: Sequence[Any]) -> Any:
+        """The binary that is launched, compiled if Triton does not have it."""
+        compiled = self.kernel.warmup(*arguments, grid=(1,), **self.options)
+        # Left to choose, ptxas spills a few values to fit one more program on an SM. Loading counts them.
+        if self.is_nvidia and "maxnreg" not in self.options and compiled.run and compiled.n_spills:
+            self.options["maxnreg"] = most_registers(self.options["num_warps"])
+            return self.binary(arguments)
+        return compiled
 
     def stage(self, stages: Stages, grid: tuple[int, ...], **arguments: Any) -> None:
         stages.add(self.__call__, (*grid, 1, 1)[:3], *[arguments[name] for name in self.kernel.arg_names])
@@ -125,6 +138,11 @@ def number(stages: Stages, ref: Ref) -> Value:
 def halves(value: float) -> tuple[int, ...]:
     """A float64's bits. Each half is odd and wider than 32 bits, so Triton cannot specialise on it."""
     return tuple(1 << 40 | half << 1 | 1 for half in struct.unpack(">II", struct.pack(">d", value)))
+
+
+def is_worth_tuning(x: Tensor) -> bool:
+    """Whether a sweep over `x` outlasts its launch. If not, a rival variant cannot repay its compilation."""
+    return x.nbytes >= _QUICK
 
 
 def index_type(*sizes: int) -> Any:

@@ -1,7 +1,8 @@
-"""Split a convolution into work on the weights alone, done once in PyTorch, and the kernel's work."""
+"""Split a convolution into work on the weights alone, done once for each call, and the kernel's work."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -45,6 +46,9 @@ class DepthwiseSchedule:
     backward: Pass
     grads: Mapping[Ref, Node]
     taps: int
+    whole_gradients: tuple[
+        str, ...
+    ]  # if each total is a parameter's whole gradient, as most are: their names
 
     def hoisted(self, call: Call) -> list[Tensor]:
         """`tables` and then `operands`, each contiguous, in the dtype of the maths."""
@@ -58,14 +62,14 @@ class DepthwiseSchedule:
 
     def total_shapes(self, call: Call) -> list[Sequence[int]]:
         """The shapes in which `gradients` takes the totals."""
-        if names := self._whole_gradients(call):
+        if names := self.whole_gradients:
             return [call.tensors[name].shape for name in names]
         return [(len(call.tensors["weight"]), self.taps if total.axes else 1) for total in self.totals]
 
     def gradients(self, stages: Stages, totals: Sequence[Value], needs: Collection[str]) -> dict[str, Value]:
         """Those of the parameters."""
-        if names := self._whole_gradients(stages.call):
-            return dict(zip(names, totals, strict=True))
+        if self.whole_gradients:
+            return dict(zip(self.whole_gradients, totals, strict=True))
         names = [name for name in needs if name != "x"]
         found = (
             stages.unpack(stages.add(self._finish, stages.live_call(), totals, names), len(names))
@@ -73,19 +77,6 @@ class DepthwiseSchedule:
             else []
         )
         return dict(zip(names, found, strict=True))
-
-    def _whole_gradients(self, call: Call) -> list[str] | None:
-        """Most formulas do no work on the weights, and then each total is a parameter's whole gradient."""
-        whole = {
-            node: ref.name
-            for ref, node in self.grads.items()
-            if call.tensors[ref.name].shape[1:].numel() == (self.taps if node.axes else 1)
-        }
-        return (
-            [whole[total] for total in self.totals]
-            if len(whole) == len(self.grads) and whole.keys() == set(self.totals)
-            else None
-        )
 
     def _finish(self, call: Call, totals: Sequence[Tensor], names: Sequence[str]) -> list[Tensor]:
         values = self._evaluate(call, tuple(self.grads.values()), dict(zip(self.totals, totals, strict=True)))
@@ -155,9 +146,27 @@ def schedule_of(program: Program) -> DepthwiseSchedule:
     operands = tuple(node for node in given if node not in numbers)
     values = {Ref("channel", at): node for at, node in enumerate(channel)}
     passes = plan_pass(graph, "K", [*numbers, *operands], {}, values, exact), forward, backward
+    taps, whole = graph.sizes["K"], _whole_gradients(program, grads, totals)
     return DepthwiseSchedule(
-        x, grad_y, tables, numbers, operands, channel, picks, totals, *passes, grads, graph.sizes["K"]
+        x, grad_y, tables, numbers, operands, channel, picks, totals, *passes, grads, taps, whole
     )
+
+
+def entries_of(program: Program, name: str) -> int:
+    """How many values an operand has for each channel."""
+    if name in program.formula.params:
+        return math.prod(program.formula.params[name].lead)
+    return program.ir.graph.sizes["K"] if name == "weight" else 1
+
+
+def _whole_gradients(program: Program, grads: Mapping[Ref, Node], totals: Sequence[Node]) -> tuple[str, ...]:
+    whole = {
+        node: ref.name
+        for ref, node in grads.items()
+        if entries_of(program, ref.name) == entries_of(program, "weight" if node.axes else "bias")
+    }
+    is_whole = len(whole) == len(grads) and whole.keys() == set(totals)
+    return tuple(whole[total] for total in totals) if is_whole else ()
 
 
 def _is_given(node: Node) -> bool:

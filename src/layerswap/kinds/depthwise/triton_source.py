@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
@@ -13,7 +14,8 @@ from triton import cdiv
 from layerswap.backends.triton import emit, load
 from layerswap.ir import Node, Ref, walk
 from layerswap.kinds.depthwise.geometry import Window
-from layerswap.kinds.depthwise.schedule import schedule_of
+from layerswap.kinds.depthwise.schedule import entries_of, schedule_of
+from layerswap.kinds.depthwise.triton_weights import OnWeights
 from layerswap.schedule import instructions
 from layerswap.trace.program import Program
 
@@ -30,6 +32,7 @@ class Tiling(NamedTuple):
     last: bool
     vector: int
     strip: int
+    rows: int
     block: int
     width: int
 
@@ -59,6 +62,7 @@ class Maths:
     """A program's schedule, in the order that the template takes it."""
 
     def __init__(self, program: Program) -> None:
+        self.program = program
         self.schedule = schedule = schedule_of(program)
         self.dtype, self.pad = program.signature.dtype, float(program.formula.pad_value)
         backward = schedule.backward
@@ -71,6 +75,7 @@ class Maths:
         sweeps, tap = (*schedule.forward.sweeps, *backward.sweeps), {schedule.x, *schedule.tables}
         # Unrolled over strips and taps, long maths would take minutes to compile, and gain little.
         self.is_long = any(instructions([*s.terms, *s.stores], {*s.uniforms, *tap}) > _LONG for s in sweeps)
+        self.is_unrolled = schedule.taps <= 9 and not self.is_long  # over all taps
 
         # The fields that the gradient of x reads come first: often no others need to be written.
         varying = [node for node in backward.sweeps[-1].uniforms if "P" in node.axes]
@@ -79,6 +84,37 @@ class Maths:
         self.fields += [node for node in varying if node in read and node not in self.fields]
         self.gathered = len(self.fields)
         self.fields += [node for node in varying if node not in self.fields]
+        self._before = {last: self._deriving(last) for last in (False, True)}
+
+    def before(self, last: bool) -> OnWeights | None:
+        """The kernel for the tables and operands that are derived from the parameters, if any is."""
+        return self._before[last]
+
+    def _deriving(self, last: bool) -> OnWeights | None:
+        schedule = self.schedule
+        tables = [node for node in schedule.tables if node.op != "input"]
+        operands = [
+            node
+            for node in schedule.operands
+            if node.op != "input" or entries_of(self.program, node.attr.name) > 1
+        ]
+        if not tables and not operands:
+            return None
+        # Channels-last input needs the weights transposed, which then takes no launch of its own.
+        stores = {Ref(f"table {at}"): node for at, node in enumerate(schedule.tables if last else tables)}
+        results = {Ref(f"operand {at}"): node for at, node in enumerate(operands)}
+        return OnWeights(self.program, stores, results, by_tap=last)
+
+    @cached_property
+    def after(self) -> OnWeights | None:
+        """The kernel that takes the totals to the parameters' gradients, unless they are those already."""
+        grads, totals = self.schedule.grads, self.schedule.totals
+        if self.schedule.whole_gradients or not grads:
+            return None
+        stores = {ref: node for ref, node in grads.items() if ref.name == "weight"}
+        results = {ref: node for ref, node in grads.items() if ref not in stores}
+        plain, tapped = ([totals[at] for at in places] for places in (self.plain, self.tapped))
+        return OnWeights(self.program, stores, results, plain, tapped)
 
     def is_selection(self, node: Node) -> bool:
         """Whether a field only passes on, halves or drops the gradient of y, and so fits its dtype."""
@@ -156,10 +192,11 @@ def source(maths: Maths, tiling: Tiling) -> str:
         SPAN=tiling.span,
         HALVINGS=tiling.span.bit_length() - 1,
         STRIP=tiling.strip,
+        BAND=tiling.rows,
         GROUP=tiling.group,
         ROW_GROUPS=cdiv(along.size, tiling.group),
         GROUPS=tiling.groups,
-        UNROLL=tiling.groups if maths.schedule.taps <= 9 and not maths.is_long else 1,
+        UNROLL=tiling.groups if maths.is_unrolled else 1,
         PICKS=[divmod(tap // along.size, rows.size) for tap in picks],
         PLACED=[divmod(tap // along.size, rows.size) for tap in maths.placed],
         PICK_COUNT=len(picks),

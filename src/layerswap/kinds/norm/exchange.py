@@ -10,6 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from layerswap.kinds.norm.geometry import ALONE
+
 GROUPS: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
 
@@ -19,7 +21,7 @@ def number_of(group: Any) -> int:
 
 
 def share(number: int) -> float:
-    return 1 / dist.get_world_size(GROUPS[number])
+    return 1.0 if number == ALONE else 1 / dist.get_world_size(GROUPS[number])
 
 
 def all_reduce(table: Tensor, rows: slice, ops: Sequence[str], number: int) -> None:

@@ -79,7 +79,9 @@ class NormPass(ABC):
         if self.backward and ref.name in self.maths.unread and dtype == self.spec.dtype:
             ref = Ref("x")
         if ref == Ref("x") and self.sizes.transposed:
-            return stages.inputs[ref]
+            return (
+                stages.inputs[ref] if stages.is_aligned(ref) else stages.add(Tensor.clone, stages.inputs[ref])
+            )
         if self.maths.stream(ref) is Stream.DENSE:
             return stages.read(ref, dtype, self.spec.format)
         whole = stages.read(ref.name, dtype)
@@ -89,10 +91,10 @@ class NormPass(ABC):
         stages, call, kept = self.stages, self.call, self.tables[False]
         geometry, tensors, specs = call.geometry, call.tensors, call.program.kind.outputs(call)
         tracked, count = list(specs)[1:], tensors.get(COUNT)
-        countable = count is None or (count.dtype, count.device, geometry.counted) == (
-            torch.int64,
-            call.x.device,
-            0,
+        countable = count is None or (
+            stages.is_ready(Ref(COUNT), torch.int64)
+            and count.device == call.x.device
+            and not geometry.counted
         )
         writable = all(stages.is_ready(Ref(name), self.native(tensors[name].dtype)) for name in tracked)
         self.in_place = (
@@ -138,7 +140,7 @@ class NormPass(ABC):
         )
         if maths.synchronised or maths.from_tables:
             self.tables[True].update({ref: stages.empty(s) for ref, s in table_specs(call, True).items()})
-        if call.geometry.process_group not in (0, ALONE):
+        if call.geometry.process_group:
             # Each rank finds the parameters' whole gradient, of which DDP and FSDP expect only its share.
             self.share = stages.add(exchange.share, call.geometry.process_group)
         for ref in (ref for ref in self.plan.stores if ref.name in needs):

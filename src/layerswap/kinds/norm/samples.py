@@ -6,6 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, ClassVar
 
+import torch
 from torch import Tensor, nn
 
 from layerswap.kinds.norm.geometry import ALONE, COUNT, Form, form_of, sizes_of
@@ -16,6 +17,30 @@ if TYPE_CHECKING:
     from layerswap.checks.samples import Sample
 
 Shape = tuple[int, ...]
+
+
+def _fed(call: Call) -> list[str]:
+    return [name for name in call.program.formula.inputs if name in call.tensors]
+
+
+def _alone(call: Call) -> Call:
+    """Each rank checks and times on its own, and some find the answer in their cache."""
+    group = call.geometry.process_group and ALONE
+    return call._replace(geometry=call.geometry._replace(process_group=group))
+
+
+def _made_up(call: Call, draws: Draws, x: Tensor, sides: Mapping[str, Sequence[int]]) -> Call:
+    """A call of the same layer on `x`, with side inputs of these shapes."""
+    made, program = {"x": x, COUNT: call.tensors.get(COUNT, x).new_full((), 3)}, call.program
+    for name, shape in sides.items():
+        values = draws.uniform(shape)
+        made[name] = (values + 0.5) * (values < 0.8)  # some zeros, as a mask has
+    tensors = draws.operands(call, made)
+    for name in program.kind.buffers(program.formula):  # a backward has only those that it reads
+        if name not in tensors and name not in program.signature.absent:
+            lead = program.formula.buffers[name].lead if name in program.formula.buffers else ()
+            tensors[name] = (draws.uniform((x.shape[1], *lead)) + 0.5).to(program.signature.dtype)
+    return _alone(call._replace(tensors=tensors))
 
 
 class BatchNormSamples(Samples):
@@ -29,19 +54,19 @@ class BatchNormSamples(Samples):
         return {4: nn.BatchNorm2d, 5: nn.BatchNorm3d}.get(len(sample.shape), nn.BatchNorm1d)(sample.shape[1])
 
     def probes(self, call: Call, draws: Draws) -> list[Call]:
-        geometry = self.workload(call).geometry._replace(
-            update=call.geometry.update, counted=call.geometry.counted
-        )
         x, samples = self._input(call, draws)
-        if call.program.formula.chunk_size:
-            geometry = geometry._replace(chunk_size=(len(x) + 1) // 3)
-        positions = math.prod(x.shape[-geometry.features or 2 :])
+        positions = math.prod(x.shape[-call.geometry.features or 2 :])
         shapes = {Form.POSITIONS: (samples, positions), Form.CHANNELS: (x.numel() // positions, 1, 1)}
-        made = {"x": x, COUNT: x.new_full((), 3)}
-        for name in call.program.formula.inputs:
-            values = draws.uniform(shapes.get(form_of(call.program, name), x.shape))
-            made[name] = (values + 0.5) * (values < 0.8)  # some zeros, as a mask has
-        return [Call(call.program, draws.operands(call, made), call.numbers, geometry)]
+        sides = {name: shapes.get(form_of(call.program, name), x.shape) for name in _fed(call)}
+        probe = _made_up(call, draws, x, sides)
+        if call.program.formula.chunk_size:
+            chunk_size = (len(x) + 1) // 3 if call.geometry.chunks(call.x) > 1 else len(x)
+            probe = probe._replace(geometry=probe.geometry._replace(chunk_size=chunk_size))
+        return [probe]
+
+    def full_size_probes(self, call: Call, draws: Draws) -> list[Call]:
+        x = torch.empty_like(call.x).copy_(draws.normal(call.x.shape) + 0.5)
+        return [_made_up(call, draws, x, {name: call.tensors[name].shape for name in _fed(call)})]
 
     def _input(self, call: Call, draws: Draws) -> tuple[Tensor, int]:
         """A small `x`, and how many samples a kernel sees in it."""
@@ -49,11 +74,7 @@ class BatchNormSamples(Samples):
         return x, len(x)
 
     def workload(self, call: Call) -> Call:
-        """Each rank checks and times on its own, and some find the answer in their cache."""
-        call = super().workload(call)
-        return call._replace(
-            geometry=call.geometry._replace(process_group=call.geometry.process_group and ALONE)
-        )
+        return _alone(super().workload(call))
 
     def as_stock(self, call: Call) -> Call:
         chunk_size = 0 if call.program.formula.chunk_size else call.geometry.chunk_size
@@ -70,7 +91,7 @@ class GroupNormSamples(BatchNormSamples):
         return nn.GroupNorm(math.gcd(32, sample.shape[1]), sample.shape[1])
 
     def _input(self, call: Call, draws: Draws) -> tuple[Tensor, int]:
-        x = dense(super()._input(call, draws)[0][:3], call.x)
+        x = dense(super()._input(call, draws)[0][: 3 if len(call.x) > 1 else 1], call.x)
         return x, len(x)
 
 
@@ -103,8 +124,8 @@ class LayerNormSamples(BatchNormSamples):
         rows = (
             8 + sizes.channels % 8 if sizes.transposed else 9
         )  # the remainder decides the width of the loads
-        x = draws.normal((2, rows, *row)) + 0.5
-        return x.movedim(1, -1).contiguous().movedim(-1, 1) if sizes.transposed else x, 2
+        x = draws.normal((min(sizes.samples, 2), rows, *row)) + 0.5
+        return x.movedim(1, -1).contiguous().movedim(-1, 1) if sizes.transposed else x, len(x)
 
 
 class RMSNormSamples(LayerNormSamples):

@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 from typing import Any, NamedTuple
 
+import triton.language as tl
 from triton import cdiv, next_power_of_2
 
-from layerswap.backends.triton.launch import limits
+from layerswap.backends.triton.launch import index_type, limits
 from layerswap.kinds.norm.geometry import Sizes, sizes_of
 from layerswap.kinds.norm.triton_source import source_of
 from layerswap.runtime.call import Call
@@ -19,13 +20,17 @@ _SHORT = 1024  # positions: fewer of one channel are too little for a program
 _MEMBERS = 64  # channels of a group that one program can join
 _HELD = (1 << 16, 1 << 15)  # bytes of a tile that fit the registers in each pass, beside five others
 _WARPS = 8
+_VECTORS = 2  # 128-bit loads of each thread in one tile
 
 
 class Tiling(NamedTuple):
+    """It decides all that selects a binary, so that a small check runs what a large call will."""
+
     whole: bool  # a chunk is one part
-    vectors: int  # 128-bit loads of each thread in one tile
     programs: int = 0  # for each SM
     held: bool = False  # if the row fits
+    combines_apart: bool = False  # there are so many parts that they get a launch of their own
+    index: Any = tl.int32  # the type of offsets
 
 
 class Cut(NamedTuple):
@@ -33,7 +38,7 @@ class Cut(NamedTuple):
     slabs: int  # of channels
     parts: int
     warps: int
-    combine_separately: bool  # there are so many parts that they get a launch of their own
+    span: int  # positions in a part
 
 
 def cut(call: Call, sizes: Sizes, tiling: Tiling, backward: bool) -> Cut:
@@ -43,9 +48,7 @@ def cut(call: Call, sizes: Sizes, tiling: Tiling, backward: bool) -> Cut:
     takes = held[1] if held else _channels(call, sizes, tiling.whole, sums)
     width, vector = next_power_of_2(takes), 16 // x.element_size()
     # The backward reads two tensors and keeps more sums, which leaves registers for fewer elements.
-    block = (
-        held[0] if held else tiling.vectors * (min(vector, 4) if backward else vector) * 32 * _WARPS // width
-    )
+    block = held[0] if held else _VECTORS * (min(vector, 4) if backward else vector) * 32 * _WARPS // width
     blocks, repeats = cdiv(sizes.channels, takes), 1
     if held and sums:  # each program leaves a row of sums, so there should be few
         repeats = cdiv(blocks, cdiv(4 * limits(x).sms, sizes.chunks))
@@ -72,10 +75,24 @@ def cut(call: Call, sizes: Sizes, tiling: Tiling, backward: bool) -> Cut:
         },
         **{"WHOLE": tiling.whole, "HELD": bool(held), "SUMS": bool(held) and sums},
         **{"LAST": 2 if sizes.transposed else int(sizes.channels_last), "ALONG": along, "ACROSS": across},
-        **{"BLOCK": block, "WIDTH": width, "TAKES": takes},
+        **{"BLOCK": block, "WIDTH": width, "TAKES": takes, "INDEX": tiling.index},
     }
     warps = min(max(block * width // 512, 4), 16) if held else _WARPS
-    return Cut(arguments, cdiv(blocks, repeats), parts, warps, parts * sizes.group * 4 > span)
+    return Cut(arguments, cdiv(blocks, repeats), parts, warps, span)
+
+
+def tilings(call: Call) -> list[Tiling]:
+    """Best first. Those that split differ only in run-time numbers, and so share their binaries."""
+    sizes = sizes_of(call)
+    entries = 2 * sizes.samples * sizes.channels * len(source_of(call).reductions)
+    index, splits = index_type(call.x.numel(), entries), []
+    for programs in (4, 2, 12):
+        shared = cut(call, sizes, split := Tiling(False, programs, index=index), False)
+        splits.append(split._replace(combines_apart=shared.parts * sizes.group * 4 > shared.span))
+    if not suits_one_launch(call):
+        return splits
+    whole = Tiling(True, index=index)
+    return [whole._replace(held=True), whole] if held_tile(call, sizes, False) else [whole, splits[0]]
 
 
 def _channels(call: Call, sizes: Sizes, whole: bool, sums: bool) -> int:

@@ -6,13 +6,14 @@ import math
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterator
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import Any
 
 import torch
 from triton import cdiv
 
 from layerswap.backends.triton import load
-from layerswap.backends.triton.launch import Launch, Variant, halves, index_type, number
+from layerswap.backends.triton.launch import Launch, Variant, halves, is_worth_tuning, number
 from layerswap.ir import Ref
 from layerswap.kinds.norm import tiling
 from layerswap.kinds.norm.geometry import MOMENTUM, sizes_of
@@ -26,10 +27,19 @@ from layerswap.runtime.stages import Stages, Value
 _SUMMED = 32  # columns for each program of `total`
 
 
+class _Job(IntEnum):
+    """What a launch does about the reductions that are still in parts. The template has the same names."""
+
+    COMBINE_AND_SWEEP = 0
+    ONLY_COMBINE = 1
+    ONLY_SWEEP = 2
+
+
 @dataclass(eq=False)
 class Norm(Variant):
     filled: Source
     tiling: Tiling
+    last_resort: bool = False
 
     def __post_init__(self) -> None:
         whole = "held" if self.tiling.held else "whole"
@@ -64,17 +74,18 @@ class _Pass(NormPass):
         columns = [self.results.get((ref.name, ref.role), (None,))[0] for ref in self.plan.results]
         writes = finishes and (any(columns) or self.count is not None)
         steps = list(self._steps(sweeps, writes, writes or not finishes or bool(self.tables[self.backward])))
-        for index, (first, end, pending) in enumerate(steps, 1):
-            is_last = writes and index == len(steps)
+        for first, end, pending, job in steps:
+            is_last = writes and (first, end) == steps[-1][:2]
             stores = bool(self.outs) and any(sweep.stores for sweep in source.sweeps[first:end])
             self._kernel("norm", num_warps=cut.warps, enable_fp_fusion=source.contract).stage(
                 stages,
-                (cut.slabs * self.sizes.chunks * (cut.parts if end > first else 1),),
+                (cut.slabs * self.sizes.chunks * (1 if job == _Job.ONLY_COMBINE else cut.parts),),
                 outs=tuple(map(self.outs.get, self.plan.stores)) if stores else (),
                 columns=tuple(columns) if is_last and any(columns) else (),
                 momentum=number(stages, MOMENTUM) if is_last and self.in_place else None,
                 share=self._number(self.share) if is_last and self.share else None,
                 count=self.count if is_last else None,
+                job=int(job),
                 OUTS=len(self.plan.stores) * stores,
                 COLUMNS=len(columns) if is_last and any(columns) else 0,
                 FIRST=first,
@@ -92,9 +103,8 @@ class _Pass(NormPass):
         return grads
 
     def _kernel(self, name: str, **options: Any) -> Launch:
-        return Launch(
-            self.variant, getattr(load.load("norm", self.source.text), name), self.call.x, **options
-        )
+        kernel = getattr(load.load("norm", self.source.text), name)
+        return Launch(self.variant, kernel, self.stages, **options)
 
     def _number(self, value: Value) -> Value:
         return value if self.real == torch.float32 else self.stages.add(halves, value)
@@ -115,7 +125,6 @@ class _Pass(NormPass):
             )
 
         totals, streams = both(OF_CHUNK, sizes.chunks), (self.read(node.attr) for node in source.elements)
-        entries = self.rows * len(source.reductions) * sizes.channels
         return {
             "streams": tuple(stream for stream in streams if stream is not None),
             "numbers": tuple(number(stages, node.attr) for node in source.numbers),
@@ -123,12 +132,11 @@ class _Pass(NormPass):
             "totals": totals,
             "partials": totals if self.variant.tiling.whole else both(OF_SAMPLE, self.rows),
             "BACKWARD": int(self.backward),
-            "INDEX": index_type(self.call.x.numel(), entries),
             **self.cut.arguments,
         }
 
-    def _steps(self, sweeps: range, writes: bool, needs_totals: bool) -> Iterator[tuple[int, int, int]]:
-        """FIRST, END and PENDING of each launch."""
+    def _steps(self, sweeps: range, writes: bool, needs_totals: bool) -> Iterator[tuple[int, int, int, _Job]]:
+        """FIRST, END, PENDING and the job of each launch."""
         source, before = self.source, len(self.maths.passes[False].sweeps) * self.backward
         first, end, opens = before + sweeps.start, before + sweeps.stop, source.opens
         pending = opens[first]
@@ -139,16 +147,16 @@ class _Pass(NormPass):
             return any("N" not in reduction.axes for reduction in source.reductions[pending : opens[sweep]])
 
         if self.variant.tiling.whole or end == first:
-            yield from [(first, end, pending)] * (end > first or writes)
+            job = _Job.COMBINE_AND_SWEEP if end > first else _Job.ONLY_COMBINE
+            yield from [(first, end, pending, job)] * (end > first or writes)
             return
         for sweep in range(first, end):
-            if self.cut.combine_separately and in_parts(sweep):
-                yield sweep, sweep, pending
-                pending = opens[sweep]
-            yield sweep, sweep + 1, pending
+            apart = self.variant.tiling.combines_apart and in_parts(sweep)
+            for job in (_Job.ONLY_COMBINE, _Job.ONLY_SWEEP) if apart else (_Job.COMBINE_AND_SWEEP,):
+                yield sweep, sweep + 1, pending, job
             pending = opens[sweep]
         if in_parts(end) and needs_totals:
-            yield end, end, pending
+            yield end, end, pending, _Job.ONLY_COMBINE
 
     def _slabs(self, ref: Ref) -> tuple[Value, Value, int, int]:
         shape = (self.cut.slabs, self.sizes.samples, self.sizes.positions)
@@ -168,19 +176,11 @@ class _Pass(NormPass):
 
 def variant_key(call: Call) -> Hashable:
     sizes, geometry = sizes_of(call), call.geometry
-    key = (
-        sizes.channels_last,
-        tiling.units(call, sizes),
-        tiling.suits_one_launch(call),
-        int(geometry.update),
-    )
-    tiles = (sizes.group, tiling.is_short(call, sizes), tiling.held_tile(call, sizes, False))
-    return *key, sizes.transposed, bool(geometry.process_group), *tiles
+    layout = sizes.channels_last, sizes.transposed, tiling.units(call, sizes)
+    tiles = sizes.group, tiling.is_short(call, sizes), tiling.held_tile(call, sizes, False)
+    modes = int(geometry.update), bool(geometry.process_group)
+    return *layout, *tiles, *modes, *tiling.tilings(call), is_worth_tuning(call.x)
 
 
 def variants(call: Call) -> list[Variant]:
-    tilings = [Tiling(False, 2, 4), Tiling(False, 4, 2), Tiling(False, 2, 12)]
-    if tiling.suits_one_launch(call):
-        held = bool(tiling.held_tile(call, sizes_of(call), False))
-        tilings = [Tiling(True, 2, held=True), Tiling(True, 2)] if held else [Tiling(True, 2), tilings[0]]
-    return [Norm(source_of(call), each) for each in tilings]
+    return [Norm(source_of(call), each, not is_worth_tuning(call.x)) for each in tiling.tilings(call)]

@@ -14,17 +14,19 @@ from torch import Tensor, fx, nn
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
 from layerswap import torch_private
+from layerswap.backends import STOCK
 from layerswap.errors import LayerSwapError
 from layerswap.formula import Formula
 from layerswap.kinds.recurrent.directions import paired
 from layerswap.kinds.recurrent.geometry import BATCH_SIZES
 from layerswap.kinds.recurrent.state import State
-from layerswap.layers.base import Swapped, autocast_dtype, empty_result
+from layerswap.layers.base import Swapped, autocast_dtype, empty_result, settings_of
 from layerswap.layers.extras import Extra
 from layerswap.layers.side_inputs import Value, fit, keep_alive, with_keywords
 from layerswap.runtime import Binding, run
 from layerswap.runtime.binding import members_of
 from layerswap.runtime.call import Tensors
+from layerswap.runtime.overrides import count, overrides
 
 
 def suffixes(layer: nn.Module) -> list[str]:
@@ -106,6 +108,28 @@ class _Recurrent(Swapped):
     def _has_relu(self) -> bool:
         return False
 
+    def _loses_on(self, tensor: Tensor) -> bool:
+        """Whether our kernels are known to be slower than the stock ones for tensors like this CUDA one."""
+        raise NotImplementedError
+
+    def _yields_to_stock(self, tensor: Tensor) -> bool:
+        binding = self._layerswap.binding
+        return (
+            tensor.is_cuda
+            and binding.backend == "auto"
+            and binding.formula.is_stock
+            and self._loses_on(tensor)
+        )
+
+    def _counted_as_stock(self, x: Tensor) -> bool:
+        """Whether this call is left to the stock kernel. A compiler, an exporter or a check gets ours."""
+        if not x.is_cuda or torch.compiler.is_compiling() or torch_private.is_traced_or_transformed():
+            return False
+        if overrides().backend or overrides().interceptor or not self._yields_to_stock(x):
+            return False
+        count(self._layerswap.binding, STOCK, len(suffixes(self)))
+        return True
+
     def _given(self, fed: dict[str, Value], keywords: dict[str, Any]) -> dict[str, Value]:
         return with_keywords(self._layerswap.binding.formula, fed, keywords) if keywords else fed
 
@@ -160,6 +184,9 @@ class _Sequence(_Recurrent):
         if isinstance(input, fx.Proxy):
             return self._record(input, hx, **sides)
         packed = isinstance(input, PackedSequence)
+        differentiable = self.training or not torch.is_grad_enabled()  # cuDNN has no backward in eval mode
+        if differentiable and not sides and self._counted_as_stock(input.data if packed else input):
+            return super().forward(input, hx)
         more = {}
         if packed:
             x, batch_sizes = input.data, input.batch_sizes
@@ -262,8 +289,16 @@ class _Sequence(_Recurrent):
         # The view tells an export that the counts agree.
         return pack_padded_sequence(padded, lengths).data.view(input.data.shape[0], *units)
 
+    def _loses_on(self, tensor: Tensor) -> bool:
+        """Before Ampere, cuDNN has the tensor cores and Triton has not."""
+        is_old = not torch.version.hip and torch.cuda.get_device_capability(tensor.device) < (8, 0)
+        return is_old and torch.backends.cudnn.is_acceptable(tensor)
+
     def flatten_parameters(self) -> None:
-        """Nothing to do: only cuDNN wants the weights in one block."""
+        """Only cuDNN wants the weights in one block."""
+        weight = getattr(self, "weight_ih_l0", None)
+        if settings_of(self) and isinstance(weight, Tensor) and self._yields_to_stock(weight):
+            super().flatten_parameters()  # type: ignore[misc]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -274,6 +309,8 @@ class _Cell(_Recurrent):
     def forward(self, input: Tensor, hx: Any = None, **sides: Any) -> Any:
         if isinstance(input, fx.Proxy):
             return self._record(input, hx, **sides)
+        if not sides and self._counted_as_stock(input):
+            return super().forward(input, hx)
         if input.dim() not in (1, 2):
             raise ValueError(f"{self._stock_name}: Expected input to be 1D or 2D, got {input.dim()}D instead")
         x = input if (dtype := autocast_dtype(input)) is None else input.to(dtype)
@@ -297,6 +334,10 @@ class _Cell(_Recurrent):
         return self._finish(final if batch else [tensor[0] for tensor in final])
 
     _run = forward
+
+    def _loses_on(self, tensor: Tensor) -> bool:
+        """One step is the same few launches either way, and ours take the host twice as long."""
+        return True
 
     def _stock_error(self, x: Tensor, hx: Any) -> Exception | None:
         """The stock cell words its errors unlike the layer, and has another type for a state's rank."""

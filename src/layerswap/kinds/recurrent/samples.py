@@ -10,7 +10,7 @@ from torch import nn
 
 from layerswap.kinds.recurrent.decorator import STOCK_GATES
 from layerswap.kinds.recurrent.directions import calls_of, operand_names, twin
-from layerswap.kinds.recurrent.engine.tf32 import uses_tf32
+from layerswap.kinds.recurrent.engine.blas import uses_tf32
 from layerswap.kinds.recurrent.geometry import BATCH_SIZES
 from layerswap.kinds.recurrent.operands import BIASES, WEIGHTS, hidden_size
 from layerswap.kinds.samples import Draws, Samples

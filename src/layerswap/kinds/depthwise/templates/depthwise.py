@@ -7,6 +7,9 @@
 # across the channels if those are innermost (LAST), and otherwise SPAN aligned columns, taken apart in
 # registers. Only one group of taps, a row of the kernel or GROUP taps of it, is unrolled.
 #
+# In `forward` and `at_inputs` a thread takes the strips of BAND adjacent rows, in one tuple.
+# All groups are then unrolled, so that the compiler merges the loads that the rows have in common.
+#
 # The backward needs no atomics. `at_outputs` computes the fields, which are all that the gradients need to
 # know of an output position, and sums the parameters' terms; `at_inputs` gathers the gradient of x from them.
 #
@@ -42,13 +45,13 @@ SIZES = ["N", "C", "D", "H", "W", "OD", "OH", "OW"]
 def forward(x, tables, numbers, operands, y, N, C, D, H, W, OD, OH, OW, INDEX: tl.constexpr):
     inputs, outputs = extent(C, D, H, W, 1, INDEX), extent(C, OD, OH, OW, MULTIPLIER, INDEX)
     c, tile = channels(outputs[0], INDEX)
-    place, live = locate(tile, N, c, outputs, STRIP)
-    slots = opening(x, inputs, place, live, per_channel(numbers, operands, c, outputs[0]))
+    place, live = locate(tile, N, c, outputs, STRIP, BAND)
+    slots = opening(x, inputs, place, live, per_channel(numbers, operands, c, outputs[0]), BAND)
     slots = sweeps(x, tables, inputs, place, live, slots, 0, FORWARD_SWEEPS)
     values = ()
-    for r in tl.static_range(STRIP):
+    for r in tl.static_range(len(slots)):
         values += output(slots[r])
-    write(y, outputs, place, live, values)
+    write(y, outputs, place, live, values, BAND)
 
 
 @triton.jit(do_not_specialize=[*SIZES, "parts"])
@@ -66,10 +69,10 @@ def at_outputs(
     channel = per_channel(numbers, operands, c, outputs[0])
     plain, tapped = zeros(PLAIN_TOTALS if COMPUTE else 0), zeros(HELD * GROUP * TAP_TOTALS)
     for tile in range(part, tl.cdiv(N * outputs[1] * outputs[2] * tl.cdiv(outputs[3], STRIP), BLOCK), parts):
-        place, live = locate(tile, N, c, outputs, STRIP)
+        place, live = locate(tile, N, c, outputs, STRIP, 1)
         real = inside(outputs, place[4], live, OWN)
         if COMPUTE:
-            slots = opening(x, inputs, place, live, channel)
+            slots = opening(x, inputs, place, live, channel, 1)
             slots = extended(slots, read(grad, outputs, place, live, OWN))
             slots = sweeps(x, tables, inputs, place, live, slots, FORWARD_SWEEPS, ALL_SWEEPS)
             known = ()
@@ -79,12 +82,12 @@ def at_outputs(
                 plain = added(plain, taken, real[r])
             for f in tl.static_range(len(fields)):
                 if not IS_GRAD[f]:
-                    write(fields[f], outputs, place, live & (first == 0), column(known, f))
+                    write(fields[f], outputs, place, live & (first == 0), column(known, f), 1)
         else:
             known = read_fields(fields, outputs, place, live, OWN)
         updated = ()
         for g in tl.static_range(HELD):
-            xs = under(x, inputs, place, live, first + g)
+            xs = under(x, inputs, place, live, first + g, 0)
             for j in tl.static_range(GROUP):
                 running = ()
                 for t in tl.static_range(TAP_TOTALS):
@@ -116,40 +119,52 @@ def at_inputs(x, tables, numbers, operands, fields, out, N, C, D, H, W, OD, OH, 
     COLUMNS: tl.constexpr = STRIP * STRIDE[2]  # so that it is known here which taps reach which column
     inputs, outputs = extent(C, D, H, W, 1, INDEX), extent(C, OD, OH, OW, MULTIPLIER, INDEX)
     c, tile = channels(inputs[0], INDEX)
-    place, live = locate(tile, N, c, inputs, COLUMNS)
-    xs, sums = read(x, inputs, place, live, WIDE), zeros(COLUMNS)
+    place, live = locate(tile, N, c, inputs, COLUMNS, BAND)
+    xs, sums = (), zeros(BAND * COLUMNS)
+    for row in tl.static_range(BAND):
+        own_place, exists = below(place, inputs, live, row)
+        xs += read(x, inputs, own_place, exists, WIDE)
     for copy in range(MULTIPLIER):
         own = c * MULTIPLIER + copy if MULTIPLIER > 1 else c
         channel = per_channel(numbers, operands, own, outputs[0])
         for group in tl.range(0, GROUPS, loop_unroll_factor=UNROLL):
             kd, kh, kw = corner(group)
-            above, reached = over(place, own, outputs, live, kd, kh, kw)
-            known = read_fields(fields, outputs, above, reached, OVER)
-            real = inside(outputs, above[4], reached, OVER)
+            known, real = (), ()
+            for row in tl.static_range(BAND):
+                above, reached = over(place, own, outputs, live, kd, kh, kw, row)
+                known += (read_fields(fields, outputs, above, reached, OVER),)
+                real += (inside(outputs, above[4], reached, OVER),)
             for j in tl.static_range(GROUP):
-                row, exists = table_row(tables, own, outputs[0], group, j), tap_at(group, j)[1]
+                weights, is_tap = table_row(tables, own, outputs[0], group, j), tap_at(group, j)[1]
                 updated = ()
-                for r in tl.static_range(COLUMNS):
-                    total = sums[r]
-                    if PLACES[OVER][j * COLUMNS + r] >= 0:
-                        term = spread(channel, known[j * COLUMNS + r], (xs[r],) + row)[0]
-                        total = tl.where(real[j * COLUMNS + r] & exists, total + term, total)
-                    updated += (total,)
+                for row in tl.static_range(BAND):
+                    for r in tl.static_range(COLUMNS):
+                        total = sums[row * COLUMNS + r]
+                        if PLACES[OVER][j * COLUMNS + r] >= 0:
+                            tap = (xs[row * COLUMNS + r],) + weights
+                            term = spread(channel, known[row][j * COLUMNS + r], tap)[0]
+                            total = tl.where(real[row][j * COLUMNS + r] & is_tap, total + term, total)
+                        updated += (total,)
                 sums = updated
         for i in tl.static_range(PLACED_COUNT):
-            there, hit = over(place, own, outputs, live, PLACED[i][0], PLACED[i][1], 0)
-            values = read(fields[i], outputs, there, hit, OVER + 1 + PICK_COUNT + i)
+            values = ()
+            for row in tl.static_range(BAND):
+                there, hit = over(place, own, outputs, live, PLACED[i][0], PLACED[i][1], 0, row)
+                values += read(fields[i], outputs, there, hit, OVER + 1 + PICK_COUNT + i)
             sums = added(sums, values, tl.full((), 1, tl.int1))
-    write(out, inputs, place, live, sums)
+    write(out, inputs, place, live, sums, BAND)
 
 
 @triton.jit
-def opening(x, inputs, place, live, channel):
+def opening(x, inputs, place, live, channel, ROWS: tl.constexpr):
     slots = ()
-    for _ in tl.static_range(STRIP):
+    for _ in tl.static_range(ROWS * STRIP):
         slots += (channel,)
     for i in tl.static_range(PICK_COUNT):
-        slots = extended(slots, padded(x, inputs, place, live, PICKS[i][0], PICKS[i][1], 0, OVER + 1 + i))
+        picked = ()
+        for row in tl.static_range(ROWS):
+            picked += padded(x, inputs, place, live, PICKS[i][0], PICKS[i][1], 0, row, OVER + 1 + i)
+        slots = extended(slots, picked)
     return slots
 
 
@@ -165,22 +180,28 @@ def sweep(x, tables, inputs, place, live, slots, SWEEP: tl.constexpr):
     uniform, running, start = (), (), ()
     for f in tl.static_range(tl.constexpr(OPENS[SWEEP]), tl.constexpr(OPENS[SWEEP + 1])):
         start += (tl.full((BLOCK, WIDTH), neutral(REDUCTIONS[f]), DTYPE),)
-    for r in tl.static_range(STRIP):
+    for r in tl.static_range(len(slots)):
         uniform += (uniforms(slots[r], SWEEP),)
         running += (start,)
     for group in tl.range(0, GROUPS, loop_unroll_factor=UNROLL):
-        xs = under(x, inputs, place, live, group)
+        xs = ()
+        for row in tl.static_range(len(slots) // STRIP):
+            xs += (under(x, inputs, place, live, group, row),)
         for j in tl.static_range(GROUP):
-            row, exists = table_row(tables, place[1], inputs[0] * MULTIPLIER, group, j), tap_at(group, j)[1]
+            weights, exists = (
+                table_row(tables, place[1], inputs[0] * MULTIPLIER, group, j),
+                tap_at(group, j)[1],
+            )
             updated = ()
-            for r in tl.static_range(STRIP):
-                taken, reductions = terms(uniform[r], (xs[j * STRIP + r],) + row, SWEEP), ()
+            for r in tl.static_range(len(slots)):
+                taken = terms(uniform[r], (xs[r // STRIP][j * STRIP + r % STRIP],) + weights, SWEEP)
+                reductions = ()
                 for i in tl.static_range(len(taken)):
                     value = combine(running[r][i], taken[i], REDUCTIONS[OPENS[SWEEP] + i])
                     reductions += (tl.where(exists, value, running[r][i]),)
                 updated += (reductions,)
             running = updated
     finished = ()
-    for r in tl.static_range(STRIP):
+    for r in tl.static_range(len(slots)):
         finished += (slots[r] + running[r],)
     return finished

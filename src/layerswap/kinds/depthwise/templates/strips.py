@@ -25,12 +25,19 @@ def channels(C, INDEX: tl.constexpr):
 
 
 @triton.jit
-def locate(tile, N, c, shape, COLUMNS: tl.constexpr):
+def locate(tile, N, c, shape, COLUMNS: tl.constexpr, ROWS: tl.constexpr):
     C, D, H, W = shape
     strip, strips = (tl.arange(0, BLOCK).to(C.dtype) + tile * BLOCK)[:, None], tl.cdiv(W, COLUMNS)
-    row = strip // strips
-    n = row // H // D
-    return (n, c, row // H % D, row % H, strip % strips * COLUMNS), (n < N) & (c < C)
+    band, bands = strip // strips, tl.cdiv(H, ROWS)
+    n = band // bands // D
+    return (n, c, band // bands % D, band % bands * ROWS, strip % strips * COLUMNS), (n < N) & (c < C)
+
+
+@triton.jit
+def below(place, shape, live, ROW: tl.constexpr):
+    # The last band may lack its second row.
+    n, c, d, h, w = place
+    return (n, c, d, h + ROW, w), live & (h + ROW < shape[2]) if ROW > 0 else live
 
 
 @triton.jit
@@ -69,16 +76,16 @@ def per_channel(numbers, operands, c, C):
 
 
 @triton.jit
-def under(x, inputs, place, live, group):
+def under(x, inputs, place, live, group, ROW: tl.constexpr):
     kd, kh, kw = corner(group)
-    return padded(x, inputs, place, live, kd, kh, kw, UNDER)
+    return padded(x, inputs, place, live, kd, kh, kw, ROW, UNDER)
 
 
 @triton.jit
-def padded(x, inputs, place, live, kd, kh, kw, PATTERN: tl.constexpr):
+def padded(x, inputs, place, live, kd, kh, kw, ROW: tl.constexpr, PATTERN: tl.constexpr):
     n, c, d, h, w = place
     d = d * STRIDE[0] + (kd * DILATION[0] - BEFORE[0])
-    h = h * STRIDE[1] + (kh * DILATION[1] - BEFORE[1])
+    h = h * STRIDE[1] + (kh * DILATION[1] + (ROW * STRIDE[1] - BEFORE[1]))
     w = w * STRIDE[2] + kw * DILATION[2]
     live &= (d >= 0) & (d < inputs[1]) & (h >= 0) & (h < inputs[2])
     values = read(x, inputs, (n, c // MULTIPLIER if MULTIPLIER > 1 else c, d, h, w), live, PATTERN)
@@ -91,10 +98,10 @@ def padded(x, inputs, place, live, kd, kh, kw, PATTERN: tl.constexpr):
 
 
 @triton.jit
-def over(place, c, outputs, live, kd, kh, kw):
+def over(place, c, outputs, live, kd, kh, kw, ROW: tl.constexpr):
     # The outputs whose tap (kd, kh, kw) lies on the inputs at `place`.
     d = place[2] + (BEFORE[0] - kd * DILATION[0])
-    h = place[3] + (BEFORE[1] - kh * DILATION[1])
+    h = place[3] + (ROW + BEFORE[1] - kh * DILATION[1])
     live &= (d >= 0) & (d % STRIDE[0] == 0) & (d // STRIDE[0] < outputs[1])
     live &= (h >= 0) & (h % STRIDE[1] == 0) & (h // STRIDE[1] < outputs[2])
     w = place[4] // STRIDE[2] - kw // STRIDE[2] * DILATION[2]
@@ -148,15 +155,19 @@ def read_fields(fields, shape, place, live, PATTERN: tl.constexpr):
 
 
 @triton.jit
-def write(tensor, shape, place, live, values):
-    start = row_start(shape, place)
-    for i in tl.static_range(0, len(values), SPAN):
-        w = place[4] + i
-        at, real = start + (w * shape[0] if LAST else w), live & (w < shape[3])
-        if SPAN == 1:
-            tl.store(tensor + at, values[i], real)
-        else:
-            tl.store(tensor + at[:, :, None] + tl.arange(0, SPAN), put_together(values, i), real[:, :, None])
+def write(tensor, shape, place, live, values, ROWS: tl.constexpr):
+    COLUMNS: tl.constexpr = len(values) // ROWS
+    for row in tl.static_range(ROWS):
+        own_place, exists = below(place, shape, live, row)
+        start = row_start(shape, own_place)
+        for i in tl.static_range(0, COLUMNS, SPAN):
+            w = place[4] + i
+            at, real = start + (w * shape[0] if LAST else w), exists & (w < shape[3])
+            if SPAN == 1:
+                tl.store(tensor + at, values[row * COLUMNS + i], real)
+            else:
+                vector = put_together(values, row * COLUMNS + i)
+                tl.store(tensor + at[:, :, None] + tl.arange(0, SPAN), vector, real[:, :, None])
 
 
 @triton.jit

@@ -32,12 +32,14 @@ import triton.language as tl
 
 DENSE = tl.constexpr(0)
 SIDE = tl.constexpr(1)
+ONLY_COMBINE = tl.constexpr(1)
+ONLY_SWEEP = tl.constexpr(2)
 
 # <maths>
 
 
 @triton.jit(
-    do_not_specialize=["samples", "length", "channels", "chunk", "span", "parts", "members", "repeats"]
+    do_not_specialize=["samples", "length", "channels", "chunk", "span", "parts", "members", "repeats", "job"]
 )
 def norm(
     streams,  # the gradient of y comes last, and only in the backward
@@ -58,6 +60,7 @@ def norm(
     parts,
     members,  # channels in a group
     repeats,  # blocks of channels in a slab, which one program takes in turn
+    job,  # many parts are combined in a launch of their own, which is this binary with another job
     FIRST: tl.constexpr,  # this launch runs the sweeps from FIRST up to END
     END: tl.constexpr,
     PENDING: tl.constexpr,  # the first reduction that is still in parts
@@ -79,16 +82,19 @@ def norm(
     S, C = length.to(INDEX) * ALONG, channels.to(INDEX) * ACROSS
     program, blocks = tl.program_id(0).to(INDEX), tl.cdiv(C, TAKES)
     slabs = tl.cdiv(blocks, repeats) if SUMS else blocks
+    MAY_SKIP: tl.constexpr = FIRST < END and OPENS[FIRST] > PENDING
+    sweeps = job != ONLY_COMBINE if MAY_SKIP else tl.full((), 1, tl.int1)
     if FIRST == END:
         group, part = program // slabs, tl.full((), 0, INDEX)
     else:
-        group, part = program // slabs // parts, program // slabs % parts
+        programs = tl.where(sweeps, parts, 1)
+        group, part = program // slabs // programs, program // slabs % programs
     slab, row, step = program % slabs, group * parts + part, span.to(INDEX) * ALONG
     N = tl.minimum(chunk, samples - group * chunk)
     if part * step >= N * S:
         return
     begin = group * chunk * S + part * step
-    end = tl.minimum(begin + step, (group * chunk + N) * S)
+    end = tl.minimum(begin + step * sweeps.to(INDEX), (group * chunk + N) * S)
     chunks = tl.cdiv(samples, chunk).to(INDEX)
     rows = samples.to(INDEX) if BY_SAMPLE else chunks * parts
     sample = row if BY_SAMPLE else group
@@ -114,9 +120,15 @@ def norm(
             elif f < PENDING:
                 slots += (tl.load(entry(totals, chunks, group, c, C, f), mine),)
             else:
-                taken = tl.cdiv(N * S, step)
-                slots += (combined(partials, rows, group * parts, taken, members, c, C, f, WIDTH),)
-                tl.store(entry(totals, chunks, group, c, C, f), slots[len(slots) - 1], leads)
+                total_at = entry(totals, chunks, group, c, C, f)
+                if job == ONLY_SWEEP:
+                    value = tl.load(total_at, mine)
+                else:
+                    value = combined(
+                        partials, rows, group * parts, tl.cdiv(N * S, step), members, c, C, f, WIDTH
+                    )
+                    tl.store(total_at, value, leads)
+                slots += (value,)
 
         held = ()
         if HELD:
@@ -139,13 +151,13 @@ def norm(
             for i in tl.static_range(COLUMNS):
                 if columns[i] is not None:
                     at = columns[i] + (group * C + c) * RESULT_ENTRIES[BACKWARD][i] + RESULT_AT[BACKWARD][i]
-                    put(at, values[i], leads, momentum, share, TRACKED[BACKWARD][i])
+                    put(at, values[i], leads & sweeps, momentum, share, TRACKED[BACKWARD][i])
 
     for i in tl.static_range(len(sums)):
         if outs[i] is not None and OUTPUTS[BACKWARD][i] != DENSE:
             store_sum(outs[i], sums[i], (begin + tl.arange(0, BLOCK))[:, None], end, sizes)
     if count is not None:  # noqa: SIM102
-        if program == 0:
+        if (program == 0) & sweeps:
             tl.atomic_add(count, 1, sem="relaxed")
 
 

@@ -15,17 +15,18 @@ from triton import cdiv
 from layerswap.backends.triton import emit, load
 from layerswap.backends.triton.launch import Launch, limits, most_registers
 from layerswap.ir import Ref
+from layerswap.kinds.recurrent.engine.blas import uses_tf32
 from layerswap.kinds.recurrent.engine.kind import recurrence_of
 from layerswap.kinds.recurrent.engine.phases import Job, Task, rotated
 from layerswap.kinds.recurrent.engine.recurrence import Recurrence
 from layerswap.kinds.recurrent.engine.stages import Product, Stage
 from layerswap.kinds.recurrent.engine.step import Block
-from layerswap.kinds.recurrent.engine.tf32 import uses_tf32
 from layerswap.kinds.recurrent.engine.tiling import Tiling
 from layerswap.kinds.recurrent.engine.triton_passes import Memory, Passes
 from layerswap.kinds.recurrent.engine.triton_source import Module, job_constants
 from layerswap.kinds.recurrent.geometry import BATCH_SIZES, step_starts
 from layerswap.runtime.call import Call, Spec
+from layerswap.runtime.stages import Value
 
 MAX_SPINS = 1 << 24  # looks at a counter, several seconds' worth, before a program gives up on its group
 _SPACING = 16  # each counter has a cache line of its own
@@ -110,6 +111,10 @@ class Persistent(Passes):
                 **job_constants(jobs, tiling.units),
                 SLICES=tiling.slices,
                 HALVINGS=tiling.slices.bit_length() - 1,
+                HELD=tiling.held,
+                TENSOR_CORES=tiling.tensor_cores,
+                IN_FLIGHT=tiling.in_flight,
+                JOINED=tiling.joined,
                 COOPERATIVE=tiling.cooperative,
                 MAX_SPINS=MAX_SPINS,
                 SPACING=_SPACING,
@@ -148,7 +153,7 @@ class Persistent(Passes):
             across = min(grid[0], sms)
             grid = across, min(grid[1], sms // across)
             assert not tiling.held or all(job.tiles(tiling.units) <= across for job in jobs if job.dots)
-            counters = stages.zeros(Spec((len(each), 1 + grid[1], _SPACING), torch.int64))
+            counters = stages.zeros(Spec((len(each), grid[1], _SPACING), torch.int64))
         if extent.packed:
             starts = stages.add(_starts, stages.inputs[Ref(BATCH_SIZES)], extent.rows, extent.batch, x.device)
         else:
@@ -156,24 +161,39 @@ class Persistent(Passes):
         Launch(
             self,
             load.load(stages.call.program.formula.name, source).recur,
-            x,
+            stages,
             num_warps=tiling.warps,
             maxnreg=most_registers(tiling.warps),  # or it spills to make room for a second program
             num_stages=3,
             enable_fp_fusion=module.contracts,
             launch_cooperative_grid=tiling.cooperative,
+            debug=tiling.cooperative,  # or Triton drops the barrier's assertion
+            sanitize_overflow=False,
         ).stage(
             stages,
             (*grid, len(each)),
-            **memory.arguments(module),
-            twin=twin.data(module) if twin else (),
+            **memory.arguments(module) | {"data": self._data(memory, module)},
+            twin=self._data(twin, module) if twin else (),
             starts=starts,
             counters=counters or starts,
-            rows=extent.rows,
             steps=extent.steps,
             reverse=int(extent.reverse ^ memory.backward),
             packed=int(extent.packed),
         )
+
+    def _data(self, memory: Memory, module: Module) -> tuple[Value, ...]:
+        """Weights that the kernel would load at every step are rounded once, here."""
+        rounds = self.precision == "tf32" and not self.tiling.held
+        return tuple(
+            memory.stages.add(_for_truncation, value) if rounds and isinstance(pointer, str) else value
+            for pointer, value in zip(module.pointers, memory.data(module), strict=True)
+        )
+
+
+def _for_truncation(weights: Tensor) -> Tensor:
+    """Half a TF32 unit larger, so that cutting off the last 13 bits rounds to nearest. NaN stays NaN."""
+    sign_and_exponent = weights.view(torch.int32).bitwise_and(-(1 << 23)).view(torch.float32)
+    return weights.add(sign_and_exponent, alpha=2**-11)
 
 
 def _starts(sizes: Tensor, rows: int, batch: int, device: torch.device) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from layerswap.backends.triton.launch import Launch
 from layerswap.ir import Ref
-from layerswap.kinds.recurrent.engine import tf32
+from layerswap.kinds.recurrent.engine import blas
 from layerswap.kinds.recurrent.engine.phases import rotated
 from layerswap.kinds.recurrent.engine.stages import Product
 from layerswap.kinds.recurrent.engine.step import Per
@@ -38,14 +38,14 @@ class Stepwise(Passes):
 
     def loop(self, memory: Memory) -> None:
         stages, extent, actions = memory.stages, memory.extent, list[tuple[Callable[..., None], Any]]()
-        stages.switch(tf32.switches)
+        stages.switch(blas.switches)
         for one in self._loops[memory.backward]:
             if isinstance(one, Sweeps):
                 given = tuple(memory.arguments(one.module).values())
-                actions.append((partial(_sweep, one, one.launch(self, stages.call)), given))
+                actions.append((partial(_sweep, one, one.launch(self, stages)), given))
                 continue
             for at, (operand, weight) in enumerate(one.terms):
-                how = (tf32.math_mode(stages.call), at > 0, operand.buffer.per is Per.ROW, extent.batch)
+                how = (blas.math_mode(stages.call), at > 0, operand.buffer.per is Per.ROW, extent.batch)
                 matrices = (
                     memory.rows_of(operand),
                     memory.block(memory[weight.name], weight),
@@ -82,7 +82,7 @@ def _multiply(
     start, rows, slot = spans[0], spans[1], spans[-1] * batch
     if rows:
         first = start if by_row else slot
-        tf32.multiply(operand[first : first + rows], weight, out[slot : slot + rows], mode, add)
+        blas.multiply(operand[first : first + rows], weight, out[slot : slot + rows], mode, add)
 
 
 def _spans(batch_sizes: Tensor | None, rows: int, batch: int, reverse: bool, early: bool) -> list[Spans]:

@@ -13,6 +13,8 @@ from layerswap.kinds.recurrent.engine.stages import Product, Sweep
 
 SIDE = 16  # the least that a dot takes on any side
 _MOST_HELD_DOTS = 96  # each is unrolled
+_EXCHANGE = 8 * 1024  # bytes of shared memory through which the slices of one gate are summed
+_IN_FLIGHT = 96 * 1024  # bytes of a product's vectors that a program's registers can take
 Loops = Sequence[Sequence[Task]]  # forward and backward
 
 
@@ -33,6 +35,8 @@ class Tiling:
     stage: int = 32 * 1024  # bytes of operands that one dot loads
     item: int = 4  # bytes of shared memory for one element of an operand
     paired: bool = False  # both directions of a layer share the launch
+    spare: int = 4 * _EXCHANGE  # bytes of shared memory beside the held weights
+    tensor_cores: bool = True
 
     @property
     def name(self) -> str:
@@ -46,6 +50,20 @@ class Tiling:
     def slices(self) -> int:
         """How many warps share the summed axis, because the tile is too small to share."""
         return self.warps if self.rows == self.units == SIDE and self.cooperative else 1
+
+    @property
+    def in_flight(self) -> int:
+        """How much of a summed axis is loaded at once. It passes through registers and shared memory."""
+        return min(_IN_FLIGHT, self.spare) // (self.rows * self.item)
+
+    @property
+    def joined(self) -> int:
+        """How many gates' slices are summed in one exchange."""
+        return max(
+            gates
+            for gates in (1, 2, 4)
+            if gates == 1 or gates * _EXCHANGE * max(1, self.item // 4) <= self.spare
+        )
 
     def phases(self, loop: Sequence[Task]) -> list[list[Job]]:
         return phases(loop, whole=self.mode == "alone")
@@ -61,23 +79,32 @@ class Tiling:
 
     def fits(self, loop: Sequence[Task], limits: Limits) -> bool:
         """By an upper estimate of its shared memory."""
-        jobs = [job for phase in self.phases(loop) for job in phase]
-        dots = [(len(group), group[0][2].depth) for job in jobs for group in job.dots]
-        chunks = [(blocks, depth, self.chunk(depth, blocks)) for blocks, depth in dots]
-        held = sum(blocks * self.units * chunk * cdiv(depth, chunk) for blocks, depth, chunk in chunks)
-        passing = (
-            2 * chunk * (self.rows + blocks * self.units * (not self.held)) for blocks, _, chunk in chunks
-        )
-        unrolled = sum(blocks * cdiv(depth, chunk) for blocks, depth, chunk in chunks)
+        jobs, dots = self._jobs(loop), self._dots(loop)
+        passing = [
+            2 * chunk * (self.rows + blocks * self.units * (not self.held)) for blocks, _, chunk in dots
+        ]
+        unrolled = sum(blocks * cdiv(depth, chunk) for blocks, depth, chunk in dots)
         if self.held and (
             unrolled > _MOST_HELD_DOTS or any(j.dots and j.tiles(self.units) > limits.sms for j in jobs)
         ):
             return False
-        return (held * self.held + max(passing, default=0)) * self.item <= limits.shared
+        return self.held_bytes(loop) + max(passing, default=0) * self.item <= limits.shared
+
+    def held_bytes(self, loop: Sequence[Task]) -> int:
+        padded = sum(blocks * chunk * cdiv(depth, chunk) for blocks, depth, chunk in self._dots(loop))
+        return padded * self.units * self.item * self.held
+
+    def _jobs(self, loop: Sequence[Task]) -> list[Job]:
+        return [job for phase in self.phases(loop) for job in phase]
+
+    def _dots(self, loop: Sequence[Task]) -> list[tuple[int, int, int]]:
+        """For each vector that is multiplied: its blocks of weights, its depth and its chunk."""
+        dots = [(len(group), group[0][2].depth) for job in self._jobs(loop) for group in job.dots]
+        return [(blocks, depth, self.chunk(depth, blocks)) for blocks, depth in dots]
 
     def fits_twice(self, loops: Loops, limits: Limits) -> bool:
         """Whether half of the device still has a program for each tile of a product."""
-        jobs = [job for loop in loops for phase in self.phases(loop) for job in phase if job.dots]
+        jobs = [job for loop in loops for job in self._jobs(loop) if job.dots]
         return not self.cooperative or all(job.tiles(self.units) <= limits.sms // 2 for job in jobs)
 
 
@@ -104,14 +131,16 @@ def tilings(loops: Loops, item: int, limits: Limits) -> list[Tiling]:
         return all(tiling.fits(loop, limits) for loop in loops)
 
     alone = Tiling("alone", SIDE, max(SIDE, widest), held=True, item=item)
-    if 0 < limits.arch < 80:  # Triton has no tensor cores for these, and wider products spill
-        return [alone] if alone.units == SIDE and fits(alone) else []
+    if not limits.has_tensor_cores:  # a thread then holds a whole chunk of each operand, so those are short
+        plain = Tiling("cooperative", SIDE, SIDE, stage=0, item=item, tensor_cores=False)
+        return [*[alone] * (alone.units == SIDE and fits(alone)), plain, replace(plain, rows=32, units=32)]
     # A cell that reduces keeps many more values at once, and a wider tile would not fit the registers.
     reduces = any(isinstance(stage, Sweep) and stage.reduces for stage in stages)
     found = [alone] if alone.units <= (32 if reduces else 128) and fits(alone) else []
     streamed = Tiling("cooperative", SIDE, SIDE, item=item)
+    held = replace(streamed, held=True)
     narrow = [
-        replace(streamed, held=True),
+        replace(held, spare=limits.shared - max(map(held.held_bytes, loops))),
         replace(streamed, stage=2 * streamed.stage),
         streamed,
         replace(streamed, warps=4),

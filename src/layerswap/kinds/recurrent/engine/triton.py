@@ -8,26 +8,26 @@ from dataclasses import replace
 
 from layerswap.backends.triton.launch import Variant, limits
 from layerswap.kinds.recurrent.directions import is_paired
+from layerswap.kinds.recurrent.engine.blas import uses_tf32
 from layerswap.kinds.recurrent.engine.kind import recurrence_of
 from layerswap.kinds.recurrent.engine.persistent import Persistent, item_size, loops_of
 from layerswap.kinds.recurrent.engine.stepwise import Stepwise
-from layerswap.kinds.recurrent.engine.tf32 import uses_tf32
 from layerswap.kinds.recurrent.engine.tiling import Tiling, tilings
 from layerswap.runtime.call import Call
 
 _LARGE_BATCH = 256  # from here on a step's product can outlast its launches
+_TALL_TILE = 64  # samples
 
 
-def _is_large(call: Call) -> bool:
+def _batch_class(call: Call) -> int:
+    """The batch size, as far as it decides which variants are worth trying."""
     recurrence = recurrence_of(call)
-    return (
-        bool(recurrence.scheduled(False, True).weights_in_loop)
-        and recurrence.extent(call).batch >= _LARGE_BATCH
-    )
+    batch = recurrence.extent(call).batch if recurrence.scheduled(False, True).weights_in_loop else 0
+    return max(size for size in (0, _TALL_TILE, _LARGE_BATCH) if size <= batch)
 
 
 def variant_key(call: Call) -> Hashable:
-    return recurrence_of(call).key, uses_tf32(call), _is_large(call)
+    return recurrence_of(call).key, uses_tf32(call), _batch_class(call)
 
 
 def variants(call: Call) -> list[Variant]:
@@ -39,11 +39,13 @@ def variants(call: Call) -> list[Variant]:
 
     def persistent(some: Sequence[Tiling]) -> Iterator[Variant]:
         for tiling in some:
+            mostly_empty = tiling.cooperative and tiling.rows >= _TALL_TILE > _batch_class(call)
             if shares := is_paired(call) and tiling.fits_twice(loops, device):
-                yield Persistent(call, replace(tiling, paired=True))
-            yield Persistent(call, tiling, last_resort=shares)
+                yield Persistent(call, replace(tiling, paired=True), last_resort=mostly_empty)
+            yield Persistent(call, tiling, last_resort=shares or mostly_empty)
 
-    if _is_large(call):  # its widest tiles come last
+    if _batch_class(call) == _LARGE_BATCH:  # its widest tiles come last
         return [*persistent(offered[-1:]), Stepwise(call), *persistent(offered[:-1])]
-    has_products = recurrence_of(call).scheduled(False, True).weights_in_loop
-    return [*persistent(offered), Stepwise(call, last_resort=len(offered) > 1 or not has_products)]
+    # Only cuBLAS can use a T4's tensor cores, which may outweigh its launches in a wide layer.
+    is_rival = not device.has_tensor_cores and recurrence_of(call).scheduled(False, True).weights_in_loop
+    return [*persistent(offered), Stepwise(call, last_resort=not is_rival)]

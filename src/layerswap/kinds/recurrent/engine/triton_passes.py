@@ -18,7 +18,7 @@ from layerswap.backends.triton import emit, load
 from layerswap.backends.triton.launch import Launch, Variant, number
 from layerswap.ir import Ref, option, saved
 from layerswap.kinds.recurrent import directions
-from layerswap.kinds.recurrent.engine import tf32
+from layerswap.kinds.recurrent.engine import blas
 from layerswap.kinds.recurrent.engine.kind import recurrence_of
 from layerswap.kinds.recurrent.engine.phases import Job, Task, phases
 from layerswap.kinds.recurrent.engine.recurrence import Recurrence, equal_sums
@@ -56,9 +56,9 @@ class Sweeps:
         constants = emit.constants(JOBS=len(jobs), BLOCK_B=self.rows, **job_constants(jobs, units))
         self.source = self.module.source("stepwise.py", constants)
 
-    def launch(self, variant: Variant, call: Call) -> Launch:
-        kernel = load.load(call.program.formula.name, self.source).step
-        return Launch(variant, kernel, call.x, num_warps=self.warps, enable_fp_fusion=self.module.contracts)
+    def launch(self, variant: Variant, stages: Stages) -> Launch:
+        kernel = load.load(stages.call.program.formula.name, self.source).step
+        return Launch(variant, kernel, stages, num_warps=self.warps, enable_fp_fusion=self.module.contracts)
 
     def grid(self, rows: int) -> tuple[int, int, int]:
         return cdiv(rows, self.rows), self.tiles, 1
@@ -147,8 +147,8 @@ class Memory:
         return self.stages.add(_strided, tensor, block.start, block[2:4], block[4:])
 
     def multiply(self, a: Value, b: Value, out: Value, add: bool = False) -> None:
-        self.stages.switch(tf32.switches)
-        self.stages.add(tf32.multiply, a, b, out, tf32.math_mode(self.stages.call), add)
+        self.stages.switch(blas.switches)
+        self.stages.add(blas.multiply, a, b, out, blas.math_mode(self.stages.call), add)
 
 
 def _fill_slots(slots: Tensor, start: Tensor) -> Tensor:
@@ -273,5 +273,5 @@ class Passes(Variant):
                     )
             elif isinstance(one, Sweeps) and not one.stages.isdisjoint(wanted):
                 spans = {"start": 0, "rows": rows, "next_start": 0, "next_rows": 0, "last_rows": 0, "slot": 0}
-                launch = one.launch(self, memory.stages.call)
+                launch = one.launch(self, memory.stages)
                 launch.stage(memory.stages, one.grid(rows), **memory.arguments(one.module), **spans)

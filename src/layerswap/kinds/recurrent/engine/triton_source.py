@@ -102,23 +102,11 @@ class Module:
         parts = [*self._functions, emit.define("job", [arguments, "JOB: tl.constexpr"], cases)]
         if self.tiling:
             parts.append(emit.define("hold", ["data", "tile"], [*self.holds, f"return {self._held()}"]))
-            parts.append(emit.define("poison_results", ["data", "present", "batch", "rows"], self._poison()))
         templates = [_TEMPLATES / template, _TEMPLATES / "tiles.py"]
         return load.render(templates, self.recurrence.step.real, constants, *parts)
 
     def _held(self) -> str:
         return emit.as_tuple(line.partition(" ")[0] for line in self.holds if line.startswith("held"))
-
-    def _poison(self) -> list[str]:
-        lines = []
-        for pointer in self.pointers:
-            buffer = pointer.carry if isinstance(pointer, Final) else pointer
-            if isinstance(buffer, Buffer) and buffer in self.written:
-                per_sample = isinstance(pointer, Final) or buffer in self.layout.accumulated
-                if per_sample or buffer.per is Per.ROW or buffer.is_sum:
-                    count = " * ".join(["batch" if per_sample else "rows", *self.presence(buffer)])
-                    lines.append(f"poison({self.pointer(pointer)}, {count}, {buffer.width})")
-        return lines
 
 
 def _fetched(job: Job) -> list[Slice]:
@@ -155,7 +143,7 @@ class _JobText:
         tiling, wait, arrive = self.tiling, ["wait(barrier)"], ["arrive(barrier)"]
         if tiling is None:
             body = [*self.early, *self.loads]
-        elif tiling.slices == 4:  # too few warps share the registers for loads to overlap the product
+        elif tiling.slices == 4 or not tiling.tensor_cores:  # the product leaves no registers for other loads
             body = [*wait, *self.dots, *self.early, *self.loads]
         else:
             body = [*self.early, *wait, *self.loads, *self.dots]

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
+from layerswap.kinds.recurrent.engine.blas import uses_tf32
 from layerswap.kinds.recurrent.engine.step import Per
-from layerswap.kinds.recurrent.engine.tf32 import uses_tf32
 from layerswap.kinds.recurrent.unroll.kind import LIVE, Geometry, traced_of
 from layerswap.kinds.samples import Draws, Samples
 from layerswap.runtime.call import Call

@@ -1,4 +1,4 @@
-# ruff: noqa: F821
+# ruff: noqa: F821, RUF005
 # mypy: ignore-errors
 # The whole loop of a recurrence in one launch. A step is a few *phases*, each of one or more jobs; see
 # tiles.py.
@@ -15,6 +15,8 @@
 #   WHOLE              whether it takes whole rows, which the programs of a group then share out
 #   AHEAD              some jobs work on the next step too, so the loop starts a step early
 #   SLICES             so many warps each sum a share of a dot's summed axis
+#   HELD               the weights stay in shared memory. IN_FLIGHT of a summed axis is then loaded at once.
+#   TENSOR_CORES       whether dots run on them, and not as multiply-adds
 #   COOPERATIVE        a group has several programs that wait for each other, and so must all run at once
 
 from collections import namedtuple
@@ -24,15 +26,15 @@ import triton.language as tl
 
 # <maths>
 
-LOST = tl.constexpr(1 << 62)  # set in a group's counter by a program that has waited too long
+TIMED_OUT = tl.constexpr("layerswap: a grid barrier timed out; set LAYERSWAP_COOPERATIVE=0 to do without")
 Barrier = namedtuple("Barrier", "counters arrivals waits arrives")
 
 
-@triton.jit(do_not_specialize=["present", "batch", "rows", "steps", "reverse", "packed"])
-def recur(data, twin, numbers, starts, counters, present, batch, rows, steps, reverse, packed):
+@triton.jit(do_not_specialize=["present", "batch", "steps", "reverse", "packed"])
+def recur(data, twin, numbers, starts, counters, present, batch, steps, reverse, packed):
     if len(twin) > 0:
         data = _either(tl.program_id(2) == 0, data, twin)
-        counters += tl.program_id(2) * (1 + tl.num_programs(1)) * SPACING
+        counters += tl.program_id(2) * tl.num_programs(1) * SPACING
         reverse ^= tl.program_id(2)
     held = hold(data, tl.program_id(0))
     arrivals = tl.zeros((), tl.int32)  # a tensor in Triton's interpreter too
@@ -45,8 +47,6 @@ def recur(data, twin, numbers, starts, counters, present, batch, rows, steps, re
             _all_tiles(data, numbers, present, batch, (here, after, last), held, counters, arrivals, JOB)
             arrivals += ENDS[JOB]
         step += 1
-    if COOPERATIVE:
-        _poison_if_lost(data, counters, present, batch, rows)
 
 
 @triton.jit
@@ -100,24 +100,32 @@ def product(rows, live, columns, inside, held, DOWN: tl.constexpr, DEPTH: tl.con
     for _ in tl.static_range(COUNT):
         sums += (tl.zeros((SLICES, BLOCK_B, WIDTH) if SLICES > 1 else (BLOCK_B, WIDTH), DTYPE),)
     if len(held) > 0:
-        a = _left(rows, live, 0, DEPTH, CHUNK)
+        # Each load waits for L2, so as many as the registers hold are on their way together.
+        lefts = ()
+        for i in tl.static_range(min(len(held), max(2, IN_FLIGHT // CHUNK))):
+            lefts += (_left(rows, live, i * CHUNK, DEPTH, CHUNK),)
         for i in tl.static_range(len(held)):
-            ahead = _left(rows, live, (i + 1) * CHUNK, DEPTH, CHUNK)  # on its way during the dots
             added = ()
             for g in tl.static_range(COUNT):
-                added += (_dot(a, held[i][g], sums[g]),)
-            a, sums = ahead, added
+                added += (_dot(lefts[i], held[i][g], sums[g]),)
+            sums = added
+            if len(lefts) < len(held):
+                lefts += (_left(rows, live, len(lefts) * CHUNK, DEPTH, CHUNK),)
     else:
         for first in range(0, DEPTH, CHUNK):
             a = _left(rows, live, first, DEPTH, CHUNK)
-            added = ()
-            for g in tl.static_range(COUNT):  # five blocks at once would not fit the registers
-                added += (_dot(a, _right(columns[g], inside, first, DOWN, DEPTH, CHUNK), sums[g]),)
+            # Five blocks at once would not fit the registers. Without tensor cores they are short, and do.
+            blocks, added = (), ()
+            for g in tl.static_range(0 if TENSOR_CORES else COUNT):
+                blocks += (_right(columns[g], inside, first, DOWN, DEPTH, CHUNK),)
+            for g in tl.static_range(COUNT):
+                if TENSOR_CORES:
+                    blocks += (_right(columns[g], inside, first, DOWN, DEPTH, CHUNK),)
+                added += (_dot(a, blocks[g], sums[g]),)
             sums = added
-    totals = ()
-    for g in tl.static_range(COUNT):
-        totals += (_sum_slices(sums[g]) if SLICES > 1 else sums[g],)
-    return totals
+    if SLICES > 1:
+        sums = _sum_slices(sums)
+    return sums
 
 
 @triton.jit
@@ -132,13 +140,32 @@ def spread(sums, pointers, never):
 
 
 @triton.jit
-def _sum_slices(slices):
-    # tl.sum would shuffle, and wait at several barriers for each gate. This is one exchange, then registers.
-    halves = tl.permute(slices, (1, 2, 0))
+def _sum_slices(gates):
+    # tl.sum would shuffle, and wait at several barriers for each gate. This is one exchange through shared
+    # memory for JOINED gates, and then a sum in registers.
+    totals = ()
+    for g in tl.static_range(0, len(gates), JOINED):
+        if min(JOINED, len(gates) - g) == 1:
+            totals += (_summed(tl.permute(gates[g], (1, 2, 0)), ()),)
+        elif min(JOINED, len(gates) - g) == 2:
+            totals += tl.split(_summed(tl.permute(tl.join(gates[g], gates[g + 1]), (1, 2, 3, 0)), (2,)))
+        else:
+            last = gates[min(g + 3, len(gates) - 1)]
+            four = tl.join(tl.join(gates[g], gates[g + 2]), tl.join(gates[g + 1], last))
+            even, odd = tl.split(_summed(tl.permute(four, (1, 2, 3, 4, 0)), (2, 2)))
+            first, third = tl.split(even)
+            second, fourth = tl.split(odd)
+            totals += (first, second, third, fourth) if len(gates) - g > 3 else (first, second, third)
+    return totals
+
+
+@triton.jit
+def _summed(halves, GATES: tl.constexpr):
+    # Over the last axis of [BLOCK_B, BLOCK_H, *GATES, SLICES].
     for level in tl.static_range(1, HALVINGS + 1):
-        even, odd = tl.split(tl.reshape(halves, (BLOCK_B, BLOCK_H, SLICES >> level, 2)))
+        even, odd = tl.split(tl.reshape(halves, (BLOCK_B, BLOCK_H) + GATES + (SLICES >> level, 2)))
         halves = even + odd
-    return tl.reshape(halves, (BLOCK_B, BLOCK_H))
+    return tl.reshape(halves, (BLOCK_B, BLOCK_H) + GATES)
 
 
 @triton.jit
@@ -160,13 +187,23 @@ def hold_weights(columns, inside, DOWN: tl.constexpr, DEPTH: tl.constexpr, CHUNK
 @triton.jit
 def _left(rows, live, first, DEPTH: tl.constexpr, CHUNK: tl.constexpr):
     k = tl.expand_dims(_depths(CHUNK) + first, -2)
-    return tl.load(rows + k, live & (k < DEPTH), 0.0, cache_modifier=".cg")
+    return _rounded(tl.load(rows + k, live & (k < DEPTH), 0.0, cache_modifier=".cg"))
 
 
 @triton.jit
 def _right(columns, inside, first, DOWN: tl.constexpr, DEPTH: tl.constexpr, CHUNK: tl.constexpr):
     k = tl.expand_dims(_depths(CHUNK) + first, -1)
-    return tl.load(columns + k * DOWN, inside & (k < DEPTH), 0.0)
+    weights = tl.load(columns + k * DOWN, inside & (k < DEPTH), 0.0)
+    return _rounded(weights) if HELD else weights  # the launch code has rounded those that stream
+
+
+@triton.jit
+def _rounded(x):
+    # Tensor cores cut off the bits that TF32 lacks, which would shrink the state a little at every step.
+    # Triton moves a pure operation past shared memory. That suits a pipelined loop, but not held weights.
+    if PRECISION == "tf32":
+        x = tl.inline_asm_elementwise("cvt.rna.tf32.f32 $0, $1;", "=r,r", [x], tl.float32, not HELD, 1)
+    return x
 
 
 @triton.jit
@@ -180,7 +217,7 @@ def _depths(CHUNK: tl.constexpr):
 
 @triton.jit
 def _counter(counters):
-    return counters + (1 + tl.program_id(1)) * SPACING
+    return counters + tl.program_id(1) * SPACING
 
 
 @triton.jit
@@ -193,7 +230,7 @@ def arrive(barrier):
 
 @triton.jit
 def wait(barrier):
-    # Until the whole group has arrived this often, but not for ever. LOST ends all later waits too.
+    # Until the whole group has arrived this often, but not for ever.
     if COOPERATIVE:  # noqa: SIM102
         if barrier.waits:
             counter, everyone = _counter(barrier.counters), barrier.arrivals.to(tl.int64) * tl.num_programs(0)
@@ -201,27 +238,6 @@ def wait(barrier):
             while (seen < everyone) & (polls < MAX_SPINS):
                 seen = tl.atomic_add(counter, 0, sem="acquire", scope="gpu")
                 polls += 1
-            if seen < everyone:
-                tl.atomic_or(counter, LOST, sem="relaxed", scope="gpu")
+            # The host never waits for a kernel, so only this can raise before anything reads the results.
+            tl.device_assert(seen >= everyone, TIMED_OUT)
             tl.debug_barrier()
-
-
-@triton.jit
-def _poison_if_lost(data, counters, present, batch, rows):
-    # The last program to leave does it, so that no other can write a number over the NaN.
-    tl.debug_barrier()
-    lost = tl.atomic_add(_counter(counters), 0, sem="relaxed", scope="gpu") >= LOST
-    ticket = 1 + (lost.to(tl.int64) << 32)
-    tickets = tl.atomic_add(counters, ticket, sem="acq_rel", scope="gpu") + ticket
-    if (tickets.to(tl.int32) == tl.num_programs(0) * tl.num_programs(1)) & (tickets >> 32 > 0):
-        tl.debug_barrier()
-        poison_results(data, present, batch, rows)
-
-
-@triton.jit
-def poison(pointer, rows, WIDTH: tl.constexpr):
-    done, count = tl.zeros((), tl.int64), rows.to(tl.int64) * WIDTH
-    while done < count:
-        index = done + tl.arange(0, 1024)
-        tl.store(pointer + index, tl.full((1024,), float("nan"), DTYPE), index < count)
-        done += 1024

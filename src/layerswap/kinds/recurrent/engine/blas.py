@@ -1,7 +1,8 @@
-"""Matrix products on CUDA that follow the TF32 switch of the layer that is replaced.
+"""Matrix products on CUDA that sum in float32, and follow the TF32 switch of the layer that is replaced.
 
-`nn.LSTM` follows cuDNN's switch, and `nn.LSTMCell` and `torch.mm` the one for products. Where the two differ,
-cuBLAS is called directly: flipping the second would change the precision of other threads' products too.
+`nn.LSTM` follows cuDNN's switch, and `nn.LSTMCell` and `torch.mm` the one for products. Other switches let
+`torch.mm` sum 16-bit products in 16 bits. Where it would be wrong, cuBLAS is called directly: flipping a
+switch would change the precision of other threads' products too.
 """
 
 from __future__ import annotations
@@ -18,7 +19,9 @@ from layerswap.errors import BackendError
 from layerswap.kinds.recurrent.engine.kind import recurrence_of
 from layerswap.runtime.call import Call
 
-_DEFAULT_MATH, _TF32_MATH = 0, 3  # cublasMath_t
+_DEFAULT_MATH, _TF32_MATH, _NO_NARROW_SUMS = 0, 3, 16  # cublasMath_t
+_TYPES = {torch.float32: 0, torch.float16: 2, torch.bfloat16: 14}  # cudaDataType_t
+_COMPUTE_32F, _DEFAULT_ALGORITHM = 68, -1
 
 
 def switches() -> tuple[bool, bool]:
@@ -27,23 +30,29 @@ def switches() -> tuple[bool, bool]:
     return cudnn.rnn.fp32_precision == "tf32" if cudnn.enabled else products, products  # type: ignore[attr-defined]
 
 
-def _has_choice(call: Call, dtype: torch.dtype) -> bool:
+def _capability(call: Call) -> tuple[int, int]:
+    """Zero where products do not go to NVIDIA's cuBLAS."""
     return (
-        dtype == torch.float32
-        and call.x.is_cuda
-        and not torch.version.hip
-        and torch.cuda.get_device_capability(call.x.device) >= (8, 0)
+        torch.cuda.get_device_capability(call.x.device)
+        if call.x.is_cuda and not torch.version.hip
+        else (0, 0)
     )
 
 
+def _has_tf32(call: Call) -> bool:
+    return recurrence_of(call).step.narrow == torch.float32 and _capability(call) >= (8, 0)
+
+
 def uses_tf32(call: Call) -> bool:
-    recurrence = recurrence_of(call)
-    return _has_choice(call, recurrence.step.narrow) and switches()[not recurrence.follows_cudnn(call)]
+    return _has_tf32(call) and switches()[not recurrence_of(call).follows_cudnn(call)]
 
 
 def math_mode(call: Call) -> int | None:
-    """For `multiply`. None where `torch.mm` has the right precision."""
-    if not _has_choice(call, recurrence_of(call).step.narrow) or uses_tf32(call) == switches()[1]:
+    """For `multiply`. None leaves the product to `torch.mm`."""
+    least = {torch.float16: (5, 0), torch.bfloat16: (8, 0)}.get(recurrence_of(call).step.narrow)
+    if least and _capability(call) >= least:
+        return _NO_NARROW_SUMS
+    if not _has_tf32(call) or uses_tf32(call) == switches()[1]:
         return None
     return _TF32_MATH if uses_tf32(call) else _DEFAULT_MATH
 
@@ -54,11 +63,9 @@ def multiply(a: Tensor, b: Tensor, out: Tensor, mode: int | None, add: bool = Fa
     Each has a stride of 1.
     """
     if mode is not None:
-        return _sgemm(a, b, out, mode, add)
+        return _gemm(a, b, out, mode, add)
     wider: dict[str, Any] = {} if a.dtype == out.dtype else {"out_dtype": out.dtype}
-    if wider and not (
-        a.is_cuda and (a.dtype == torch.float16 or torch.cuda.get_device_capability(a.device) >= (8, 0))
-    ):
+    if wider and not (a.is_cuda and torch.version.hip):
         a, b, wider = a.to(out.dtype), b.to(out.dtype), {}
     torch.addmm(out, a, b, **wider, out=out) if add else torch.mm(a, b, **wider, out=out)
 
@@ -76,29 +83,18 @@ def _as_columns(matrix: Tensor) -> tuple[int, int]:
     return 1, max(across, rows)
 
 
-def _sgemm(a: Tensor, b: Tensor, out: Tensor, mode: int, add: bool) -> None:
+def _gemm(a: Tensor, b: Tensor, out: Tensor, mode: int, add: bool) -> None:
     # cuBLAS is column-major, so it computes the transpose: bᵀ aᵀ.
     (rows, depth), width, pointer = a.shape, b.shape[1], ctypes.c_void_p
     (turn_a, pitch_a), (turn_b, pitch_b) = _as_columns(a), _as_columns(b)
-    left, right = (pointer(b.data_ptr()), pitch_b), (pointer(a.data_ptr()), pitch_a)
     one, kept = (ctypes.byref(ctypes.c_float(value)) for value in (1, add))
-    with torch.cuda.device(out.device):
-        handle = pointer(
-            torch.cuda.current_blas_handle()
-        )  # torch sets its stream and its mode on each such call
-        status = _cublas().cublasSetMathMode(handle, mode) or _cublas().cublasSgemm_v2(
-            handle,
-            turn_b,
-            turn_a,
-            width,
-            rows,
-            depth,
-            one,
-            *left,
-            *right,
-            kept,
-            pointer(out.data_ptr()),
-            max(out.stride(0), width),
-        )
+    handle = pointer(torch.cuda.current_blas_handle())  # torch sets its stream and its mode on each such call
+    status = _cublas().cublasSetMathMode(handle, mode) or _cublas().cublasGemmEx(
+        *(handle, turn_b, turn_a, width, rows, depth, one),
+        *(pointer(b.data_ptr()), _TYPES[b.dtype], pitch_b),
+        *(pointer(a.data_ptr()), _TYPES[a.dtype], pitch_a),
+        *(kept, pointer(out.data_ptr()), _TYPES[out.dtype], max(out.stride(0), width)),
+        *(_COMPUTE_32F, _DEFAULT_ALGORITHM),
+    )
     if status:
         raise BackendError(f"cuBLAS failed with status {status} on {list(a.shape)} × {list(b.shape)}")
