@@ -28,6 +28,7 @@ gpu:
 lint: .venv/dev.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports
 	$(BIN)/mypy
 
 wheel: .venv/dev.installed

@@ -21,7 +21,6 @@ from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 import layerswap as ls
 from layerswap.backends.timing import ratio, turns
 from layerswap.builtin import FORMULAS
-from layerswap.checks.plain import whole_layer
 
 LAYOUTS = {"contiguous": torch.contiguous_format, "channels-last": torch.channels_last}
 # "unchanged" is the stock maths on our kernels, and "layerswap" the row's formula.
@@ -126,7 +125,7 @@ def measure(row, seconds, quick):
         torch.compiler.reset()
         maths = getattr(plain, row.formula)
         for name, fn in (("eager", maths), ("torch.compile", torch.compile(maths, dynamic=False))):
-            runs[name] = step(whole_layer(fn, ours), ours, x, True)
+            runs[name] = step(plain.whole_layer(fn, ours), ours, x, True)
         data = x.detach()
         runs["floor"] = (
             gemm_floor(ours, data) if row.table == "lstm" else memory_floor(data, ours(data).detach())

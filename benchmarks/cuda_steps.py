@@ -10,7 +10,7 @@ import torch
 from layerswap.builtin import FORMULAS
 from layerswap.checks.samples import Sample
 from tests.backends.triton.variants import kernels, launches_of
-from tests.kinds.recurrent.test_compiled import the_loop
+from tests.engine.test_compiled import the_loop
 
 ROWS = [
     ("choice_lstm", (1024, 16, 768), torch.float16),

@@ -17,6 +17,7 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
+import plain
 import torch
 from ledger import Ledger
 from torch import nn
@@ -26,7 +27,6 @@ from layerswap.backends.timing import ratio, turns
 from layerswap.builtin import FORMULAS
 from layerswap.checks import cases
 from layerswap.checks.machine import machine, usable_device
-from layerswap.checks.plain import plain
 from layerswap.checks.steps import step_of, within
 from layerswap.checks.workers import Workers
 
@@ -63,7 +63,12 @@ class Layer:
         x = sample.input("cuda").requires_grad_()
         layers = {"stock": sample.stock("cuda"), "layerswap": sample.swapped("cuda")}
         ways = {way: (layer, partial(layer, x)) for way, layer in layers.items()}
-        ways |= {"torch.compile": plain(sample, x, compiled=True)} if compiled else {}
+        if compiled:
+            layer, maths = sample.swapped("cuda", "eager"), getattr(plain, sample.formula.name)
+            ways["torch.compile"] = (
+                layer,
+                partial(plain.whole_layer(torch.compile(maths, dynamic=False), layer), x),
+            )
         steps = {way: step_of(run, [x, *layer.parameters()], True) for way, (layer, run) in ways.items()}
         return steps | {"copy": partial(torch.empty_like(x).copy_, x.detach())}
 

@@ -49,7 +49,7 @@ def row(title, stock, make_step, layers=COUNT, kind=None):
 def built_ins(kind):
     """Its own, and for a norm that has but one, `l1_norm` too."""
     own = [formula for formula in FORMULAS.values() if formula.kind == kind]
-    return own + [getattr(ls, kind)(FORMULAS["l1_norm"])] * (kind.endswith("norm") and len(own) < 3)
+    return [*own, getattr(ls, kind)(FORMULAS["l1_norm"])] if kind.endswith("norm") and len(own) < 3 else own
 
 
 def chained(x, training, model):

@@ -14,11 +14,11 @@ from unittest import mock
 import steady  # noqa: F401
 import torch
 from cpu_speed import LAYOUTS, memory_floor, step
+from plain import l1_norm
 from torch import nn
 
 import layerswap as ls
 from layerswap.backends.timing import ratio, turns
-from layerswap.checks.plain import l1_norm
 from layerswap.kinds.norm import batch
 from layerswap.kinds.norm.geometry import ALONE
 from layerswap.layers import kind_of

@@ -65,6 +65,13 @@ def fp32_precision():
 
 
 @pytest.fixture
+def allow_rnn():
+    """Without it, Dynamo breaks the graph at any `nn.LSTM`, stock or swapped."""
+    with torch._dynamo.config.patch(allow_rnn=True):
+        yield
+
+
+@pytest.fixture
 def without_tf32(fp32_precision):
     fp32_precision(rnn="ieee", conv="ieee")
 
@@ -76,7 +83,7 @@ def unchecked(monkeypatch, tmp_path):
         yield list
         return
     from layerswap.backends.compare import Probes
-    from layerswap.trace.program import _builtin_source
+    from layerswap.programs.formulas import _builtin_source
     from tests.mock_gpu import gpu
 
     def fault(probes, kernel, real=Probes.fault):

@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from layerswap import compat as _compat
+from layerswap import kind as _kind
 from layerswap.errors import (
     BackendError,
     ExportError,
@@ -14,24 +15,23 @@ from layerswap.errors import (
     PlacementError,
     RuleError,
 )
+from layerswap.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from layerswap.checks.bench import bench
     from layerswap.checks.show import show
     from layerswap.checks.verify import verify
     from layerswap.devices import device_of, placement
+    from layerswap.export.export import export_onnx
     from layerswap.formula import Formula, Noise, Param
     from layerswap.kinds.depthwise.decorator import depthwise_conv
     from layerswap.kinds.norm.decorator import batch_norm, group_norm, instance_norm, layer_norm, rms_norm
     from layerswap.kinds.recurrent.decorator import gru, lstm, rnn
     from layerswap.kinds.recurrent.state import State
-    from layerswap.kinds.recurrent.unroll.api import unroll
     from layerswap.layers import feed
-    from layerswap.layers.building import layer_class
-    from layerswap.onnx import export_onnx
     from layerswap.swap import load_stock_state, plan, report, restore, rules_of, swap_layers
-
-__version__ = "0.1.0"
+    from layerswap.swap.building import layer_class
+    from layerswap.unrolling.api import unroll
 
 __all__ = [
     "BackendError",
@@ -83,13 +83,21 @@ _HOMES = {
     "kinds.norm.decorator": ("batch_norm", "group_norm", "instance_norm", "layer_norm", "rms_norm"),
     "kinds.recurrent.decorator": ("gru", "lstm", "rnn"),
     "kinds.recurrent.state": ("State",),
-    "kinds.recurrent.unroll.api": ("unroll",),
+    "unrolling.api": ("unroll",),
     "layers": ("feed",),
-    "layers.building": ("layer_class",),
-    "onnx": ("export_onnx",),
+    "swap.building": ("layer_class",),
+    "export.export": ("export_onnx",),
     "swap": ("load_stock_state", "plan", "report", "restore", "rules_of", "swap_layers"),
 }
 
+
+def _kinds() -> Any:
+    from layerswap.kinds.families import KINDS
+
+    return KINDS
+
+
+_kind.provide(_kinds)
 _compat.keep_old_paths()
 
 

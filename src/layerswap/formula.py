@@ -8,18 +8,32 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from importlib import import_module
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 from weakref import WeakValueDictionary
 
 import cloudpickle
 import torch
 
 from layerswap.errors import FormulaError
-from layerswap.kinds import Kind, kind_named
+from layerswap.kind import Kind
 from layerswap.text import suggest
 
 Option = bool | int | float | str
 Maths = Callable[..., Any]
+
+
+class FormulaKind(Kind):
+    """What a formula of this kind sees."""
+
+    arguments: ClassVar[tuple[str, ...]]  # the function's positional ones
+    sees: ClassVar[str] = ""  # for messages: the part of the data that one call of a formula gets
+    otherwise: ClassVar[str] = ""  # for messages: the way to run code that no formula of this kind can hold
+    reserved: ClassVar[tuple[str, ...]]  # names that it cannot declare
+    optional: ClassVar[Mapping[str, str]]  # what a layer may lack, and the operand that shows it is there
+
+    def takes(self, formula: Formula) -> bool:
+        """Whether a formula that was written for another kind serves this one too."""
+        return False
 
 
 class Param:
@@ -80,9 +94,10 @@ class Formula:
     # A side input that is added just before a final ReLU. The backward gets the result in its place.
     rectified: str | None = None
     origin: Formula | None = None  # if this is that formula, for another kind
+    folded_from: str | None = None  # the name of the formula to which this adds the steps after its layer
 
     def __post_init__(self) -> None:
-        kind_named(self.kind)
+        FormulaKind.named(self.kind)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.fn(*args, **kwargs)
@@ -155,7 +170,7 @@ def as_kind(formula: Formula, kind: str) -> Formula:
     formula = formula.origin if formula.origin and formula.origin.fn is formula.fn else formula
     if kind == formula.kind:
         return formula
-    if not kind_named(kind).takes(formula):
+    if not FormulaKind.named(kind).takes(formula):
         why = ", since it takes a batch in chunks" if formula.chunk_size else ""
         raise FormulaError(f"{formula.name} is for {formula.kind} and not for {kind}{why}")
     return _OTHER_KINDS.setdefault((id(formula), kind), replace(formula, kind=kind, origin=formula))
@@ -169,7 +184,10 @@ def _import_formula(module: str, name: str) -> Formula:
 
 
 def _load_formula(payload: bytes) -> Formula:
-    return Formula(**cloudpickle.loads(payload))
+    state = cloudpickle.loads(payload)
+    if "+" in state["name"]:  # versions 1 and 2 said so in the name alone
+        state.setdefault("folded_from", state["name"].partition("+")[0])
+    return Formula(**state)
 
 
 def is_count(value: object) -> bool:
@@ -186,7 +204,7 @@ def _where(fn: Maths) -> str:
     return f"{code.co_filename}:{code.co_firstlineno}" if code else repr(fn)
 
 
-def _read_options(kind: Kind, fn: Maths) -> dict[str, Option]:
+def _read_options(kind: FormulaKind, fn: Maths) -> dict[str, Option]:
     parameters = inspect.signature(fn).parameters.values()
     positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     if len(positional) != len(kind.arguments):
@@ -205,7 +223,7 @@ def _read_options(kind: Kind, fn: Maths) -> dict[str, Option]:
     return options
 
 
-def _check_declared(kind: Kind, fn: Maths, tables: Mapping[str, Mapping[str, Any]]) -> None:
+def _check_declared(kind: FormulaKind, fn: Maths, tables: Mapping[str, Mapping[str, Any]]) -> None:
     types: dict[str, Any] = {"params": Param, "buffers": Param, "noise": Noise}
     taken = {*kind.reserved, "training", "x", "y", "batch_sizes"}
     for argument, table in tables.items():
@@ -221,8 +239,7 @@ def _check_declared(kind: Kind, fn: Maths, tables: Mapping[str, Mapping[str, Any
 
 
 def unfolded_name(formula: Formula) -> str:
-    """In a graph, a folded formula's name ends with its activation."""
-    return formula.name.partition("+")[0]
+    return formula.folded_from or formula.name
 
 
 def define(kind: str, fn: Maths | None, tables: dict[str, Any], **settings: Any) -> Any:
@@ -236,8 +253,8 @@ def define(kind: str, fn: Maths | None, tables: dict[str, Any], **settings: Any)
         fn = fn.fn if isinstance(fn, Formula) else fn
         if not callable(fn):
             raise FormulaError(f"ls.{kind} decorates a function, not {fn!r}; give its settings by keyword")
-        _check_declared(kind_named(kind), fn, declared)
-        defaults = _read_options(kind_named(kind), fn)
+        _check_declared(FormulaKind.named(kind), fn, declared)
+        defaults = _read_options(FormulaKind.named(kind), fn)
         if settings.get("chunk_size"):
             if "chunk_size" in defaults:
                 raise FormulaError(f"{_where(fn)}: chunk_size= makes that option itself; read x.shape[0]")

@@ -1,16 +1,19 @@
-"""What layerswap is busy with, on one line: of stderr, or of a notebook cell's output."""
+"""What layerswap is busy with, on one line of stderr."""
 
 from __future__ import annotations
 
-import shutil
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 from time import perf_counter
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from layerswap.frames import ipython
+from rich.console import Console
+from rich.live import Live
+from rich.text import Text
+
 from layerswap.text import printable
 
 T = TypeVar("T")
@@ -29,74 +32,39 @@ class _Tally:
         return f"compiled {', '.join(dict.fromkeys(self.kernels))}{count} in {self.seconds:.1f} s"
 
 
-@dataclass
-class _Cell:
-    """One run of a notebook's cell. Its line can be rewritten whatever has been printed since."""
-
-    number: int
-    display: Any = None
-    tally: _Tally = field(default_factory=_Tally)
-
-    def show(self, busy: str) -> None:
-        from IPython.display import DisplayHandle
-
-        text = "; ".join(filter(None, (str(self.tally) if self.tally.kernels else "", busy)))
-        bundle = {"text/plain": text and f"layerswap: {text}"}
-        if self.display is None:
-            self.display = DisplayHandle()
-            self.display.display(bundle, raw=True)
-        else:
-            self.display.update(bundle, raw=True)
+_tally = _Tally()
 
 
-_last_cell = _Cell(0)
-_process = _Tally()
-
-
-def _cell() -> _Cell | None:
-    global _last_cell
-    shell = ipython()
-    if not hasattr(shell, "kernel"):
-        return None
-    if _last_cell.number != shell.execution_count:
-        _last_cell = _Cell(shell.execution_count)
-    return _last_cell
-
-
-@contextmanager
-def _busy(doing: str) -> Iterator[None]:
-    """Show `doing` while the block runs. A log file gets nothing, since nothing can be erased there."""
-    cell, terminal = _cell(), sys.stderr is not None and sys.stderr.isatty()
-    # A line that wrapped could not be erased.
-    line = f"layerswap: {doing} ..."[: shutil.get_terminal_size().columns - 1]
-    if cell:
-        cell.show(f"{doing} ...")
-    elif terminal:
-        print(line, end="", file=sys.stderr, flush=True)
-    try:
-        yield
-    finally:
-        if cell:
-            cell.show("")
-        elif terminal:
-            print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+def _busy(doing: str) -> AbstractContextManager[object]:
+    """Show `doing` while the block runs. A log gets nothing, since nothing can be erased there."""
+    console = Console(stderr=True)
+    if not (console.is_terminal or (console.is_jupyter and find_spec("ipywidgets"))):
+        return nullcontext()
+    line = Text(f"layerswap: {doing} ...")
+    return Live(
+        line,
+        console=console,
+        auto_refresh=False,
+        transient=True,
+        redirect_stdout=False,
+        redirect_stderr=False,
+    )
 
 
 @contextmanager
 def compiling(formula: str, at: int = 0, count: int = 1) -> Iterator[None]:
     """Show the wait for one of `count` kernels.
 
-    Outside a notebook, a formula's first kernels leave a line behind, and so does each long stretch of more.
+    A formula's first kernels leave a line behind, and so does each long stretch of more.
     """
-    name, cell, start = printable(formula), _cell(), perf_counter()
-    tally = cell.tally if cell else _process
+    name, start, tally = printable(formula), perf_counter(), _tally
     with _busy(f"compiling {name}" + f", kernel {at + 1} of {count}" * (count > 1)):
         yield
         before = tally.seconds
         tally.kernels.append(name)
         tally.seconds += perf_counter() - start
     is_first = tally.kernels.count(name) == count == at + 1
-    if not cell and (is_first or before // _LOG_EVERY < tally.seconds // _LOG_EVERY):
+    if is_first or before // _LOG_EVERY < tally.seconds // _LOG_EVERY:
         print(f"layerswap: {tally}", file=sys.stderr, flush=True)
 
 

@@ -12,6 +12,12 @@ def suggest(name: object, known: Iterable[str]) -> str:
     return f" Did you mean {near[0]!r}?" if near else ""
 
 
+def first_few(names: Iterable[str], most: int = 3, separator: str = ", ") -> str:
+    """Such as "a, b, c and 4 more"."""
+    names = list(names)
+    return separator.join(names[:most]) + (f" and {len(names) - most:,} more" if names[most:] else "")
+
+
 def printable(value: object) -> str:
     """`value` as text with control characters escaped, since names come from files we did not write."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(value))

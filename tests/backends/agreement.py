@@ -13,8 +13,8 @@ import torch
 
 from layerswap import LayerSwapWarning, runtime
 from layerswap.builtin import FORMULAS
-from layerswap.kinds import kind_named
 from layerswap.kinds.norm.geometry import Update
+from layerswap.trace.kind import TracedKind
 from tests.references import cells, convs, norms
 
 # The largest error, as a share of the largest expected value.
@@ -151,7 +151,11 @@ def check_lstm(
     packed, lengths = lengths is not None, lengths or [1 if single_step else steps] * batch
     steps, batch = lengths[0], len(lengths)
     sizes = [sum(length > step for length in lengths) for step in range(steps)]
-    rows, width, names = sum(sizes), len(declared.gates) * hidden, kind_named(declared.kind).states(declared)
+    rows, width, names = (
+        sum(sizes),
+        len(declared.gates) * hidden,
+        TracedKind.named(declared.kind).states(declared),
+    )
     tensors = {"x": torch.randn(rows, features), "h": torch.randn(batch, projection or hidden) / 2}
     tensors |= {key: torch.randn(batch, hidden) for key in names[1:2]} | {
         key: torch.rand(batch, hidden) + 1 for key in names[2:]

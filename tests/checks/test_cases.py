@@ -3,6 +3,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from benchmarks import plain as by_hand
 from layerswap.builtin import FORMULAS, l1_norm
 from layerswap.checks import cases, plain
 from layerswap.checks.samples import Sample
@@ -35,13 +36,15 @@ def test_targets_are_for_cuda_alone_and_build():
     targets = cases.targets(formulas, "cuda", True)
     assert {case.sample.formula.kind for case in targets} >= {"batch_norm", "lstm", "group_norm", "rms_norm"}
     for case in targets:
-        small = replace(case.sample, shape=(2, 3, 8, 8)[: len(case.sample.shape)])
+        small = replace(case.sample, shape=(2, 3, 8, 8)[: len(case.sample.shape)], dtype=torch.float64)
         x = small.input("cpu")
-        assert tensors_of(plain.plain(small, x, compiled=False)[1]())[0].numel() == x.numel()
+        layer, forward = plain.plain(small, x, compiled=False)
+        written = by_hand.whole_layer(getattr(by_hand, small.formula.name), layer)
+        torch.testing.assert_close(written(x), tensors_of(forward())[0])
     assert cases.Case("warm", Sample(l1_norm, (2, 3, 8, 8)), "cpu")() == {"status": "ok"}
 
 
-@pytest.mark.parametrize("name", [*plain.BY_HAND, "ghost_norm", "dilation", "slstm", "zoneout"])
+@pytest.mark.parametrize("name", ["l1_norm", "funnel", "ghost_norm", "dilation", "slstm", "zoneout"])
 def test_the_rivals_compute_the_formula(name, monkeypatch):
     monkeypatch.setattr(torch, "compile", lambda fn, **_: fn)
     formula = FORMULAS[name]

@@ -13,7 +13,7 @@ from layerswap.builtin import funnel, stock_lstm
 from layerswap.checks import selftest
 from layerswap.checks.workers import Outcome
 from layerswap.cli import app
-from layerswap.kinds import FAMILIES
+from layerswap.layers.kind import LayerKind
 
 
 def test_runs_from_a_bare_checkout(tmp_path):
@@ -43,7 +43,7 @@ def test_a_failed_or_missing_check_exits_with_1_and_results_are_saved_as_they_co
     monkeypatch.setattr(selftest.Workers, "run", run)
     flags = ["--only", "stock_*", "--quick", "--no-timing", "--output", str(path)]
     result = CliRunner().invoke(app, ["selftest", *flags], catch_exceptions=False)
-    assert (result.exit_code, seen) == (1, list(range(len(FAMILIES))))
+    assert (result.exit_code, seen) == (1, list(range(len(LayerKind.all()))))
     assert says in result.stdout and not json.loads(path.read_text())["ok"]
 
 

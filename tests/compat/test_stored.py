@@ -75,8 +75,7 @@ def test_an_exported_program_runs():
 @pytest.mark.skipif(torch.__version__ < "2.14", reason="they were exported by a later torch")
 @pytest.mark.parametrize("name", EXPORTED)
 def test_an_exported_program_of_version_2_runs(name):
-    with torch.no_grad():
-        EXPORTED[name]().eval()(INPUT)  # so that this process knows its formulas and steps
+    EXPORTED[name]().eval()(INPUT)  # so that this process knows its formulas and steps
     exported = torch.export.load(V2 / f"{name}.pt2").module()
     assert_close(exported(INPUT), torch.load(V2 / "exported_outputs.pt")[name])
 

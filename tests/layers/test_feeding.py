@@ -1,4 +1,5 @@
 import copy
+import gc
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -22,6 +23,7 @@ SORTS = pytest.mark.parametrize("reentrant", [False, True])
 
 @pytest.fixture
 def norm():
+    torch.compiler.reset()
     return swapped(nn.BatchNorm1d(3).double(), masked_norm)
 
 
@@ -162,21 +164,56 @@ def test_a_feed_inside_the_checkpoint_covers_only_its_own_calls(norm, reentrant)
     assert_gradient(checkpoint(twice, x, use_reentrant=reentrant), masked(masked(x).sin(), mask), x)
 
 
-def test_the_graph_keeps_a_temporary_value_alive():
+@SORTS
+def test_the_graph_keeps_a_temporary_value_alive_and_no_longer(reentrant):
     layer, x, reset = swapped(nn.LSTM(3, 5).double(), episode_reset), randn(6, 4, 3), torch.rand(6, 4)
-    with ls.feed(layer, reset=reset > 0.6):
-        y, _ = checkpoint(layer, x, use_reentrant=False)
+    with ls.feed(layer, reset=(fed := reset > 0.6)):
+        y = checkpoint(lambda x: layer(x)[0], x, use_reentrant=reentrant)
+    watched = weakref.ref(fed)
+    del fed
     assert_gradient(y, with_resets(layer, x, reset > 0.6), x)
+    del y
+    gc.collect()
+    assert watched() is None
 
 
-@pytest.mark.parametrize("fate", ["freed", "changed in place"])
-def test_a_value_that_is_gone_is_an_error(norm, fate):
-    masks = [a_mask()]
-    with ls.feed(norm, mask=masks[0]):
+def test_a_value_that_was_changed_is_an_error(norm):
+    with ls.feed(norm, mask=(mask := a_mask())):
         y = checkpoint(norm, randn(4, 3, 6), use_reentrant=True)
-    masks.clear() if fate == "freed" else masks[0].logical_not_()
-    with pytest.raises(ls.LayerSwapError, match=f"'mask' again, but it has been {fate}"):
+    mask.logical_not_()
+    with pytest.raises(ls.LayerSwapError, match="'mask' again, but it has been changed in place"):
         y.sum().backward()
+
+
+@SORTS
+def test_checkpoints_of_several_threads_each_get_their_own_values(norm, reentrant):
+    def forward(mask):
+        with ls.feed(norm, mask=mask):
+            return checkpoint(lambda x: norm(x).sin(), x, use_reentrant=reentrant)
+
+    x, masks = randn(4, 3, 6), [a_mask(), a_mask()]
+    with ThreadPoolExecutor(1) as pool:
+        found = [forward(masks[0]), pool.submit(forward, masks[1]).result()]
+    assert_gradient(torch.stack(found), torch.stack([masked(x, mask).sin() for mask in masks]), x)
+
+
+def test_a_librarys_own_checkpoint_gets_the_values_too(norm):
+    class Recomputed(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return norm(x)
+
+        @staticmethod
+        def backward(ctx, grad):
+            with torch.enable_grad():
+                x = ctx.saved_tensors[0].detach().requires_grad_()
+                return torch.autograd.grad(norm(x), x, grad)
+
+    x, mask = randn(4, 3, 6), a_mask()
+    with ls.feed(norm, mask=mask):
+        y = Recomputed.apply(x)
+    assert_gradient(y, masked(x, mask), x)
 
 
 def test_a_compiled_model_sees_each_new_value(norm):

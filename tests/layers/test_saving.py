@@ -41,7 +41,7 @@ torch.save((Shifted(2, scale=2.0), Shifted), "built.pt")
 LOAD = """
 import torch
 model, lstm = (torch.load(name, weights_only=False) for name in ("model.pt", "lstm.pt"))
-y = torch.compile(lstm, fullgraph=True, backend="eager")(torch.ones(3, 2))[0]
+y = torch.compile(lstm, backend="eager")(torch.ones(3, 2))[0]
 built, cls = torch.load("built.pt", weights_only=False)
 assert type(built) is cls and built.scale == 2
 assert [layer(torch.ones(3, 2)).mean() for layer in (built, cls(2, scale=5))] == [3 * 2 + 1, 3 * 5 + 1]

@@ -17,6 +17,7 @@ import layerswap as ls
 from layerswap.builtin import batch_renorm, ghost_norm, slstm, stock_batch_norm, zoneout
 from tests.layers.twins import loss_of, randn, reference_net, shaken, step, swapped, swapped_net
 
+pytestmark = pytest.mark.usefixtures("allow_rnn")
 QUICK = {"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False}  # each takes seconds to set up
 
 

@@ -8,12 +8,12 @@ from torch import nn
 from torch.testing import assert_close
 
 import layerswap as ls
-from layerswap.kinds import all_kinds
+from layerswap.layers.kind import LayerKind
 from tests.layers.twins import loss_of, swapped, tensors_in
 
 FORMULAS = {
     cls: ls.builtin.FORMULAS[f"stock_{kind.name}"]
-    for kind in all_kinds()
+    for kind in LayerKind.all()
     for cls in vars(nn).values()
     if isinstance(cls, type) and issubclass(cls, tuple(kind.layers)) and "Lazy" not in cls.__name__
 }

@@ -9,10 +9,10 @@ from torch.export import Dim
 
 import layerswap as ls
 from layerswap import builtin
+from tests.export.test_export import ranked
 from tests.kinds.depthwise.test_onnx import OWN, Ranks
 from tests.kinds.norm.test_onnx import chunked_range, every_op, flat
 from tests.onnx.running import Beside, assert_same, run, swapped
-from tests.onnx.test_export import ranked
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

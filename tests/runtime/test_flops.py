@@ -54,7 +54,7 @@ def test_a_swapped_layer_counts_as_the_stock_one(stock, rules, shape, arguments,
 
 def test_the_counter_may_be_imported_later_and_is_not_imported_for_it():
     code = (
-        "import sys, torch, layerswap.runtime\n"
+        "import sys, torch, layerswap.builtin\n"
         "assert 'torch.utils.flop_counter' not in sys.modules\n"
         "from torch.utils.flop_counter import FlopCounterMode\n"
         "assert torch.ops.layerswap.uncaptured_backward in FlopCounterMode().flop_registry"

@@ -15,9 +15,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import layerswap as ls
 from layerswap import runtime
+from layerswap.backends import plan
 from layerswap.checks.steps import tensors_of
-from layerswap.kinds import FAMILIES
-from layerswap.runtime import dispatch, plan
+from layerswap.kind import Kind
+from layerswap.runtime import dispatch
 from tests.backends.agreement import DEVICES, assert_agrees, each_backend
 
 
@@ -257,9 +258,13 @@ def test_an_unknown_kind_is_an_error():
 
 
 def test_no_kind_is_named_outside_its_family():
-    package, names = Path(ls.__file__).parent, "|".join(FAMILIES)
+    package, names = Path(ls.__file__).parent, "|".join(kind.name for kind in Kind.all())
     compared = re.compile(rf"""(==|!=|\bin) *[({{\[]?"({names})"|"({names})" *(==|!=|in\b|not in\b|:)""")
-    files = [path for path in package.rglob("*.py") if path.relative_to(package).parts[0] != "kinds"]
+    files = [
+        path
+        for path in package.rglob("*.py")
+        if path.relative_to(package).parts[0] not in ("kinds", "unrolling")
+    ]
     assert [path.name for path in files if compared.search(path.read_text())] == []
 
 

@@ -6,9 +6,9 @@ import torch
 from layerswap.builtin import FORMULAS
 from layerswap.checks.recording import first_call
 from layerswap.checks.samples import Sample
+from layerswap.engine.stages import Product
 from layerswap.ir import REDUCTIONS, walk
 from layerswap.kinds.norm.maths import maths_for
-from layerswap.kinds.recurrent.engine.stages import Product
 from layerswap.kinds.recurrent.wiring import wired
 from layerswap.schedule import Schedule
 from tests.trace.interpreted import define, program_of

@@ -10,8 +10,8 @@ from layerswap.ir import Ref, Role
 from layerswap.ir.interpret import evaluate
 from layerswap.ir.rewrite import invert_divisors, push_sums
 from layerswap.kinds.recurrent.operands import TERMS, separate_gate_terms
+from layerswap.programs.formulas import Source
 from layerswap.trace import view
-from layerswap.trace.program import Source
 
 NAMES = {"torch": torch, "F": torch.nn.functional, "math": math}
 DIMS = {"N": 0, "S": 1, "H": 1, "P": 0, "K": 1}
@@ -52,7 +52,7 @@ def _operands(program, sizes, ties):
         shapes |= {"x": (sizes["N"], sizes["S"]), "weight": (), "bias": ()}
     elif formula.kind == "lstm":
         shapes |= dict.fromkeys(
-            TERMS if separate_gate_terms(program) else ["gates"], (len(formula.gates), *own)
+            TERMS if separate_gate_terms(program.ir) else ["gates"], (len(formula.gates), *own)
         )
         shapes |= dict.fromkeys(program.differentiable[1:], own)
     else:

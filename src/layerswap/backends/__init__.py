@@ -4,16 +4,13 @@ from __future__ import annotations
 
 import importlib.util
 import os
-from importlib import import_module
-from typing import TYPE_CHECKING
+from types import ModuleType
+
+import torch
 
 from layerswap.errors import BackendError
-
-if TYPE_CHECKING:
-    import torch
-
-    from layerswap.runtime.call import Call
-    from layerswap.runtime.stages import Kernel
+from layerswap.programs.call import Call
+from layerswap.programs.stages import Kernel
 
 NAMES = ("auto", "triton", "cpp", "eager")
 STOCK = "stock"  # what `report` shows where `auto` has left the stock maths to PyTorch's own kernel
@@ -23,9 +20,21 @@ BY_DEVICE = {"cuda": "triton", "cpu": "cpp"}
 def require(backend: str) -> None:
     """Raise `BackendError` if what the back end needs is not installed."""
     if backend == "cpp":
-        import_module("layerswap.backends.cpp.build").compiler()
+        from layerswap.backends.cpp.build import compiler
+
+        compiler()
     elif backend == "triton" and importlib.util.find_spec("triton") is None:
         raise BackendError("Triton is not installed; it comes with PyTorch's CUDA builds for Linux")
+
+
+def package_of(backend: str) -> ModuleType:
+    if backend == "cpp":
+        from layerswap.backends import cpp
+
+        return cpp
+    from layerswap.backends import triton
+
+    return triton
 
 
 def expected_backend(device: torch.device | str) -> str:
@@ -48,7 +57,7 @@ def kernel_for(backend: str, call: Call) -> tuple[str, Kernel]:
     elif backend != own and not (backend == "triton" and os.environ.get("TRITON_INTERPRET") == "1"):
         raise BackendError(f"the {backend} back end cannot run tensors on {device}; use backend='auto'")
     try:
-        package = import_module(f"layerswap.backends.{backend}")
+        package = package_of(backend)
     except ImportError as error:
         require(backend)
         raise BackendError(f"the {backend} back end cannot be imported: {error}") from error

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Literal
 
@@ -18,11 +18,13 @@ import torch
 from torch import Tensor
 
 from layerswap.backends import eager
+from layerswap.backends.kind import kernels_of
+from layerswap.backends.plan import CallPlan
+from layerswap.backends.probes import Draws
 from layerswap.ir.rewrite import exact_nodes
-from layerswap.kinds.samples import Draws, samples_of
-from layerswap.runtime.call import Call, Tensors, dense
-from layerswap.runtime.plan import CallPlan
-from layerswap.runtime.stages import Kernel
+from layerswap.programs.call import Call, Tensors
+from layerswap.programs.layout import dense
+from layerswap.programs.stages import Kernel
 
 Part = Literal["outputs", "gradients", "buffers"]
 Results = dict[tuple[Part, str], Tensor]
@@ -88,7 +90,7 @@ class Reference:
     def __init__(self, call: Call, backend: str) -> None:
         program, x = call.program, call.x
         self.call = call if program.kind.commits_in_kernel(program) else program.kind.pure(call)
-        self.samples = samples_of(program.formula.kind)
+        self.samples = kernels_of(program).probes()
         self.precision, self.draws = self.samples.precision(call, backend), Draws(x.device, _DRAWS)
         specs = program.kind.outputs(call)
         self.arriving = {
@@ -144,9 +146,9 @@ class Reference:
 
     def _perturbations(self) -> Iterator[Call]:
         """Pairs of calls on opposite sides of this one, so that one is likely to cross a nearby jump."""
-        call, coarse = _widened(self.call, self.call.program.signature.dtype), self.precision.itemsize == 2
+        call, coarse = _widened(self.call, self.call.program.dtype), self.precision.itemsize == 2
         size = torch.finfo(self.precision).eps * (_COARSE_NUDGE[_jumps(self.call)] if coarse else _NUDGE)
-        exact = {*call.program.formula.inputs, *(call.program.formula.noise if coarse else ())}
+        exact = {*call.program.side_inputs, *(call.program.noise if coarse else ())}
         for _ in range(_PAIRS):
             steps = {}
             for name, tensor in call.tensors.items():
@@ -195,7 +197,7 @@ class Probes:
     """
 
     def __init__(self, call: Call, needs: Sequence[str], full_size: bool = False) -> None:
-        self.call, self.needs, samples = call, needs, samples_of(call.program.formula.kind)
+        self.call, self.needs, samples = call, needs, kernels_of(call.program).probes()
         self._make_up = samples.full_size_probes if full_size else samples.probes
         self._by_seed: dict[int, list[Reference]] = {}
 
@@ -229,7 +231,7 @@ def _finite_reference(call: Call) -> Reference:
 
 
 def _buffers(call: Call) -> list[str]:
-    return [name for name in call.program.kind.buffers(call.program.formula) if name in call.tensors]
+    return [name for name in call.program.buffers if name in call.tensors]
 
 
 def _with_leaves(call: Call, needs: Sequence[str]) -> Call:
@@ -238,6 +240,6 @@ def _with_leaves(call: Call, needs: Sequence[str]) -> Call:
 
 
 def _widened(call: Call, dtype: torch.dtype) -> Call:
-    program = replace(call.program, signature=replace(call.program.signature, dtype=dtype))
+    program = call.program.widened(dtype)
     tensors = {name: t.to(dtype) if t.is_floating_point() else t for name, t in call.tensors.items()}
     return Call(program, tensors, call.numbers, call.geometry)

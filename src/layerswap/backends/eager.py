@@ -4,20 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from layerswap import torch_private
+from layerswap.backends.kind import kernels_of
 from layerswap.ir import Ref
+from layerswap.programs.call import Call, Tensors
+from layerswap.programs.formulas import FormulaCall
+from layerswap.torch_private.modes import func_transforms_active
 from layerswap.trace.view import View
 
-if TYPE_CHECKING:
-    from layerswap.runtime.call import Call
-
-Tensors = dict[str, Tensor]
 Maths = Callable[[Mapping[str, Any]], Tensors]  # the formula, on one channel, sample or output element
 _CHUNK = 1 << 23  # elements that the formula sees at once
 
@@ -29,9 +28,15 @@ def without_autocast(device: str) -> AbstractContextManager[Any]:
 
 def run(call: Call) -> Tensors:
     """The outputs of the pure form of `call`, differentiable to any order."""
-    program, kind, x = call.program, call.program.kind, call.x
-    call, dtype = kind.pure(call), program.signature.dtype
+    kind, dtype = kernels_of(call.program), call.program.dtype
+    call = kind.pure(call)
     tensors = {name: t if name in kind.on_host else t.to(dtype) for name, t in call.tensors.items()}
+    with without_autocast(call.x.device.type):
+        return kind.eager(call, tensors)
+
+
+def maths_of(call: FormulaCall) -> Maths:
+    program, kind, x, dtype = call.program, call.program.kind, call.x, call.program.dtype
     # Run-time numbers are tensors here as they are while tracing, so that torch functions take them.
     numbers = {
         n: x.new_full((), call.numbers[Ref(n)], dtype=dtype) for n in kind.numbers if Ref(n) in call.numbers
@@ -42,15 +47,17 @@ def run(call: Call) -> Tensors:
     }
 
     def maths(operands: Mapping[str, Any]) -> Tensors:
-        return kind.apply(View(program.formula, program.signature, {**operands, **numbers}, options))
+        view = View(program.formula, program.signature, {**operands, **numbers}, options)
+        return program.formula_kind.apply(view)
 
-    with without_autocast(x.device.type):
-        return kind.part("eager").run(call, tensors, maths)  # type: ignore[no-any-return]
+    return maths
 
 
-def gradients(call: Call, grads: Tensors, needs: Sequence[str], create_graph: bool) -> Sequence[Tensor]:
+def gradients(
+    call: Call, grads: Tensors, needs: Sequence[str], create_graph: bool, run: Callable[[Call], Tensors] = run
+) -> Sequence[Tensor]:
     """The backward through the user's own function, which, unlike a kernel, can be differentiated again."""
-    if name := call.program.formula.rectified:  # any value will do that leaves the ReLU on the same side
+    if name := call.program.rectified:  # any value will do that leaves the ReLU on the same side
         result = call.tensors[name].detach()
         call = call.with_tensors(
             {name: torch.full_like(result, torch.inf).masked_fill(result <= 0, -torch.inf)}
@@ -64,15 +71,18 @@ def gradients(call: Call, grads: Tensors, needs: Sequence[str], create_graph: bo
         outputs = run(call.with_tensors(dict(zip(needs, leaves, strict=True))))
         live = [name for name in grads if outputs[name].requires_grad]
         roots, arriving = [outputs[name] for name in live], [grads[name] for name in live]
+        if not leaves:
+            return ()
         return torch.autograd.grad(roots, leaves, arriving, create_graph=create_graph, materialize_grads=True)
 
 
 def in_parts(fn: Callable[[Tensors], Tensors], operands: Tensors, each: int) -> Tensors:
     """`fn` on a few channels at a time. Its temporaries are then recomputed in backward, not kept."""
-    channels, step = len(operands["x"]), max(1, _CHUNK // max(1, each))
-    if step >= channels:
+    channels = operands["x"].shape[0]
+    is_traced = isinstance(channels * each, torch.SymInt)  # as in a step of `ls.unroll`
+    if is_traced or (step := max(1, _CHUNK // max(1, each))) >= channels:
         return fn(operands)
-    recompute = torch.is_grad_enabled() and not torch_private.func_transforms_active()
+    recompute = torch.is_grad_enabled() and not func_transforms_active()
     splits = zip(*(tensor.split(step) for tensor in operands.values()), strict=True)
     parts = [dict(zip(operands, split, strict=True)) for split in splits]
     results = [checkpoint(fn, part, use_reentrant=False) if recompute else fn(part) for part in parts]

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from layerswap import torch_private
+from layerswap.torch_private.cuda import cuda_sleep
 
 Runs = Mapping[str, Callable[[], object]]
 
@@ -43,7 +43,7 @@ def turns(
     def by_device(run: Callable[[], object], repeats: int) -> float:
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         with torch.cuda.device(device):
-            torch_private.cuda_sleep(_HEAD_START)
+            cuda_sleep(_HEAD_START)
             start.record()
             for _ in range(repeats):
                 run()

@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
+import inspect
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from layerswap.backends.eager import Tensors
+from layerswap.programs.call import Tensors
 
 _STOCK_APPLY = vars(Function)["apply"]
 _inside: list[int] = []  # the threads that are in a formula, once for each level
 _lock = threading.Lock()
+# The users' Functions that `vmap` has refused. Each has an `apply` of ours for as long as a formula runs.
+_refused: WeakSet[Any] = WeakSet()
 
 
 def mapped(fn: Callable[[Tensors], Tensors]) -> Callable[[Tensors], Tensors]:
@@ -24,11 +29,16 @@ def mapped(fn: Callable[[Tensors], Tensors]) -> Callable[[Tensors], Tensors]:
 
     def over(operands: Tensors) -> Tensors:
         try:
-            with adapting():
+            with inside_formula():
                 return torch.vmap(fn, randomness="different")(operands)
         except RuntimeError as error:
             if not any(word in str(error) for word in ("vmap", "functorch", "Batching rule", "have storage")):
                 raise
+            functions = _unadapted_functions(error)
+        if functions:
+            with _lock:
+                _refused.update(functions)
+            return over(operands)
         # Boolean indexing and .item() have no batched form.
         rows = zip(*(tensor.unbind() for tensor in operands.values()), strict=True)
         results = [fn(dict(zip(operands, row, strict=True))) for row in rows]
@@ -37,27 +47,51 @@ def mapped(fn: Callable[[Tensors], Tensors]) -> Callable[[Tensors], Tensors]:
     return over
 
 
+def _unadapted_functions(error: BaseException) -> set[Any]:
+    """The Functions that the failing code names. torch's error does not say which it refused."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    named: list[Any] = []
+    for frame in frames[-2:]:  # in torch 2.11 the last is that of `Function.apply`
+        names = frame.f_code.co_names
+        holders = [*frame.f_locals.values(), *map(frame.f_globals.get, names)]
+        named += [
+            *holders,
+            *(inspect.getattr_static(holder, name, None) for holder in holders for name in names),
+        ]
+    functions = {cls for cls in named if isinstance(cls, type) and issubclass(cls, Function)}
+    return {
+        cls
+        for cls in functions - {Function, *_refused}
+        if not _is_ready(cls) and "apply" not in vars(cls) and not cls.__module__.startswith("torch.")
+    }
+
+
+def _is_ready(cls: Any) -> bool:
+    return bool(cls.generate_vmap_rule or cls.vmap is not Function.vmap)
+
+
 def in_formula() -> bool:
     return threading.get_ident() in _inside
 
 
 @contextmanager
-def adapting() -> Iterator[None]:
+def inside_formula() -> Iterator[None]:
     with _lock:
         _inside.append(threading.get_ident())
-        Function.apply = classmethod(_apply)
+        for cls in _refused:
+            cls.apply = classmethod(_apply)
     try:
         yield
     finally:
         with _lock:
             _inside.remove(threading.get_ident())
-            if not _inside:
-                Function.apply = _STOCK_APPLY
+            for cls in () if _inside else _refused:
+                if "apply" in vars(cls):
+                    del cls.apply
 
 
 def _apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
-    ready = cls.generate_vmap_rule or cls.vmap is not Function.vmap
-    if ready or not in_formula():
+    if _is_ready(cls) or not in_formula():
         return _STOCK_APPLY.__get__(None, cls)(*args, **kwargs)
     return _apply_adapted(cls, args, kwargs)
 

@@ -11,12 +11,12 @@ from layerswap.errors import LayerSwapError
 from layerswap.fold.folds import Fold
 from layerswap.fold.hosts import Host
 from layerswap.fold.routes import Route, Stop
-from layerswap.fold.steps import Step
+from layerswap.fold.spellings import FoldStep
 from layerswap.layers.classes import add_mixin
 
 _LAYERS = {1: (nn.Conv1d, nn.BatchNorm1d), 2: (nn.Conv2d, nn.BatchNorm2d), 3: (nn.Conv3d, nn.BatchNorm3d)}
 
-_ROUTE = Route("FReLU", ("norm",), (Step("maximum"),), (Stop(("norm",), None, entered=False),))
+_ROUTE = Route("FReLU", ("norm",), (FoldStep("maximum"),), (Stop(("norm",), None, entered=False),))
 
 
 class FReLU(nn.Module):

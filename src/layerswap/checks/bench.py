@@ -14,11 +14,10 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from layerswap import torch_private
 from layerswap.backends.timing import Ratio, turns
 from layerswap.checks.machine import machine
 from layerswap.checks.memory import peak_bytes
-from layerswap.checks.steps import Step, step_of, tensors_of, within
+from layerswap.checks.steps import Run, step_of, tensors_of, within
 from layerswap.display import Result, Table
 from layerswap.errors import LayerSwapError
 from layerswap.formula import is_number
@@ -28,10 +27,11 @@ from layerswap.loading import describe
 from layerswap.progress import counted
 from layerswap.swap import factories, report, swap_layers
 from layerswap.swap.tables import require_model, shown
+from layerswap.text import first_few
+from layerswap.torch_private.trees import map_tensors
 
 Block = Callable[[], AbstractContextManager[Any]]
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]
-_NAMED = 3
 
 
 @dataclass(frozen=True)
@@ -115,7 +115,7 @@ def bench(
     device = torch.device("cuda", gpus[0]) if gpus else torch.device("cpu")
     with torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng(gpus, device_type="cuda"):
         # The model may write to its inputs, and they may hang on a graph of the caller's.
-        example = torch_private.map_tensors(lambda tensor: tensor.detach().clone(), example_inputs)
+        example = map_tensors(lambda tensor: tensor.detach().clone(), example_inputs)
         models = {way: _copy(model, mode) for way in ("stock", "swapped", *["eager"] * eager)}
         for way in list(models)[1:]:
             backend = "eager" if way == "eager" else "auto"
@@ -132,7 +132,7 @@ def _measure(
     alone = {r.name: r.kind for r in swapped if r.name in originals and kind_of(originals[r.name]) == r.kind}
     calls = {way: _layer_steps(model, alone, inputs, block) for way, model in models.items()}
     ran = [name for name in alone if all(found[name] for found in calls.values())]
-    parts: dict[str, tuple[int, Mapping[str, Step]]] = {}
+    parts: dict[str, tuple[int, Mapping[str, Run]]] = {}
     for kind in dict.fromkeys(alone[name] for name in ran):
         names = [name for name in ran if alone[name] == kind]
         steps = {way: [step for name in names for step in found[name]] for way, found in calls.items()}
@@ -167,22 +167,22 @@ def _copy(model: nn.Module, mode: str | None) -> nn.Module:
     return twin
 
 
-def _one_by_one(steps: list[Step]) -> None:
+def _one_by_one(steps: list[Run]) -> None:
     for step in steps:
         step()
 
 
 def _layer_steps(
     model: nn.Module, names: Mapping[str, str], inputs: Inputs, block: Block
-) -> dict[str, list[Step]]:
+) -> dict[str, list[Run]]:
     """For each named layer, a step for each call that the model makes to it, on a copy of those arguments."""
-    steps: dict[str, list[Step]] = defaultdict(list)
+    steps: dict[str, list[Run]] = defaultdict(list)
 
     def leaf(tensor: Tensor) -> Tensor:
         return tensor.detach().clone().requires_grad_(model.training and tensor.is_floating_point())
 
     def catch(name: str, layer: nn.Module, *arguments: Any) -> None:
-        args, kwargs = torch_private.map_tensors(leaf, arguments)
+        args, kwargs = map_tensors(leaf, arguments)
         forward = within(block, partial(layer, *args, **kwargs))
         steps[name].append(
             step_of(forward, [*tensors_of([args, kwargs]), *layer.parameters()], model.training)
@@ -204,9 +204,6 @@ def _notes(model: nn.Module, timed: list[str]) -> list[str]:
         "Folded only in the total": [row for row in rows if "+" in row.formula],
         "Not modules, so only in the total": [row for row in rows if row.calls and row.name not in timed],
     }
-    return [f"{what}: {_named([row.name for row in found])}" for what, found in groups.items() if found]
-
-
-def _named(names: list[str]) -> str:
-    more = f" and {len(names) - _NAMED} more" if names[_NAMED:] else ""
-    return ", ".join(map(shown, names[:_NAMED])) + more
+    return [
+        f"{what}: {first_few(shown(row.name) for row in found)}" for what, found in groups.items() if found
+    ]

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from layerswap import __version__
 from layerswap.backends import expected_backend
 from layerswap.errors import LayerSwapError
+from layerswap.version import __version__
 
 
 def usable_device(name: str | None) -> torch.device:

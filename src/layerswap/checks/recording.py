@@ -5,32 +5,33 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 
 from layerswap import runtime
 from layerswap.backends import eager
 from layerswap.backends.compare import on_kernel
-from layerswap.runtime.call import Call, Tensors
+from layerswap.programs.call import Call, Tensors
 from layerswap.runtime.library import choose
 
 
-def execute(binding: runtime.Binding, call: Call) -> Tensors:
+def execute(runner: runtime.Runner, call: Call) -> Tensors:
     """The outputs of the pure form of `call`, on the layer's back end."""
-    kernel = choose(binding, call)[1]
-    return eager.run(call) if kernel is None else on_kernel(kernel, binding.kind.pure(call))
+    kernel = choose(runner, call)[1]
+    return eager.run(call) if kernel is None else on_kernel(kernel, runner.kind.pure(call))
 
 
 @contextmanager
-def recorded() -> Iterator[list[tuple[runtime.Binding, Call]]]:
+def recorded() -> Iterator[list[tuple[runtime.Runner, Call]]]:
     """Run the block without gradients, counts or `torch.compile`, and list a copy of each call in it."""
     calls = []
 
-    def record(binding: runtime.Binding, call: Call) -> Tensors:
+    def record(runner: runtime.Runner, call: Call) -> Tensors:
         # The layer moves its buffers next, and the model may overwrite the input.
         copies = {name: tensor.detach().clone() for name, tensor in call.tensors.items()}
-        calls.append((binding, call.with_tensors(copies)))
-        return execute(binding, call)
+        calls.append((runner, call.with_tensors(copies)))
+        return execute(runner, call)
 
     with ExitStack() as stack:
         if "torch._dynamo" in sys.modules:  # or nothing is compiled, and importing it takes seconds
@@ -40,13 +41,13 @@ def recorded() -> Iterator[list[tuple[runtime.Binding, Call]]]:
         yield calls
 
 
-def first_call(layer: torch.nn.Module, x: torch.Tensor) -> Call:
+def first_call(layer: torch.nn.Module, x: torch.Tensor) -> Call[Any]:
     """The call that a swapped layer makes for `x`. Nothing is computed, so the layer's buffers are spoilt."""
-    calls = []
+    calls: list[Call[Any]] = []
 
-    def record(binding: runtime.Binding, call: Call) -> Tensors:
+    def record(runner: runtime.Runner, call: Call) -> Tensors:
         calls.append(call)
-        return {name: spec.empty(x.device) for name, spec in binding.kind.outputs(call).items()}
+        return {name: spec.empty(x.device) for name, spec in runner.kind.outputs(call).items()}
 
     with torch.no_grad(), runtime.intercepted(record):
         layer(x)

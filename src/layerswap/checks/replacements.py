@@ -12,11 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from layerswap import runtime, torch_private
+from layerswap import runtime
 from layerswap.find.calls import named_tensors
 from layerswap.inputs import preserved
 from layerswap.loading import describe
 from layerswap.swap import factories
+from layerswap.torch_private.trees import map_tensors, tree_leaves
 
 
 @dataclass
@@ -63,7 +64,7 @@ class _Watcher:
         self.expected.append(None)
         if self.old is None:
             return
-        args, kwargs = torch_private.map_tensors(torch.clone, (args, kwargs))  # it may work in place
+        args, kwargs = map_tensors(torch.clone, (args, kwargs))  # it may work in place
         gpus = sorted({t.device.index for t in _tensors([args, kwargs]) if t.is_cuda})
         try:
             # Both draw the same noise.
@@ -90,7 +91,7 @@ def _alias(tensor: Tensor) -> Tensor:
 
 
 def _tensors(tree: object) -> list[Tensor]:
-    return [leaf for leaf in torch_private.tree_leaves(tree) if isinstance(leaf, Tensor)]
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
 def _distance(actual: Tensor, expected: Tensor) -> float:

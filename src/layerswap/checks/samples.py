@@ -10,23 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from layerswap.errors import LayerSwapError
-from layerswap.formula import Formula
-from layerswap.kinds.samples import samples_of
+from layerswap.kinds.samples import Sizing, samples_of
 from layerswap.layers import feed
 from layerswap.swap import swap_layers
 
 
 @dataclass(frozen=True)
-class Sample:
-    """`shape` is that of the input: `[N, C, *]`, or `[T, B, H]` for a cell with `H` inputs and units."""
-
-    formula: Formula
-    shape: tuple[int, ...]
-    dtype: torch.dtype = torch.float32
-    channels_last: bool = False
-    kernel_size: int = 3
-    stride: int = 1
-    dilation: int = 1
+class Sample(Sizing):
     options: Mapping[str, object] = field(default_factory=dict)
 
     def __post_init__(self) -> None:

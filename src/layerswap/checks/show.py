@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from importlib import import_module
 from typing import Literal
 
 import torch
@@ -17,9 +16,9 @@ from layerswap.ir.listing import Dialect, Listing
 from layerswap.ir.rewrite import push_sums
 from layerswap.kinds.samples import samples_of
 from layerswap.loading import describe
+from layerswap.programs.formulas import FormulaProgram
 from layerswap.rules import load_rules
 from layerswap.text import printable
-from layerswap.trace.program import Program
 
 
 def show(
@@ -78,14 +77,14 @@ def source(sample: Sample, backend: str, full: bool, training: bool) -> str:
         except (RuntimeError, ValueError) as error:
             raise LayerSwapError(f"the layer does not run on {sample}: {describe(error)}") from error
     if full:
-        return str(import_module(f"layerswap.backends.{backend}").source(call)).rstrip("\n")
-    return _maths(call.program, import_module(f"layerswap.backends.{backend}.emit").DIALECT)
+        return str(backends.package_of(backend).source(call)).rstrip("\n")
+    return _maths(call.program, backends.package_of(backend).DIALECT)
 
 
-def _maths(program: Program, dialect: Dialect) -> str:
+def _maths(program: FormulaProgram, dialect: Dialect) -> str:
     formula, signature = program.formula, program.signature
     name, trace = printable(formula.name), push_sums(program.ir)
-    leads = {operand.name: operand.lead for operand in program.kind.operands(formula)}
+    leads = {operand.name: operand.lead for operand in program.formula_kind.operands(formula)}
     settings = [
         "training" if signature.training else "eval",
         str(signature.dtype).removeprefix("torch."),
@@ -93,7 +92,7 @@ def _maths(program: Program, dialect: Dialect) -> str:
     ]
     notes = [
         f"{name} ({formula.kind}): {', '.join(settings)}",
-        *([f"It sees {program.kind.sees}."] if program.kind.sees else []),
+        *([f"It sees {program.formula_kind.sees}."] if program.formula_kind.sees else []),
         "The kernel's template adds the loops. The backward reads the forward's values by name.",
     ]
     header = "\n".join(map(dialect.comment.format, notes))

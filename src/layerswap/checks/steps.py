@@ -12,7 +12,7 @@ from torch import Tensor
 
 from layerswap.errors import LayerSwapError
 
-Step = Callable[[], None]
+Run = Callable[[], None]
 
 
 def tensors_of(value: Any) -> list[Tensor]:
@@ -28,7 +28,7 @@ def tensors_of(value: Any) -> list[Tensor]:
     return [tensor for item in value for tensor in tensors_of(item)]
 
 
-def step_of(forward: Callable[[], object], leaves: Iterable[Tensor], training: bool) -> Step:
+def step_of(forward: Callable[[], object], leaves: Iterable[Tensor], training: bool) -> Run:
     """In training, fixed random gradients arrive at every output, and those of `leaves` are dropped."""
     wanted = [leaf for leaf in leaves if leaf.requires_grad]
     arriving: dict[tuple[int, torch.Size], Tensor] = {}

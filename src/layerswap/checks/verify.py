@@ -6,14 +6,14 @@ import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from typing import Literal, get_args
 
 import torch
 from torch import nn
 
-from layerswap import runtime, torch_private
+from layerswap import runtime
 from layerswap.backends.compare import Difference, Part, Reference
 from layerswap.checks.drift import drift
 from layerswap.checks.recording import recorded
@@ -22,22 +22,23 @@ from layerswap.display import Table
 from layerswap.errors import LayerSwapError
 from layerswap.fold.hosts import unfolded
 from layerswap.inputs import as_call, preserved
-from layerswap.kinds import FAMILIES
 from layerswap.layers import settings_of
+from layerswap.programs.call import Call
 from layerswap.progress import counted
-from layerswap.runtime import owners
-from layerswap.runtime.call import Call
 from layerswap.runtime.library import choose
-from layerswap.swap import factories
+from layerswap.runtime.steps import StepRunner, steps_of
+from layerswap.swap import factories, records
 from layerswap.swap.arguments import class_of
 from layerswap.swap.records import MODULE
 from layerswap.swap.reporting import ReportRow, report
 from layerswap.swap.tables import Rows, common_reason, first_of, gist, require_model
+from layerswap.text import first_few
+from layerswap.torch_private.trees import map_tensors
+from layerswap.unrolling.kind import UnrollKind
 
 Status = Literal["ok", "mismatch", "inconclusive", "eager", "replaced", "never ran", "lost"]
 _MOST = 0.5  # of a tensor: with more of it excused as rounding, a fault could hide
 _QUIET = ("ok", "eager", "replaced")
-_NAMED = 3
 
 
 @dataclass(frozen=True)
@@ -116,11 +117,11 @@ def verify(model: nn.Module, example_inputs: object, *, modes: Sequence[str] = (
     modes = [modes] if isinstance(modes, str) else modes
     if not set(modes) <= {"train", "eval"}:
         raise LayerSwapError(f"modes= takes 'train' and 'eval', not {modes!r}")
-    swapped = [row for row in report(model) if row.kind in FAMILIES or row.lost]
+    swapped = [row for row in report(model) if row.lost or row.kind not in (records.MODULE, UnrollKind.name)]
     modules = {name: module for name, module in model.named_modules() if factories.replaced(module)}
     comparisons = {module: Comparison() for module in modules.values()}
 
-    calls: dict[runtime.Binding, list[Call]] = defaultdict(list)
+    calls: dict[runtime.Runner, list[Call]] = defaultdict(list)
     with torch.inference_mode(False), runtime.uncounted():
         # A folded layer has two kernels, and its distance from the stock maths is that of its own.
         folds = [one.binding.fold for one in map(settings_of, model.modules()) if one and one.binding.fold]
@@ -129,7 +130,7 @@ def verify(model: nn.Module, example_inputs: object, *, modes: Sequence[str] = (
                 if mode:
                     model.train(mode == "train")
                 # The model may write to its inputs.
-                own_args, own_kwargs = torch_private.map_tensors(torch.clone, (args, kwargs))
+                own_args, own_kwargs = map_tensors(torch.clone, (args, kwargs))
                 with nullcontext() if folded else unfolded(), compared(model, {} if folded else comparisons):
                     model(*own_args, **own_kwargs)
             composed = {binding for fold in folds for binding in fold.bindings.values()}
@@ -137,10 +138,14 @@ def verify(model: nn.Module, example_inputs: object, *, modes: Sequence[str] = (
                 if not folded or binding in composed:
                     calls[binding].append(call)
         rows = []
+        fused_into = {layer: step for step in calls if isinstance(step, StepRunner) for layer in step.layers}
         for row in counted(swapped, "verifying"):
             settings = None if row.lost else settings_of(model.get_submodule(row.name))
             if settings and settings.binding in calls:
                 rows.append(_check(row, settings.binding, calls))
+            elif settings and (step := fused_into.get(settings.binding.layer_id)):
+                checked = _check(row, step, calls)
+                rows.append(replace(checked, note=checked.note or f"within the step {step.name}"))
             else:
                 status: Status = "lost" if row.lost else "never ran"
                 note = row.reason and row.reason.removeprefix("lost: ")
@@ -156,10 +161,10 @@ def verify(model: nn.Module, example_inputs: object, *, modes: Sequence[str] = (
     return Verification(sorted(rows, key=lambda row: len(order) if row.status == "lost" else order[row.name]))
 
 
-def _unrolled_rows(model: nn.Module, calls: dict[runtime.Binding, list[Call]]) -> Iterator[VerifyRow]:
+def _unrolled_rows(model: nn.Module, calls: dict[runtime.Runner, list[Call]]) -> Iterator[VerifyRow]:
     for name, module in model.named_modules():
-        for step, bindings in owners.bindings_of(module).items():
-            row = ReportRow(name, bindings[0].formula.kind, step, None, 0)
+        for step, bindings in steps_of(module).items():
+            row = ReportRow(name, bindings[0].kind.name, step, None, 0)
             yield from (_check(row, binding, calls) for binding in bindings if binding in calls)
             if not any(binding in calls for binding in bindings) and (reason := bindings[-1].reason):
                 yield VerifyRow(name, row.kind, step, "eager", "eager", note=reason)
@@ -188,9 +193,10 @@ def _attributes_kept(model: nn.Module) -> Iterator[None]:
             attributes.update(before)
 
 
-def _check(row: ReportRow, binding: runtime.Binding, made: dict[runtime.Binding, list[Call]]) -> VerifyRow:
+def _check(row: ReportRow, binding: runtime.Runner, made: dict[runtime.Runner, list[Call]]) -> VerifyRow:
     backend, differences, calls = "eager", [], made[binding]
-    bindings = [binding, *(binding.fold.bindings.values() if binding.fold else ())]
+    fold = binding.fold if isinstance(binding, runtime.Binding) else None
+    bindings = [binding, *(fold.bindings.values() if fold else ())]
     for one, call in [(each, call) for each in bindings for call in made.get(each, ())]:
         chosen, kernel = choose(one, call)
         if kernel:
@@ -226,5 +232,4 @@ def _note(differences: list[Difference]) -> str | None:
 
 
 def _named(differences: list[Difference]) -> str:
-    names = list(dict.fromkeys(d.label for d in differences))
-    return ", ".join(names[:_NAMED]) + (f" and {len(names) - _NAMED} more" if names[_NAMED:] else "")
+    return first_few(dict.fromkeys(d.label for d in differences))

@@ -8,7 +8,6 @@ from typing import Annotated
 
 import typer
 
-from layerswap import __version__
 from layerswap.cli.bench import bench
 from layerswap.cli.cache import cache
 from layerswap.cli.devices import devices
@@ -19,6 +18,7 @@ from layerswap.cli.selftest import selftest
 from layerswap.cli.show import show
 from layerswap.cli.verify import verify
 from layerswap.errors import LayerSwapError
+from layerswap.version import __version__
 
 app = typer.Typer(
     help="Run your own maths for norms, recurrent cells and depthwise convolutions as fused kernels.",

@@ -25,7 +25,7 @@ from layerswap.cli.targets import (
 )
 from layerswap.cli.weights import swap_and_load
 from layerswap.errors import LayerSwapError
-from layerswap.text import printable, table
+from layerswap.text import first_few, printable, table
 
 if TYPE_CHECKING:
     from torch import nn
@@ -135,10 +135,7 @@ def _print(report: Placement, everything: bool, layers: list[dict[str, str | Non
     for index, layer in enumerate(layers):
         key = (layer["formula"], layer["device"], layer["backend"] or "-", str(index) if everything else None)
         alike.setdefault(key, []).append(layer["name"] or "(model)")
-    cells = [
-        (names[0] + (f" and {len(names) - 1:,} more" if names[1:] else ""), *key[:3])
-        for key, names in alike.items()
-    ]
+    cells = [(first_few(names, 1), *key[:3]) for key, names in alike.items()]
     typer.echo("\n" + table(("layer", "formula", "device", "back end"), cells))
     for formula, reason in dict.fromkeys((layer["formula"], layer["reason"]) for layer in layers):
         if reason:

@@ -48,7 +48,7 @@ def export(
     ] = None,
 ) -> None:
     """Export to ONNX, and check the file in ONNX Runtime against PyTorch."""
-    from layerswap.onnx.export import export_onnx, require_extra
+    from layerswap.export.export import export_onnx, require_extra
 
     if not inputs:
         raise LayerSwapError("export needs an example: give --input SHAPE, as in --input 1x3x224x224")

@@ -21,7 +21,9 @@ from layerswap.devices.walk import join, restored
 from layerswap.errors import PlacementError
 from layerswap.inputs import preserved
 from layerswap.loading import describe
-from layerswap.torch_private import map_tensors, needs_real_data, simulating
+from layerswap.torch_private.simulating import simulating
+from layerswap.torch_private.tracing import needs_real_data
+from layerswap.torch_private.trees import map_tensors
 
 _MOST_GUESSES = 1000  # a loop that waits for a value would never end
 _MOVES = ("to", "cpu", "cuda", "xpu", "type", "type_as")

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from layerswap.torch_private import tree_leaves
+from layerswap.torch_private.trees import tree_leaves
 
 # These make a CPU tensor unless told otherwise, even where a size is given as a tensor.
 FACTORIES = frozenset(

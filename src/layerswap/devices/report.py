@@ -12,7 +12,7 @@ from layerswap.devices.rows import META, OFFLOADED, UNREGISTERED, Problem, Tenso
 from layerswap.devices.tree import Branch, branches, is_float, main_device
 from layerswap.display import Table, as_html
 from layerswap.errors import PlacementError
-from layerswap.text import printable
+from layerswap.text import first_few, printable
 
 if TYPE_CHECKING:
     import torch
@@ -214,9 +214,9 @@ def _problems(report: Placement, everything: bool) -> list[Line]:
     forward = report.forward
     text: list[Line] = []
     for (what, fix), names in shown:
-        if len(names) > 4 and not everything:
-            names = [*names[:2], f"{names[2]} and {len(names) - 3:,} more"]
-        text += _wrap(", ".join(names), "", "bad") + _wrap(what, "  ")
+        text += _wrap(
+            first_few(names, len(names) if everything or len(names) <= 4 else 3), "", "bad"
+        ) + _wrap(what, "  ")
         if forward and forward.problem and forward.problem.problem == what and forward.source:
             text.append((f"    {printable(forward.source)}", None))
         text += _wrap(f"Fix: {fix}", "  ")

@@ -15,7 +15,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from layerswap.torch_private import expose_device, fake_mode, is_fake
+from layerswap.torch_private.simulating import expose_device, static_fake_mode
+from layerswap.torch_private.tracing import is_fake
 
 _SMALL = 1 << 16
 
@@ -31,7 +32,7 @@ class StandIns:
     """The forward never touches a tensor that was there before it: it gets a stand-in for each."""
 
     def __init__(self, planned: Mapping[int, Label]) -> None:
-        self.fake_mode = fake_mode()
+        self.fake_mode = static_fake_mode()
         self._planned = planned
         self._labels = WeakIdKeyDictionary()  # by storage, so that views agree
         self._replaced: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}

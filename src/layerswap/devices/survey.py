@@ -13,7 +13,7 @@ from layerswap.devices.tree import main_device, subtrees
 from layerswap.devices.walk import held
 from layerswap.errors import PlacementError
 from layerswap.inputs import as_call
-from layerswap.text import printable
+from layerswap.text import first_few, printable
 
 
 def placement(
@@ -62,10 +62,7 @@ def device_of(model: nn.Module) -> torch.device:
         return torch.device(*names)
     if not names:
         raise PlacementError(f"this {type(model).__name__} holds no tensors, so it has no device")
-    mix = "; ".join(
-        f"{device} has {', '.join(found[:3])}{f' and {len(found) - 3:,} more' if len(found) > 3 else ''}"
-        for device, found in names.items()
-    )
+    mix = "; ".join(f"{device} has {first_few(found)}" for device, found in names.items())
     raise PlacementError(
         f"the model is on {len(names)} devices: {mix}. ls.placement(model) lists every tensor"
     )
@@ -124,6 +121,4 @@ def _check_optimizer(optimizer: torch.optim.Optimizer, scan: Scan, report: Place
                         fix = "after moving the model, call optimizer.load_state_dict(optimizer.state_dict())"
                         report.problems.append(Problem(path, problem, fix))
     if untrained:
-        first, *rest = untrained.values()
-        more = f" and {len(rest):,} more" if rest else ""
-        report.notes.append(f"Trainable, but not in this optimizer: {first}{more}.")
+        report.notes.append(f"Trainable, but not in this optimizer: {first_few(untrained.values(), 1)}.")

@@ -8,7 +8,7 @@ from typing import Any
 from torch import fx, nn
 
 from layerswap.find.calls import FunctionCall
-from layerswap.find.flow import Flow, Step
+from layerswap.find.neighbours import Neighbour, Neighbours
 from layerswap.layers import shown_options
 from layerswap.layers.site import CallSite
 
@@ -31,7 +31,7 @@ class Candidate:
     kind: str | None
     module: Any  # for a site, an empty stock layer of the class that it resembles, or None
     label: str  # its class or function, for tables
-    flow: Flow
+    neighbours: Neighbours
     aliases: list[str] = field(default_factory=list)
     site: Site | None = None
     # For a layer that a graph holds as nodes: the graph, the path of its parameters, and the nodes.
@@ -45,12 +45,12 @@ class Candidate:
     harmless: bool = False  # nobody would expect it to be swapped
 
     @property
-    def after(self) -> list[Step]:
-        return self.flow.after(self._keys)
+    def after(self) -> list[Neighbour]:
+        return self.neighbours.after(self._keys)
 
     @property
-    def before(self) -> list[Step]:
-        return self.flow.before(self._keys)
+    def before(self) -> list[Neighbour]:
+        return self.neighbours.before(self._keys)
 
     @property
     def _keys(self) -> list[object]:

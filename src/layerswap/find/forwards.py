@@ -11,8 +11,8 @@ from layerswap.find.calls import FunctionCall
 from layerswap.find.candidate import Candidate
 from layerswap.find.inventory import Inventory
 from layerswap.find.trace import Trace, paths
-from layerswap.kinds import kind_named
 from layerswap.layers.calls import CALLABLE
+from layerswap.layers.kind import LayerKind
 from layerswap.layers.reach import Reach, reach_of
 from layerswap.layers.site import CallSite
 
@@ -32,7 +32,7 @@ def search(inventory: Inventory, host: Candidate) -> None:
             host.refusal = f"its forward goes around the stock layer's; {_CURE}"
         return
     for kind in sorted(reach.kinds - CALLABLE.keys()):
-        stock = next(iter(kind_named(kind).layers)).__name__
+        stock = next(iter(LayerKind.named(kind).layers)).__name__
         inventory.add_doubt(
             host, kind, kind, f"torch's {stock} function is called directly; call an nn.{stock} instead"
         )
@@ -67,7 +67,7 @@ def _judge_subclass(host: Candidate, reach: Reach, traces: list[Trace]) -> None:
     """A subclass gets the formula through the stock layer's methods or by interception, or is refused."""
     delegates = host.kind in reach.kinds or "super" in reach.names or ("_conv_forward",) in reach.attributes
     # Unlike a norm's, a convolution's stock forward leads to the formula however it is called.
-    delegates = delegates or (not kind_named(str(host.kind)).hooks_forward and "forward" in reach.names)
+    delegates = delegates or (not LayerKind.named(str(host.kind)).hooks_forward and "forward" in reach.names)
     bypasses = [trace for trace in traces if trace.finished and not trace.calls]
     if not delegates or not all(trace.guessed for trace in bypasses):
         host.refusal = f"its forward reaches neither the stock layer's nor the stock function; {_CURE}"

@@ -8,16 +8,16 @@ from contextlib import suppress
 from typing import Any
 
 import torch
-from torch import fx, nn
+from torch import fx
 
 from layerswap.find.calls import FunctionCall
 from layerswap.find.candidate import Candidate
 from layerswap.find.inventory import Inventory
-from layerswap.kinds import all_kinds, kind_named
 from layerswap.layers import settings_of
 from layerswap.layers.calls import CALLABLE, STOCK_FUNCTIONS, Lineage, is_weight, name_arguments
+from layerswap.layers.kind import LayerKind, is_container
 
-_LAYER_OPS = {op: kind for kind in all_kinds() for op in kind.graph_ops}
+_LAYER_OPS = {op: kind for kind in LayerKind.all() for op in kind.graph_ops}
 
 
 def search(inventory: Inventory, host: Candidate) -> None:
@@ -53,7 +53,7 @@ def _search_layers(inventory: Inventory, host: Candidate) -> None:
         if node.op != "call_function" or node.target not in _LAYER_OPS:
             continue
         kind = _LAYER_OPS[node.target]
-        if (lifted := kind.part("graphs").lifted(host.module, node)) is None:
+        if (lifted := kind.graph_ops[node.target].lifted(host.module, node)) is None:
             reason = "its input is packed or its weights are computed; swap the model before exporting it"
             found = inventory.add_doubt(host, kind.name, kind.name, reason)
             found.refusal, found.doubt = reason, None
@@ -62,7 +62,7 @@ def _search_layers(inventory: Inventory, host: Candidate) -> None:
         if path not in nodes:
             former = inventory.modules[host.module.get_submodule(path)]
             former.claimed = True
-            found = Candidate(former.name, kind.name, layer, type(layer).__name__, inventory.flow)
+            found = Candidate(former.name, kind.name, layer, type(layer).__name__, inventory.neighbours)
             found.lifted = (host.module, path, nodes.setdefault(path, []))
             inventory.calls[host.module].append(found)
         nodes[path].append(node)
@@ -95,7 +95,7 @@ def _calls(host: fx.GraphModule) -> Iterator[FunctionCall]:
 def _was_layer(node: fx.Node, kind: str) -> bool:
     """torch.export notes which module a node came from."""
     classes = [str(cls) for _, cls in node.meta.get("nn_module_stack", {}).values()][-1:]
-    return any(f"{stock.__module__}.{stock.__name__}" in classes for stock in kind_named(kind).layers)
+    return any(f"{stock.__module__}.{stock.__name__}" in classes for stock in LayerKind.named(kind).layers)
 
 
 def _noted(node: fx.Node) -> Any:
@@ -128,11 +128,6 @@ def _weights(host: fx.GraphModule) -> tuple[dict[fx.Node, Any], Lineage]:
     return values, lineage
 
 
-def is_container(host: nn.Module, path: str) -> bool:
-    """Whether `path` names one of the bare modules in which a graph keeps the tensors of a former layer."""
-    return bool(path) and type(host.get_submodule(path)) is nn.Module
-
-
 def is_training(host: fx.GraphModule) -> bool:
     """An exported graph says it is training whatever it was exported as, so ask its nodes."""
     if not any("val" in node.meta for node in host.graph.nodes):
@@ -145,7 +140,7 @@ def is_training(host: fx.GraphModule) -> bool:
             _, arguments = name_arguments(node.target, node.args, node.kwargs)
             modes.append(arguments.get("training") and arguments.get("running_mean") is not None)
         elif node.op == "call_function" and node.target in _LAYER_OPS:
-            modes.append(_LAYER_OPS[node.target].part("graphs").is_training(node))
+            modes.append(_LAYER_OPS[node.target].graph_ops[node.target].is_training(node))
         elif node.op == "call_module" and settings_of(layer := host.get_submodule(node.target)):
             modes.append(layer.training)
     return any(modes)

@@ -11,7 +11,7 @@ from layerswap import layers
 from layerswap.find import lookalikes
 from layerswap.find.calls import FunctionCall, join
 from layerswap.find.candidate import Candidate, Site
-from layerswap.find.flow import Flow
+from layerswap.find.neighbours import Neighbours
 from layerswap.find.trial import Trial
 from layerswap.layers.calls import CALLABLE
 from layerswap.layers.reach import users_class
@@ -22,7 +22,7 @@ class Inventory:
     """Starts with a candidate for each module; the searches add those for calls."""
 
     def __init__(self, model: nn.Module, trial: Trial | None) -> None:
-        self.model, self.trial, self.flow = model, trial, Flow(model)
+        self.model, self.trial, self.neighbours = model, trial, Neighbours(model)
         self.modules: dict[nn.Module, Candidate] = {}
         self.calls: dict[nn.Module, list[Candidate]] = {}  # by the module that makes them
         for name, module in model.named_modules(remove_duplicate=False):
@@ -35,7 +35,7 @@ class Inventory:
     def _describe(self, name: str, module: nn.Module) -> Candidate:
         is_script = isinstance(module, torch.jit.ScriptModule)
         label = str(getattr(module, "original_name", "")) if is_script else users_class(module).__name__
-        found = Candidate(name, layers.kind_of(module), module, label, self.flow)
+        found = Candidate(name, layers.kind_of(module), module, label, self.neighbours)
         if isinstance(module, CallSite):
             found.kind = module.kind
         elif unswappable := lookalikes.unswappable(module):
@@ -54,7 +54,7 @@ class Inventory:
     def add_site(self, host: Candidate, call: FunctionCall, path: str | None = None) -> Candidate:
         path = path or self._free_name(host, call.function)
         found = Candidate(
-            join(host.name, path), call.kind, _stock_twin(call), f"{call.function}()", self.flow
+            join(host.name, path), call.kind, _stock_twin(call), f"{call.function}()", self.neighbours
         )
         found.site = Site(host.module, path, call)
         if not isinstance(host.module, fx.GraphModule):
@@ -68,7 +68,7 @@ class Inventory:
             if found.kind == kind and reason in (found.doubt, found.refusal):
                 return found
         name = join(host.name, self._free_name(host, function))
-        found = Candidate(name, kind, None, f"{function}()", self.flow, [host.name], doubt=reason)
+        found = Candidate(name, kind, None, f"{function}()", self.neighbours, [host.name], doubt=reason)
         self.calls[host.module].append(found)
         return found
 

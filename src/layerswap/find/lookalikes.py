@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
-from layerswap.kinds import all_kinds
+from layerswap.layers.kind import LayerKind
 
 _QUANTISED = ("quantized", "quantizable", "qat")
 
@@ -24,7 +24,7 @@ def unswappable(module: nn.Module) -> tuple[str, str] | None:
         reason = "it is lazy and has no sizes yet; run one forward first"
     else:
         return None
-    return next(((kind.name, reason) for kind in all_kinds() if kind.is_named(names, module)), None)
+    return next(((kind.name, reason) for kind in LayerKind.all() if kind.is_named(names, module)), None)
 
 
 def is_quantised(module: nn.Module) -> bool:
@@ -34,4 +34,4 @@ def is_quantised(module: nn.Module) -> bool:
 
 def resembles_a_layer(module: nn.Module) -> tuple[str, str] | None:
     """The kind of layer whose tensors `module` holds, as a frozen BatchNorm does, and why it is not one."""
-    return next(((kind.name, why) for kind in all_kinds() if (why := kind.resemblance(module))), None)
+    return next(((kind.name, why) for kind in LayerKind.all() if (why := kind.resemblance(module))), None)

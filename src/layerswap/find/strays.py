@@ -14,7 +14,7 @@ from layerswap.find.inventory import Inventory
 
 class Strays:
     def __init__(self, inventory: Inventory) -> None:
-        self.flow = inventory.flow
+        self.neighbours = inventory.neighbours
         self.known = set(inventory.modules)  # a list may be a mere view of registered layers
         self.containers: dict[int, object] = {}
 
@@ -24,7 +24,9 @@ class Strays:
             for root_name, root, container in self._modules_in(path, module):
                 for name, stray in root.named_modules(self.known, root_name):
                     pending.append((name, stray))
-                    found = Candidate(name, layers.kind_of(stray), stray, type(stray).__name__, self.flow)
+                    found = Candidate(
+                        name, layers.kind_of(stray), stray, type(stray).__name__, self.neighbours
+                    )
                     found.holder, found.doubt = host.module, _reason(container)
                     found.harmless = layers.settings_of(stray) is not None  # it was swapped on its own
                     yield found

@@ -24,9 +24,11 @@ from torch import fx, nn
 from torch.fx.proxy import GraphAppendingTracer
 from torch.nn.utils import parametrize
 
-from layerswap import torch_private
 from layerswap.find.calls import FunctionCall, Watch
 from layerswap.layers.reach import users_class
+from layerswap.torch_private.compiling import dynamo_callback
+from layerswap.torch_private.recomputing import autograd_context, next_node_number, recomputed_region
+from layerswap.torch_private.trees import tree_leaves
 
 _ATTEMPTS = 12
 _MAX_NODES = 20_000
@@ -68,12 +70,12 @@ class _Tracer(GraphAppendingTracer):
     def _state(self) -> dict[str, object]:
         return {
             "a branch": self.asked,
-            "compiled code": torch.compiler.is_compiling() or torch_private.dynamo_callback() is not None,
+            "compiled code": torch.compiler.is_compiling() or dynamo_callback() is not None,
             "a checkpoint or an autograd.Function": (
-                torch_private.next_node_number(),
-                torch_private.recomputed_region(),
+                next_node_number(),
+                recomputed_region(),
             ),
-            "a change of the gradient mode": torch_private.autograd_context(),
+            "a change of the gradient mode": autograd_context(),
         }
 
     def create_node(self, *args: Any, **kwargs: Any) -> fx.Node:
@@ -149,7 +151,7 @@ def _attempt(module: nn.Module, training: bool | None, answers: list[bool]) -> T
         tracer.create_node("output", "output", (tracer.create_arg(result),), {})
         finished, kept = (
             True,
-            [one.node for one in torch_private.tree_leaves(vars(root)) if type(one) is _Proxy],
+            [one.node for one in tree_leaves(vars(root)) if type(one) is _Proxy],
         )
     return Trace(tracer.graph, tracer.watch.calls if tracer.watch else [], finished, tracer.asked > 0, kept)
 

@@ -5,16 +5,18 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
 from layerswap import layers
-from layerswap.fold.dataflow import Flow, Frame, Op, Traces, Value
+from layerswap.find.dataflow import Edge, Flow, Frame, Op
 from layerswap.fold.routes import Route, Stop, is_hooked
-from layerswap.fold.steps import Step, step_of
-from layerswap.kinds import Kind
+from layerswap.fold.spellings import FoldStep, step_of
+from layerswap.fold.traces import Traces
+from layerswap.layers.kind import LayerKind
 from layerswap.layers.reach import reach_of, users_class
 
 _ALLOCATING = ("conv", "linear")  # how the names of torch's operations start whose result is no alias
@@ -25,8 +27,8 @@ _NOTHING = "no activation or sum follows"
 class Head:
     """A layer that is to be folded. `as_norm` is its step after a convolution, if it can be one."""
 
-    kind: Kind
-    as_norm: Step | None
+    kind: LayerKind
+    as_norm: FoldStep | None
     site: str = ""  # the name of a call site in its parent
 
 
@@ -35,7 +37,7 @@ class Chain:
     """Without steps, `obstacle` says why."""
 
     ops: list[Op]  # the layer's, then one for each step
-    steps: list[Step] = field(default_factory=list)
+    steps: list[FoldStep] = field(default_factory=list)
     obstacle: str = ""
 
     @property
@@ -62,7 +64,7 @@ def find_routes(
     for training in (True, False):
         way = 0
         while way < traces.most:
-            flow = Flow(model, traces, training, way)
+            flow = Flow(model, partial(traces.of, training=training), way)
             for key, finding in _Search(flow, heads, training).findings().items():
                 earlier = found[key].setdefault(training, finding)
                 if earlier.route and earlier.route != finding.route:
@@ -121,7 +123,7 @@ class _Search:
         chain.ops, chain.steps = longer.ops, longer.steps
         return ""
 
-    def _norm(self, chain: Chain, op: Op) -> Step | str:
+    def _norm(self, chain: Chain, op: Op) -> FoldStep | str:
         step = self.heads[op.layer].as_norm
         if chain.steps or step is None or not self.heads[chain.ops[0].layer].kind.absorbs_norm:
             return f"{_NOTHING}, but {op.name}"
@@ -131,7 +133,7 @@ class _Search:
             "the norm after it has a sum to fold" if any(s.is_binary for s in self.chains[op].steps) else step
         )
 
-    def _step(self, chain: Chain, op: Op) -> Step | str:
+    def _step(self, chain: Chain, op: Op) -> FoldStep | str:
         value = chain.ops[-1].result
         if (found := step_of(op.func, op.args, op.kwargs)) is None:
             return f"{_NOTHING}, but {op.name}"
@@ -139,7 +141,7 @@ class _Search:
         if not step.is_binary:
             return step
         other = op.args[op.args[0] is value]
-        if not isinstance(other, Value):
+        if not isinstance(other, Edge):
             return f"the other operand of its {step.name} is a constant or a parameter"
         if not self.heads[chain.ops[0].layer].kind.takes_residual:
             return f"only a norm takes the {step.name} that follows"
@@ -208,7 +210,7 @@ class _Search:
 def _is_private(head: Op) -> bool:
     """Whether nothing else can reach the layer's input."""
     x = head.args[0] if head.args else None
-    if not isinstance(x, Value) or x.readers != [head] or x.maker is None:
+    if not isinstance(x, Edge) or x.readers != [head] or x.maker is None:
         return False
     maker = x.maker
     home = maker.func or users_class(maker.frame.module).forward
@@ -231,7 +233,7 @@ def _flags(module: nn.Module) -> list[tuple[str, bool | None]]:
 
 def _overwritten(chain: Chain) -> str:
     """Unless a ReLU ends it, steps after a sum make the kernel save the other operand. Stock does not."""
-    if chain.steps[-2:] == [Step("add"), Step("relu")]:
+    if chain.steps[-2:] == [FoldStep("add"), FoldStep("relu")]:
         return ""
     for op, step in zip(chain.ops[1:-1], chain.steps, strict=False):
         others = [one for one in op.args if step.is_binary and one.maker not in chain.ops]
@@ -240,7 +242,7 @@ def _overwritten(chain: Chain) -> str:
     return ""
 
 
-def _readers_of_memory(value: Value) -> list[Op]:
+def _readers_of_memory(value: Edge) -> list[Op]:
     """Of the value, of what it is a view of, and of all their views."""
     while value.maker and _is_view(value.maker):
         value = value.maker.args[0]
@@ -251,7 +253,7 @@ def _readers_of_memory(value: Value) -> list[Op]:
 
 
 def _is_view(op: Op) -> bool:
-    if not (op.func and op.args and isinstance(op.args[0], Value)):
+    if not (op.func and op.args and isinstance(op.args[0], Edge)):
         return False
     packet = getattr(torch.ops.aten, "select" if op.name == "getitem" else op.name, None)
     return isinstance(packet, type(torch.ops.aten.view)) and any(

@@ -3,27 +3,34 @@
 from __future__ import annotations
 
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
-from layerswap import torch_private
+from layerswap.backends.plan import PLAIN
 from layerswap.fold import formulas, hosts
 from layerswap.fold.formulas import NORM, OPERAND
-from layerswap.fold.pending import LayerCall, Pending, Residual, Snapshot, Work
+from layerswap.fold.pending import Pending, Residual, Snapshot, Work
 from layerswap.fold.routes import Route, binding_at
-from layerswap.fold.steps import Step
+from layerswap.fold.scopes import LayerCall, Scope
+from layerswap.fold.spellings import FoldStep
+from layerswap.programs.call import Call, Tensors
+from layerswap.programs.formulas import FormulaProgram
+from layerswap.programs.layout import Spec
 from layerswap.runtime import Binding
-from layerswap.runtime.call import Call, Spec, Tensors
 from layerswap.runtime.library import traits
 from layerswap.runtime.overrides import overrides
-from layerswap.runtime.plan import PLAIN
-from layerswap.torch_private import AutogradContext
-from layerswap.trace.program import Program
+from layerswap.runtime.recall import note, recall
+from layerswap.torch_private.modes import is_traced_or_transformed
+from layerswap.torch_private.recomputing import (
+    AutogradContext,
+    autograd_context,
+    checkpoint_region,
+    checkpoints,
+)
 
 _OUTLINES = 64  # remembered for each layer
-_SUM = (Step("add"),)
+_SUM = (FoldStep("add"),)
 _WORTH_A_SUM = 1 << 18  # elements, whose pass over memory takes as long as the Python of a pending tensor
 
 
@@ -43,8 +50,6 @@ class Fold:
         self.bindings: dict[Any, Binding] = {}
         self._options: dict[Binding, Any] = {}  # the layers' own, when each binding last took them
         self._outlines: dict[Any, _Outline] = {}
-        # Those that it ran unfolded in, and why, until their backward.
-        self._checkpoints: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
         self._remark: str | None = None
         self._calls = 0  # the layer's, with the last one that came here
 
@@ -91,18 +96,18 @@ class Fold:
             self.note(f"not folded: it was called outside {self.routes[True].host}.forward")
         return None
 
-    def _defer(self, call: LayerCall, scope: hosts.Scope, route: Route) -> Tensor | None:
-        context = torch_private.autograd_context()
+    def _defer(self, call: LayerCall, scope: Scope, route: Route) -> Tensor | None:
+        context = autograd_context()
         if not context[0] and route.steps == _SUM and call.tensors["x"].numel() < _WORTH_A_SUM:
             self.note("not folded: without gradients, so small a sum is faster on its own")
             return None
         found = self._admit(call, scope, route, context)
         # A recomputation must save what its forward did, though a hook may have been removed since.
-        if (checkpoint := torch_private.region(context)[0]) is not None:
-            if not isinstance(found, str):
-                found = next(iter(self._checkpoints.copy().values()), found)
-            if isinstance(found, str) and torch_private.backward_task() is None:
-                self._checkpoints[checkpoint] = found
+        if checkpoint_region(context)[0] is not None:
+            around = checkpoints()
+            found = recall(around, self) or found
+            for checkpoint in around.running:
+                note(checkpoint, self, found if isinstance(found, str) else None)
         if isinstance(found, str):
             self.note(f"not folded: {found}")
             return None
@@ -112,14 +117,12 @@ class Fold:
         snapshots = [Snapshot(call, found.steady)]
         return Work(self, scope, route, call, context, found.spec, norm, before, snapshots).pending()
 
-    def _admit(
-        self, call: LayerCall, scope: hosts.Scope, route: Route, context: AutogradContext
-    ) -> _Outline | str:
+    def _admit(self, call: LayerCall, scope: Scope, route: Route, context: AutogradContext) -> _Outline | str:
         """The call's outline, or why it must run now."""
         x = call.tensors["x"]
-        if type(x) not in PLAIN or x.is_meta or torch_private.is_traced_or_transformed():
+        if type(x) not in PLAIN or x.is_meta or is_traced_or_transformed():
             return "it is traced or transformed"
-        if context != scope.context and torch_private.region(context) != torch_private.region(scope.context):
+        if context != scope.context and checkpoint_region(context) != checkpoint_region(scope.context):
             return f"a checkpoint holds only a part of {route.host}.forward"
         if obstacle := route.obstacle(scope.host):
             return obstacle
@@ -159,10 +162,10 @@ class Fold:
             )
         return found
 
-    def compose(self, call: LayerCall, steps: tuple[Step, ...], operand: Any) -> LayerCall:
+    def compose(self, call: LayerCall, steps: tuple[FoldStep, ...], operand: Any) -> LayerCall:
         """The layer's call with `steps` after it. `operand` is that of the binary step or norm among them."""
         own, tensors = call[:2]
-        norm: Program | None = None
+        norm: FormulaProgram | None = None
         options: Any = own.options.current
         if type(operand) is Residual:
             tensors = {**tensors, OPERAND: operand.tensor}
@@ -189,21 +192,21 @@ class Fold:
         self._options[binding] = taken
 
 
-def _program(norm: LayerCall) -> Program:
+def _program(norm: LayerCall) -> FormulaProgram:
     x = norm.tensors["x"]
     dtype = x.work.call.tensors["x"].dtype if type(x) is Pending else x.dtype
     return norm.binding.program(norm.training, dtype, tuple(norm.tensors))
 
 
 def _joins(norm: LayerCall, work: Work) -> bool:
-    if norm.training or torch_private.autograd_context() != work.context:
+    if norm.training or autograd_context() != work.context:
         return False
     return formulas.is_pointwise(_program(norm))
 
 
-def _norm_tensors(norm: LayerCall, program: Program) -> Tensors:
+def _norm_tensors(norm: LayerCall, program: FormulaProgram) -> Tensors:
     found = {NORM + name: t for name, t in norm.tensors.items() if name != "x" and name in program.reads}
     if torch.is_grad_enabled():  # a training call may move the buffers before this one's backward runs
-        moving = (NORM + name for name in program.kind.buffers(program.formula))
+        moving = (NORM + name for name in program.buffers)
         found |= {name: found[name].clone() for name in moving if name in found}
     return found

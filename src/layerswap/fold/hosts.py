@@ -3,41 +3,18 @@
 from __future__ import annotations
 
 import functools
-import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from layerswap.fold import sequences
-from layerswap.torch_private import autograd_context, dynamo_callback, function_modes_active
-
-if TYPE_CHECKING:
-    from layerswap.fold.pending import Pending, Work
-
-
-class Scope:
-    """One call of a host."""
-
-    __slots__ = ("context", "finished", "host", "made", "outer", "waiting")
-
-    def __init__(self, host: nn.Module, outer: Scope | None) -> None:
-        self.host, self.outer, self.context = host, outer, autograd_context()
-        self.waiting: dict[Work, None] = {}  # what has not run yet, in order
-        self.made: list[weakref.ref[Pending]] = []
-        self.finished: list[sequences.Finished] | None = None  # for a host that asks what ran
-
-    def close(self) -> None:
-        """What the `forward` kept gets its value, and a result that it dropped still moves buffers."""
-        for made in self.made:
-            if (kept := made()) is not None and "work" in vars(kept):
-                kept.settle("the forward keeps the value between")
-        for work in list(self.waiting):
-            work.pending().settle("nothing reads its result")
-
+from layerswap.fold.scopes import Scope
+from layerswap.torch_private.compiling import dynamo_callback
+from layerswap.torch_private.modes import function_modes_active
 
 _scope: ContextVar[Scope | None] = ContextVar("scope", default=None)
 _enabled = ContextVar("enabled", default=True)

@@ -3,40 +3,36 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from layerswap import runtime, torch_private
+from layerswap import runtime
+from layerswap.backends.plan import PLAIN
 from layerswap.errors import LayerSwapError, warn
-from layerswap.fold.hosts import Scope
 from layerswap.fold.routes import Route
-from layerswap.fold.sequences import Finished
-from layerswap.fold.steps import Step, step_of
+from layerswap.fold.scopes import Finished, LayerCall, Scope
+from layerswap.fold.spellings import FoldStep, step_of
 from layerswap.layers.calls import tensors_in
-from layerswap.runtime.call import Spec, Tensors
+from layerswap.programs.call import Tensors
+from layerswap.programs.layout import Spec
 from layerswap.runtime.overrides import overrides
-from layerswap.runtime.plan import PLAIN
-from layerswap.torch_private import AutogradContext, autograd_context, version
-
-if TYPE_CHECKING:
-    from layerswap.fold.folds import Fold
+from layerswap.torch_private.folding import as_subclass, become, in_autograd_function, within_autograd_context
+from layerswap.torch_private.modes import version_of
+from layerswap.torch_private.recomputing import AutogradContext, autograd_context
 
 # What code that goes around `__torch_function__` would get. It cannot be mistaken for data.
 _NOTHING = torch.empty(0, device="meta")
 
 
-class LayerCall(NamedTuple):
-    """The arguments of `runtime.run`."""
+class Composing(Protocol):
+    """What a put-off call needs of its layer's `Fold`."""
 
-    binding: runtime.Binding
-    tensors: Tensors
-    training: bool
-    settings: tuple[Hashable, ...]
-    numbers: tuple[float, ...]
+    def note(self, remark: str | None) -> None: ...
+    def compose(self, call: LayerCall, steps: tuple[FoldStep, ...], operand: Any) -> LayerCall: ...
 
 
 class Residual(NamedTuple):
@@ -53,17 +49,17 @@ class Snapshot:
 
     def __init__(self, call: LayerCall, names: Sequence[str]) -> None:
         self.tensors, self.options = [call.tensors[name] for name in names], call.binding.options.current
-        self.before = [*map(version, self.tensors)], self.options.copy()
+        self.before = [*map(version_of, self.tensors)], self.options.copy()
 
     def is_stale(self) -> bool:
-        return ([*map(version, self.tensors)], self.options) != self.before
+        return ([*map(version_of, self.tensors)], self.options) != self.before
 
 
 @dataclass(eq=False, slots=True)
 class Work:
     """The call, which the pending tensors along its route share."""
 
-    fold: Fold
+    fold: Composing
     scope: Scope
     route: Route
     call: LayerCall
@@ -72,13 +68,12 @@ class Work:
     norm: runtime.Binding | None  # of the layer that is the first step
     before: Tensors  # the buffers that the call both reads and moves, as it will find them
     snapshots: list[Snapshot]
-    callback: Callable[[Tensor], None] | None = None
 
     def __post_init__(self) -> None:
         self.scope.waiting[self] = None
 
     def pending(self, taken: int = 0, operand: Any = None) -> Pending:
-        found: Pending = torch_private.as_subclass(Pending, _NOTHING, self.context[0])
+        found: Pending = as_subclass(Pending, _NOTHING, self.context[0])
         found.work, found.taken, found.operand = self, taken, operand
         self.scope.made.append(weakref.ref(found))
         return found
@@ -87,7 +82,7 @@ class Work:
         """The result after `taken` steps. The caller is in the layer's own autograd context."""
         call, scope, steps = self.call, self.scope, self.route.steps[:taken]
         if any(map(Snapshot.is_stale, self.snapshots)) or (
-            type(operand) is Residual and version(operand.tensor) != operand.version
+            type(operand) is Residual and version_of(operand.tensor) != operand.version
         ):
             raise LayerSwapError(self.unforeseen("had an input, a weight or an option changed in place"))
         if self not in scope.waiting:
@@ -96,8 +91,6 @@ class Work:
         del scope.waiting[self]
         composed = self.fold.compose(call, steps, operand) if steps else call
         y = runtime.run(*composed, defers=False)[0]
-        if self.callback:
-            self.callback(y)
         if not steps:
             self.fold.note(f"not folded: {remark}")
             return y
@@ -110,7 +103,7 @@ class Work:
             scope.finished.append(Finished(self.route, composed, layers))
         return y
 
-    def _compute_again(self, steps: tuple[Step, ...], operand: Any) -> Tensor:
+    def _compute_again(self, steps: tuple[FoldStep, ...], operand: Any) -> Tensor:
         """The buffers have moved once, so now copies of them do."""
         given = self.call.tensors | self.before
         call = self.call._replace(
@@ -173,7 +166,7 @@ class Pending(Tensor):
             and (other.layout, other.shape, other.dtype, other.device) == (torch.strided, *spec[:2], device)
             and (leads or other.is_contiguous(memory_format=spec.format))
         ):
-            return Residual(other, version(other))
+            return Residual(other, version_of(other))
         self.settle("the other operand differs in shape, dtype or layout")
         return None
 
@@ -190,19 +183,16 @@ class Pending(Tensor):
     def settle(self, reason: str) -> None:
         """Compute what has been taken so far, as the layer would have where it was called."""
         work = self.work
-        if work.context[0] and torch_private.in_autograd_function():  # which has noted its inputs already
+        if work.context[0] and in_autograd_function():  # which has noted its inputs already
             raise LayerSwapError(work.unforeseen("handed its result to an autograd.Function"))
-        with torch_private.within_autograd_context(work.context):
+        with within_autograd_context(work.context):
             value = work.compute(self.taken, self.operand, reason)
         self._become(value)
 
     def _become(self, value: Tensor) -> Tensor:
         del self.work, self.taken, self.operand
-        torch_private.become(self, value)
+        become(self, value)
         return self
-
-    def when_computed(self, callback: Callable[[Tensor], None]) -> None:
-        self.work.callback = callback
 
     # A norm checks these before it joins the convolution's kernel.
 

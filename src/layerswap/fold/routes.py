@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from layerswap import torch_private
-from layerswap.fold.steps import Step
+from layerswap.fold.spellings import FoldStep
+from layerswap.torch_private.modules import global_module_hooks
 
-_GLOBAL_HOOKS = torch_private.global_module_hooks()
+_GLOBAL_HOOKS = global_module_hooks()
 Path = tuple[str, ...]  # from the host down
 
 
@@ -27,7 +27,7 @@ class Route(NamedTuple):
 
     host: str  # the name of its class
     layer: Path
-    steps: tuple[Step, ...]
+    steps: tuple[FoldStep, ...]
     stops: tuple[Stop, ...]
     flags: tuple[tuple[Path, str, bool | None], ...] = ()  # the attributes that may have chosen this path
     norm: Path | None = None  # of the layer that is the first step

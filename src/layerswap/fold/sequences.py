@@ -7,34 +7,21 @@ Where all that code is torch's or ours, its outcome is known for as long as the 
 from __future__ import annotations
 
 import weakref
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from layerswap import torch_private
+from layerswap.backends.plan import CallPlan
+from layerswap.fold.scopes import Finished, Scope
 from layerswap.layers import settings_of
 from layerswap.layers.reach import users_class
-from layerswap.runtime import Binding
 from layerswap.runtime.dispatch import warm_plan
 from layerswap.runtime.overrides import overrides
-from layerswap.runtime.plan import CallPlan
-from layerswap.torch_private import dispatch_modes, forward_ad_active
-
-if TYPE_CHECKING:
-    from layerswap.fold.hosts import Scope
-    from layerswap.fold.pending import LayerCall
-    from layerswap.fold.routes import Route
+from layerswap.torch_private.modes import dispatch_modes, forward_ad_active
+from layerswap.torch_private.modules import global_module_hooks
 
 _TABLES = ("_parameters", "_buffers")
-
-
-class Finished(NamedTuple):
-    """A fold that ran to the end of its route."""
-
-    route: Route
-    call: LayerCall  # of the composed formula
-    layers: tuple[Binding, ...]  # whose calls it stood for
 
 
 class Shortcut:
@@ -46,7 +33,7 @@ class Shortcut:
         self.numbers = (*done.call.numbers, *self.binding.options.floats.values())
         self.layers = [(layer.fold, layer) for layer in done.layers if layer.fold]
         self.hooks = [
-            *torch_private.global_module_hooks(),
+            *global_module_hooks(),
             *(table for one in members for table in _hooks(one)),
         ]
         self.live = [*map(vars, members), *(one.options.current for one in (self.binding, *done.layers))]

@@ -1,93 +1,56 @@
-"""What a family tells the checks: how to make up its layers and calls, and how exact its kernels can be."""
+"""What a family tells the checks: how to make up its layers and their inputs."""
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, ClassVar
+from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from layerswap.kinds import kind_named
-from layerswap.runtime.call import Call, Tensors, dense
-
-if TYPE_CHECKING:
-    from layerswap.checks.samples import Sample
-
-
-class Draws:
-    """Random numbers that leave the user's generators alone, and repeat no usual seed's."""
-
-    def __init__(self, device: torch.device, seed: int) -> None:
-        self.device, self.generator = device, torch.Generator(device).manual_seed(0x5EED_1A7E + seed)
-
-    def normal(self, shape: Sequence[int]) -> Tensor:
-        return torch.randn(shape, generator=self.generator, device=self.device, dtype=torch.float32)
-
-    def uniform(self, shape: Sequence[int]) -> Tensor:
-        return torch.rand(shape, generator=self.generator, device=self.device, dtype=torch.float32)
-
-    def weight(self, like: Tensor) -> Tensor:
-        return self.normal(like.shape).div_(like.shape[1:].numel() ** 0.5)
-
-    def operands(self, call: Call, made: Tensors) -> Tensors:
-        """The call's operands in their own dtypes: those in `made`, and values near 1 for the rest."""
-        return {
-            name: (made[name] if name in made else self.uniform(real.shape) + 0.5).to(real.dtype)
-            for name, real in call.tensors.items()
-            if name in made or name not in call.program.kind.on_host
-        }
-
-    def image(self, like: Tensor, least: Sequence[int], chunks: int = 1) -> Tensor:
-        """A small input with the channels and layout of `like`. Of several chunks, the last is short."""
-        # Sizes keep their remainders, which decide the width of the loads: up to 8 elements, at stride 2.
-        periods = [8] * (like.ndim - 3) + [16] * min(1, like.ndim - 2)
-        lengths = [
-            min(length, (floor := max(low, 4)) + (length - floor) % period)
-            for length, low, period in zip(like.shape[2:], least, periods, strict=True)
-        ]
-        samples = chunks * max(3, 32 // torch.Size(lengths).numel()) - (chunks > 1)
-        return dense(self.normal((samples, like.shape[1], *lengths)) + 0.5, like)
+from layerswap.backends.kind import KernelKind
+from layerswap.backends.probes import Probes
+from layerswap.formula import Formula
+from layerswap.programs.formulas import FormulaCall, FormulaProgram
 
 
-def samples_of(kind: str) -> Samples:
-    return kind_named(kind).part("samples").SAMPLES[kind]  # type: ignore[no-any-return]
+@dataclass(frozen=True)
+class Sizing:
+    """`shape` is that of the input: `[N, C, *]`, or `[T, B, H]` for a cell with `H` inputs and units."""
+
+    formula: Formula
+    shape: tuple[int, ...]
+    dtype: torch.dtype = torch.float32
+    channels_last: bool = False
+    kernel_size: int = 3
+    stride: int = 1
+    dilation: int = 1
 
 
-class Samples(ABC):
+class Samples(Probes[FormulaProgram]):
     stock_formula: ClassVar[str]  # the built-in with the stock maths
     ranks: ClassVar[tuple[int, ...]]  # of the input
     shown: ClassVar[tuple[int, ...]]  # the input for which `show` prints the source
     checked: ClassVar[tuple[int, ...]]  # one that fills no tile and no vector evenly
     timed: ClassVar[Mapping[str, tuple[int, ...]]]  # by the type of device
-    roundings: ClassVar[int] = 1  # how much more error 16 bits bring than one rounding would
 
     @abstractmethod
-    def stock_layer(self, sample: Sample) -> nn.Module: ...
+    def stock_layer(self, sample: Sizing) -> nn.Module: ...
 
-    def describe(self, sample: Sample) -> list[str]:
+    def describe(self, sample: Sizing) -> list[str]:
         return ["×".join(map(str, sample.shape)), str(sample.dtype).removeprefix("torch.")]
 
     def side_shape(self, shape: Sequence[int]) -> Sequence[int]:
         return (shape[0], *shape[2:])
 
-    @abstractmethod
-    def probes(self, call: Call, draws: Draws) -> list[Call]:
-        """Small calls that take the same kernels as `call`, and read none of its data."""
-
-    def full_size_probes(self, call: Call, draws: Draws) -> list[Call]:
-        """The same at the sizes of `call`, if sizes can decide which binaries run."""
-        return []
-
-    def workload(self, call: Call) -> Call:
-        """What to time the variants for `call` on. It must change no operand."""
-        return call.program.kind.pure(call)
-
-    def as_stock(self, call: Call) -> Call | None:
+    def as_stock(self, call: FormulaCall) -> FormulaCall | None:
         """A call without the formula's own operands, as the stock formula takes it, if it can."""
         return call
 
-    def precision(self, call: Call, backend: str) -> torch.dtype:
-        """The coarsest rounding on the way to a result."""
-        return call.program.signature.dtype
+
+def samples_of(kind: str) -> Samples:
+    samples = KernelKind.named(kind).probes()
+    assert isinstance(samples, Samples)
+    return samples

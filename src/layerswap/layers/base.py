@@ -15,6 +15,7 @@ from layerswap.layers import checkpoints
 from layerswap.layers.attributes import show_options, shown_options
 from layerswap.layers.classes import PREFIX, TORCH_PREFIXES
 from layerswap.layers.extras import Extra
+from layerswap.layers.kind import LayerKind
 from layerswap.layers.side_inputs import SideInputs
 
 if TYPE_CHECKING:
@@ -29,6 +30,10 @@ class Settings:
     restart_states: bool = False
     sync: bool | None = None
     fed: SideInputs = field(default_factory=SideInputs, init=False, repr=False)
+
+    @property
+    def kind(self) -> LayerKind:
+        return LayerKind.named(self.binding.kind.name)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Settings, (self.binding, self.restart_states, self.sync)

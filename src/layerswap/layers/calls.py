@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from layerswap.kinds import all_kinds
-from layerswap.kinds.base import StockFunctions
+from layerswap.layers.kind import LayerKind, StockFunctions
 
 # The kinds whose functional calls can take a formula, and the kind of each such function.
-CALLABLE: dict[str, StockFunctions] = {kind.name: kind.functions for kind in all_kinds() if kind.functions}
+CALLABLE: dict[str, StockFunctions] = {
+    kind.name: kind.functions for kind in LayerKind.all() if kind.functions
+}
 STOCK_FUNCTIONS = {
     function: kind for kind, functions in CALLABLE.items() for function in functions.positional
 }

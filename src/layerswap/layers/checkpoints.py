@@ -7,21 +7,20 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from layerswap import torch_private
 from layerswap.errors import FormulaLostWarning, warn
 from layerswap.formula import unfolded_name
-from layerswap.text import printable
+from layerswap.text import first_few, printable
+from layerswap.torch_private.modules import metadata_of
 
 if TYPE_CHECKING:
     from layerswap.runtime import Binding
 
 # Checkpoints hold this key, with plain values that `weights_only=True` accepts: keep both.
 _KEY = "layerswap"
-_SHOWN = 3
 
 
 def record(binding: Binding, state_dict: object, prefix: str, is_call: bool) -> None:
-    if (metadata := torch_private.metadata_of(state_dict).get(prefix[:-1])) is not None:
+    if (metadata := metadata_of(state_dict).get(prefix[:-1])) is not None:
         metadata[_KEY] = {**_maths(binding), "call": is_call}
 
 
@@ -32,7 +31,7 @@ def _maths(binding: Binding) -> dict[str, Any]:
 
 def compare(model: nn.Module, state_dict: Mapping[str, Any]) -> None:
     """Warn once if any layer was saved with other maths than it has in `model`."""
-    metadata = torch_private.metadata_of(state_dict)
+    metadata = metadata_of(state_dict)
     saved = {path: one[_KEY] for path, one in metadata.items() if isinstance(one, dict) and _KEY in one}
     if not saved:
         return
@@ -52,9 +51,8 @@ def compare(model: nn.Module, state_dict: Mapping[str, Any]) -> None:
             here = now if settings else "no formula"
             lines.append(printable(f"{path or 'the layer'} was saved with {then}, and has {here}"))
     if lines:
-        more = f"; and {len(lines) - _SHOWN} more" if len(lines) > _SHOWN else ""
         warn(
-            f"The checkpoint comes from other maths than this model's: {'; '.join(lines[:_SHOWN])}{more}. "
+            f"The checkpoint comes from other maths than this model's: {first_few(lines, separator='; ')}. "
             "Loading sets no formula or option. Swap first, with the rules that ls.rules_of gives for the "
             "saved model.",
             FormulaLostWarning,

@@ -9,21 +9,21 @@ from torch import Tensor, nn
 
 from layerswap.errors import RuleError
 from layerswap.formula import Formula, unfolded_name
-from layerswap.kinds import all_kinds
 from layerswap.layers.attributes import hide_options, show_options
 from layerswap.layers.base import Settings, Swapped, settings_of
 from layerswap.layers.classes import add_mixin, remove_mixin
 from layerswap.layers.extras import Exchange, Extra, add_extras, check_extras, remove_extras, template_of
+from layerswap.layers.kind import LayerKind
 
 
 def kind_of(module: nn.Module) -> str | None:
     """The kind of formula that `module` can take, if any."""
-    return next((kind.name for kind in all_kinds() if kind.accepts(module)), None)
+    return next((kind.name for kind in LayerKind.all() if kind.accepts(module)), None)
 
 
 def check(module: nn.Module, settings: Settings) -> None:
     """Raise if `convert` could not give `module` these settings. Changes nothing."""
-    formula, kind = settings.binding.formula, settings.binding.kind
+    formula, kind = settings.binding.formula, settings.kind
     if not kind.accepts(module):
         why = f": {kind.requirement}" if isinstance(module, tuple(kind.layers)) else ""
         raise RuleError(
@@ -42,7 +42,7 @@ def convert(module: nn.Module, settings: Settings, like: Tensor | None = None) -
 
     Added tensors take the dtype and device of `like`, or else of the module's own.
     """
-    formula, kind = settings.binding.formula, settings.binding.kind
+    formula, kind = settings.binding.formula, settings.kind
     leaving, coming = extra_changes(module, formula, kind.mixin_for(type(module))._extras(module, formula))
     exchanged = remove_extras(module, leaving) + kind.convert(module, formula)
     hide_options(module)
@@ -82,7 +82,7 @@ def overwritten(module: Any, settings: Settings, given: Container[str]) -> str |
 def check_revert(module: Any) -> None:
     """Raise if `revert` would fail on the swapped `module`."""
     _check_replaceable(
-        module, module._layerswap.binding.kind.resized(module, None), module._own_extras(), adding=False
+        module, module._layerswap.kind.resized(module, None), module._own_extras(), adding=False
     )
 
 
@@ -94,7 +94,7 @@ def revert(module: Any) -> list[Exchange]:
     exchanged = remove_extras(module, module._own_extras())
     hide_options(module)
     remove_mixin(module, Swapped)
-    exchanged += settings.binding.kind.convert(module, None)
+    exchanged += settings.kind.convert(module, None)
     del vars(module)["_layerswap"]
     return exchanged
 
@@ -102,7 +102,7 @@ def revert(module: Any) -> list[Exchange]:
 def adapt_stock_state(module: nn.Module, prefix: str, state_dict: MutableMapping[str, Tensor]) -> None:
     """Make a stock layer's entries fit the swapped `module`. What they lack keeps its present value."""
     if isinstance(module, Swapped):
-        module._layerswap.binding.kind.adapt_stock_state(module, prefix, state_dict)
+        module._layerswap.kind.adapt_stock_state(module, prefix, state_dict)
         for extra in module._own_extras():
             state_dict.setdefault(prefix + extra.name, getattr(module, extra.name).detach())
 

@@ -19,7 +19,7 @@ _RECORD, _REPLACED = "_layerswap_record", "_layerswap_replaced"
 
 def on_registration(parent: nn.Module, name: str, new: nn.Module | None) -> None:
     """torch's module registration hook. It runs before the old child is dropped."""
-    old = parent._modules.get(name)
+    old = parent._modules[name] if name in parent._modules else None  # noqa: SIM401 (TorchScript's has no get)
     if old is None or old is new or (new is not None and hand_on(old, new)):
         return
     swapped = {path: layer for path, layer in old.named_modules() if _formula_of(layer)}
@@ -57,13 +57,13 @@ def _formula_of(module: nn.Module | None) -> str | None:
 def hand_on(old: Any, new: nn.Module) -> bool:
     """If `new` is the swapped `old` in another stock class, give it the formula and the added tensors."""
     settings = settings_of(old)
-    if settings is None or settings_of(new) or not settings.binding.kind.is_conversion(old, new):
+    if settings is None or settings_of(new) or not settings.kind.is_conversion(old, new):
         return False
     # These need every kind, and the kinds import this package.
     from layerswap.layers.intercept import Intercepting
     from layerswap.layers.routing import needs_interception
 
-    kind, extras = settings.binding.kind, old._own_extras()
+    kind, extras = settings.kind, old._own_extras()
     try:
         intercepts = needs_interception(type(new), kind)
     except RuleError:

@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from layerswap.errors import LayerSwapError
 from layerswap.layers.base import Settings, Swapped
-from layerswap.layers.side_inputs import Block, Values
+from layerswap.layers.side_inputs import Feed, Sides
 from layerswap.text import suggest
 
 
@@ -34,19 +34,18 @@ def feed(model: nn.Module, /, **values: Tensor | PackedSequence) -> Iterator[Non
             for settings, was in zip(layers, before, strict=True):
                 settings.fed.own.values, settings.fed.own.traced = was
         return
-    block = Block(values)
+    block = Feed(values)
     takers = [settings.fed for settings in layers]
     for fed in takers:
         fed.enter(block)
     try:
         yield
     finally:
-        block.close()
         for fed in takers:
             fed.leave(block)
 
 
-def _takers(model: nn.Module, values: Values) -> list[Settings]:
+def _takers(model: nn.Module, values: Sides) -> list[Settings]:
     if not isinstance(model, nn.Module):
         raise LayerSwapError(f"ls.feed takes a model first, not a {type(model).__name__}")
     layers = [module._layerswap for module in model.modules() if isinstance(module, Swapped)]

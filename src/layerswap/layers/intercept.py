@@ -17,10 +17,8 @@ import torch
 from torch import fx, nn
 from torch.overrides import TorchFunctionMode
 
-from layerswap import torch_private
 from layerswap.backends.vmap import in_formula
 from layerswap.errors import FormulaError, FormulaLostWarning, LayerSwapError, warn
-from layerswap.kinds import all_kinds
 from layerswap.layers.base import Swapped
 from layerswap.layers.calls import (
     CALLABLE,
@@ -30,12 +28,16 @@ from layerswap.layers.calls import (
     name_arguments,
     tensors_in,
 )
+from layerswap.layers.kind import LayerKind
 from layerswap.layers.reach import methods_that_call
 from layerswap.layers.site import CallSite, run_call
 from layerswap.runtime.overrides import overrides
+from layerswap.torch_private.compiling import constant_when_compiled
+from layerswap.torch_private.modes import dispatch_modes
+from layerswap.torch_private.recomputing import recomputed_region
 
 _UNSWAPPED = -1  # the label of tensors that belong to no swapped layer
-_STOCK_CLASSES = {kind.name: tuple(kind.layers) for kind in all_kinds()}
+_STOCK_CLASSES = {kind.name: tuple(kind.layers) for kind in LayerKind.all()}
 _WEIGHTS = ("weight", "bias", "running_mean", "running_var")
 
 
@@ -84,7 +86,7 @@ class _Interceptor(TorchFunctionMode):
         self._enrol(host, None)
         if not torch.compiler.is_compiling():
             self.counts = [layer._layerswap.binding.calls for layer in self.layers]
-            self.region = torch_private.recomputed_region() if torch.is_grad_enabled() else None
+            self.region = recomputed_region() if torch.is_grad_enabled() else None
 
     def _enrol(self, module: nn.Module, parent: nn.Module | None, label: int = _UNSWAPPED) -> None:
         """Label the tensors of `module`. This is done on every call, since weights get replaced."""
@@ -174,7 +176,7 @@ class _Interceptor(TorchFunctionMode):
 
     def _refuse_recomputation(self, func: Any) -> None:
         # A compiled graph holds the formula for its recomputation too.
-        if torch.compiler.is_compiling() or self.region in (None, torch_private.recomputed_region()):
+        if torch.compiler.is_compiling() or self.region in (None, recomputed_region()):
             return
         raise LayerSwapError(
             f"{type(self.host).__name__} calls {func.__name__} inside a checkpoint or an autograd.Function, "
@@ -199,10 +201,10 @@ class _Interceptor(TorchFunctionMode):
                 warn(message, FormulaLostWarning)
 
     def _is_real(self) -> bool:
-        return not (torch_private.dispatch_modes() or any(tensor.is_meta for tensor in self.lineage.given))
+        return not (dispatch_modes() or any(tensor.is_meta for tensor in self.lineage.given))
 
 
-@torch_private.constant_when_compiled
+@constant_when_compiled
 def _warn_of_stray(message: str) -> None:
     if overrides().counting:
         warn(f"{message} The stock maths ran there.", FormulaLostWarning)

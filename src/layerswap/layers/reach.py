@@ -18,13 +18,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from layerswap.kinds import all_kinds
 from layerswap.layers.base import Swapped
 from layerswap.layers.classes import LayerClass, without
+from layerswap.layers.kind import LayerKind
 
-_NAMES = {name: kind.name for kind in all_kinds() for name in kind.function_names}
+_NAMES = {name: kind.name for kind in LayerKind.all() for name in kind.function_names}
 # Called as `nn.BatchNorm2d.forward(self, x)`, these go around the swapped class.
-_STOCK_FORWARDS = [stock.forward for kind in all_kinds() if kind.hooks_forward for stock in kind.layers]
+_STOCK_FORWARDS = [stock.forward for kind in LayerKind.all() if kind.hooks_forward for stock in kind.layers]
 _LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "layerswap"}
 _DEPTH = 8
 

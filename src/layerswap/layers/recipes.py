@@ -14,17 +14,17 @@ from torch import nn
 
 from layerswap.errors import FormulaError, RuleError
 from layerswap.formula import Formula
-from layerswap.kinds import kind_named
 from layerswap.layers.attributes import option_namespace
 from layerswap.layers.base import Settings, Swapped
 from layerswap.layers.classes import LayerClass, add_mixin, bases_for, restored_class, without
 from layerswap.layers.conversion import check, convert
 from layerswap.layers.extras import template_of
 from layerswap.layers.intercept import Intercepting
+from layerswap.layers.kind import LayerKind
 from layerswap.layers.routing import needs_interception
+from layerswap.programs.formulas import source_of
 from layerswap.runtime import Binding
 from layerswap.text import suggest
-from layerswap.trace.program import source_of
 
 _BY_RECIPE: WeakValueDictionary[Recipe, Any] = WeakValueDictionary()
 _BY_NAME: WeakValueDictionary[str, Any] = WeakValueDictionary()  # in lower case
@@ -73,7 +73,7 @@ def _define(recipe: Recipe) -> Any:
         "_layerswap_source": None,
         "_layerswap_token": uuid.uuid4().hex,
     }
-    cls = LayerClass(name, bases_for(stock, kind_named(formula.kind).mixin_for(stock)), namespace)
+    cls = LayerClass(name, bases_for(stock, LayerKind.named(formula.kind).mixin_for(stock)), namespace)
     return cls
 
 
@@ -116,7 +116,7 @@ def _build(layer: Any, cls: Any, signature: inspect.Signature, args: Any, kwargs
     if cls._layerswap_source is None:  # its layers share their traces, as those of one swap do
         cls._layerswap_source = source_of(recipe.formula)
     settings = Settings(Binding(cls._layerswap_source, options, recipe.backend, recipe.strict))
-    intercepts = needs_interception(without(own, Swapped), settings.binding.kind)
+    intercepts = needs_interception(without(own, Swapped), settings.kind)
 
     super(cls, layer).__init__(*args, **kwargs)
     has_tensors = template_of(layer).numel()

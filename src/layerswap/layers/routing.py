@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from layerswap.errors import RuleError
-from layerswap.kinds import Kind
+from layerswap.layers.kind import LayerKind
 from layerswap.layers.reach import method_reach
 
 
-def needs_interception(cls: type, kind: Kind) -> bool:
+def needs_interception(cls: type, kind: LayerKind) -> bool:
     """Whether `cls` works on its weights itself. Raises if its `forward` cannot get to a formula at all."""
     reach = method_reach(cls, "forward", "_conv_forward")
     calls = kind.name in reach.kinds

@@ -1,39 +1,30 @@
-"""The side inputs of one layer, now and when activation checkpointing calls it again.
-
-A recomputation runs inside backward, often after its `feed` block has ended, or within another one.
-Autograd numbers its nodes in the order of their making. So each block notes the span of numbers that it
-covered, and the node whose backward asks for the recomputation tells which blocks were open back then.
-"""
+"""The side inputs of one layer, now and when activation checkpointing calls it again."""
 
 from __future__ import annotations
 
 import itertools
-import math
 import threading
 import weakref
-from collections import deque
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from layerswap import torch_private
 from layerswap.errors import LayerSwapError
 from layerswap.formula import Formula
+from layerswap.runtime.recall import note, recall
 from layerswap.text import suggest
+from layerswap.torch_private.compiling import dynamic_int
+from layerswap.torch_private.modes import is_exporting, version_of
+from layerswap.torch_private.recomputing import checkpoints, is_compiled_graph
 
-Value = Tensor | PackedSequence
-Values = dict[str, Value]
+SideValue = Tensor | PackedSequence
+Sides = dict[str, SideValue]
 
-_REMEMBERED = 4096  # ended blocks per layer; each is a few numbers and weak references
-_ORDER = itertools.count()
 _KEYS = itertools.count(2)  # compilers treat 0 and 1 as constants
 _BY_KEY: weakref.WeakValueDictionary[int, SideInputs] = weakref.WeakValueDictionary()
-_CURE = "Call ls.feed inside the checkpointed function."
 _OTHER_THREAD = "ls.feed was entered in another thread; feed in the one that calls the model"
 
 
@@ -41,64 +32,21 @@ class UnknownKeyword(LayerSwapError, TypeError):
     """The stock layers raise TypeError for one."""
 
 
-class _Weak:
-    """A fed value that is not kept alive, and that knows whether it has changed."""
-
-    def __init__(self, value: Value) -> None:
-        self.packed = isinstance(value, PackedSequence)
-        tensors = value if isinstance(value, PackedSequence) else (value,)
-        self.parts = [None if t is None else (weakref.ref(t), torch_private.version(t)) for t in tensors]
-
-    def backs(self, value: Tensor | None) -> bool:
-        """Whether `value` is this tensor or an alias of it."""
-        tensor = self.parts[0] and self.parts[0][0]()
-        return tensor is not None and value is not None and tensor.data_ptr() == value.data_ptr()
-
-    def get(self, name: str) -> Value:
-        tensors: list[Any] = [part and part[0]() for part in self.parts]
-        for tensor, part in zip(tensors, self.parts, strict=True):
-            if part and (tensor is None or torch_private.version(tensor) != part[1]):
-                raise LayerSwapError(
-                    f"checkpointing needs the side input {name!r} again, but it has been "
-                    f"{'freed' if tensor is None else 'changed in place'} since the forward pass. "
-                    "Keep the tensor, unchanged, until backward has run."
-                )
-        return PackedSequence(*tensors) if self.packed else tensors[0]
-
-
-class Block:
+class Feed:
     """One `with feed(...)`."""
 
-    def __init__(self, values: Values) -> None:
-        self.values = values
-        self.order = next(_ORDER)
-        self.weak = {name: _Weak(value) for name, value in values.items()}
-        self.thread = threading.get_ident()
-        self.task = torch_private.backward_task()
-        self.context = torch_private.checkpoint_context()
-        # A block inside a checkpoint is entered again by the recomputation, and needs no recalling.
-        self.recall = self.context == (None, True)
-        self.start = torch_private.next_node_number()
-        self.end = math.inf
-
-    def close(self) -> None:
-        self.values = {}
-        self.context = (None, False)
-        self.end = torch_private.next_node_number()
+    def __init__(self, values: Sides) -> None:
+        self.values, self.thread, self.around = values, threading.get_ident(), checkpoints()
 
 
-@dataclass(eq=False)
-class _Replay:
-    """The latest recomputation of a running backward pass, for checkpoints nested inside it."""
-
-    task: int
-    node: int
-    values: Values | None  # None where its calls were fed differently
+class _Noted(NamedTuple):
+    value: SideValue
+    version: int
 
 
 class _OfThread(threading.local):
     def __init__(self) -> None:
-        self.values: Values | None = None  # None outside this thread's blocks
+        self.values: Sides | None = None  # None outside this thread's blocks
         self.traced: tuple[str, ...] = ()  # the names that compiled code has fed itself
 
 
@@ -107,46 +55,39 @@ class SideInputs:
 
     def __init__(self) -> None:
         self.own = _OfThread()  # compiled code looks at this and the next four alone
-        self.of_all_threads: Values = {}
+        self.of_all_threads: Sides = {}
         self.used = False
         self.key = next(_KEYS)
-        self.key_input = torch_private.dynamic_int(self.key)  # so that like blocks share one graph
+        self.key_input = dynamic_int(self.key)  # so that like blocks share one graph
         _BY_KEY[self.key] = self
-        self.open: list[Block] = []
-        self.ended: deque[Block] = deque(maxlen=_REMEMBERED)
-        self.threads: set[int] = set()
-        self.replays: list[weakref.ref[_Replay]] = []
+        self.open: list[Feed] = []
 
-    def enter(self, block: Block) -> None:
-        self.open.append(block)
+    def enter(self, feed: Feed) -> None:
+        self.open.append(feed)
         self.used = True
         self._publish()
 
-    def leave(self, block: Block) -> None:
-        self.open.remove(block)
+    def leave(self, feed: Feed) -> None:
+        self.open.remove(feed)
         self._publish()
-        if block.recall and block.task is None:
-            self.ended.append(block)
-            self.threads.add(block.thread)
 
-    def _of_this_thread(self) -> list[Block]:
-        return [block for block in self.open if block.thread == threading.get_ident()]
+    def _of_this_thread(self) -> list[Feed]:
+        return [feed for feed in self.open if feed.thread == threading.get_ident()]
 
     def _publish(self) -> None:
         mine = self._of_this_thread()
         self.own.values, self.of_all_threads = _merge(mine) if mine else None, _merge(self.open)
 
     @property
-    def now(self) -> Values:
+    def now(self) -> Sides:
         """A GPU's backward, and so its recomputation, runs in a thread that has no block of its own."""
         return self.of_all_threads if self.own.values is None else self.own.values
 
-    def read(self, inputs: Mapping[str, float], device: torch.device) -> Values:
+    def read(self, inputs: Mapping[str, float], device: torch.device) -> Sides:
         """The values of a formula's `inputs` for the call being made."""
         if not torch.compiler.is_compiling():
-            node = torch_private.running_node_number()
-            values = self._current() if node is None else self._recall(node)
-        elif self.used and not torch_private.exporting():
+            values = self.of_this_call()
+        elif self.used and not is_exporting():
             now, key = self.now, self.key_input
             return {
                 name: now[name]
@@ -158,63 +99,44 @@ class SideInputs:
             values = self.now
         return {name: values[name] for name in inputs if name in values}
 
-    def _current(self) -> Values:
-        mine = self._of_this_thread()
-        if self.open and not mine:
+    def of_this_call(self, name: str | None = None) -> Sides:
+        """What is fed now, or in a recomputation what was fed then. Compiled code asks for one `name`."""
+        around, feeds, key = checkpoints(), self._of_this_thread(), (self, name)
+        recalled: dict[str, _Noted] | None = recall(around, key)
+        if around.recomputed is not None:  # which enters again the feeds that lie inside the checkpoint
+            feeds = [feed for feed in feeds if feed.around.recomputation == around.recomputation]
+            if recalled is None and self.used and not (feeds or name):
+                raise LayerSwapError(
+                    "a backward calls a layer that has side inputs, and cannot tell what its forward "
+                    "was fed. Call ls.feed inside the checkpointed function."
+                )
+        elif self.open and not feeds:
             raise LayerSwapError(_OTHER_THREAD)
-        for block in mine:
-            block.recall |= block.context != torch_private.checkpoint_context()
-        return _merge(mine)
+        for checkpoint in around.running:
+            outside = _merge(feed for feed in feeds if checkpoint not in feed.around.running)
+            noted = {name: _Noted(value, version_of(_data(value))) for name, value in outside.items()}
+            note(checkpoint, key, (recalled or {}) | noted)
+        return {name: _unchanged(name, noted) for name, noted in (recalled or {}).items()} | _merge(feeds)
 
-    def open_at(self, node: int) -> list[Block]:
-        """The blocks that were open when `node` was made, outermost first."""
-        blocks = [block for block in self.open if block.recall and block.task is None]
-        blocks += itertools.takewhile(
-            lambda block: node < block.end or len(self.threads) > 1, reversed(self.ended)
+
+def _merge(feeds: Iterable[Feed]) -> Sides:
+    return {name: value for feed in feeds for name, value in feed.values.items()}
+
+
+def _data(value: SideValue) -> Tensor:
+    return value.data if isinstance(value, PackedSequence) else value
+
+
+def _unchanged(name: str, noted: _Noted) -> SideValue:
+    if version_of(_data(noted.value)) != noted.version:
+        raise LayerSwapError(
+            f"checkpointing needs the side input {name!r} again, but it has been changed in place since the "
+            "forward pass. Keep the tensor unchanged until backward has run."
         )
-        return sorted((block for block in blocks if block.start <= node < block.end), key=lambda b: b.order)
-
-    def _recall(self, node: int) -> Values:
-        task = torch_private.backward_task()
-        assert task is not None
-        if len(self.ended) == _REMEMBERED and node < self.ended[0].end and len(self.threads) == 1:
-            raise LayerSwapError(f"checkpointing needs side inputs from {_REMEMBERED} feeds ago. {_CURE}")
-        inside, then = [block for block in self.open if block.task == task], self.open_at(node)
-        # Each thread numbers its own nodes, so the spans of two threads cannot be told apart.
-        if then and len(self.threads | {block.thread for block in self.open if block.task is None}) > 1:
-            raise LayerSwapError(f"checkpointing cannot tell which thread's side inputs it needs. {_CURE}")
-        running = [replay for ref in self.replays if (replay := ref())]
-        outer = [replay for replay in running if replay.task != task]
-        values: Values = {}
-        if outer and not then:
-            if outer[-1].values is None:
-                raise LayerSwapError(f"nested checkpoints cannot tell which side inputs they need. {_CURE}")
-            values.update(outer[-1].values)
-        weak = {name: value for block in then for name, value in block.weak.items()}
-        values.update({name: value.get(name) for name, value in weak.items()})
-        values.update(_merge(inside))
-
-        replay = next((replay for replay in running if replay.task == task), None)
-        if replay is None:
-            replay = _Replay(task, node, values)
-            torch_private.keep_during_backward(replay)
-            self.replays = [weakref.ref(each) for each in (*running, replay)]
-        elif replay.node != node:
-            replay.node, replay.values = node, values
-        elif replay.values is not None and _identities(replay.values) != _identities(values):
-            replay.values = None
-        return values
+    return noted.value
 
 
-def _merge(blocks: Iterable[Block]) -> Values:
-    return {name: value for block in blocks for name, value in block.values.items()}
-
-
-def _identities(values: Values) -> dict[str, int]:
-    return {name: id(v.data if isinstance(v, PackedSequence) else v) for name, v in values.items()}
-
-
-def with_keywords(formula: Formula, fed: Values, keywords: Mapping[str, Any]) -> Values:
+def with_keywords(formula: Formula, fed: Sides, keywords: Mapping[str, Any]) -> Sides:
     """A layer's side inputs, in the formula's order. A keyword wins over what was fed, unless it is None."""
     for name, value in keywords.items():
         if name not in formula.inputs:
@@ -228,18 +150,7 @@ def with_keywords(formula: Formula, fed: Values, keywords: Mapping[str, Any]) ->
     return {name: given[name] for name in formula.inputs if name in given}
 
 
-def keep_alive(values: Values, result: Tensor) -> None:
-    """Let `values` live as long as the graph of `result`, whose recomputation may need them."""
-    if values and not torch.compiler.is_compiling():
-        if hasattr(result, "when_computed"):  # a folded layer's
-            result.when_computed(partial(keep_alive, values))
-            return
-        node = (result if result._base is None else result._base).grad_fn
-        if node is not None:
-            node.metadata["layerswap.fed"] = values  # type: ignore[index]
-
-
-def _guarded(key: int, name: str, value: Value | None, default: float, device: torch.device) -> Value:
+def _guarded(key: int, name: str, value: SideValue | None, default: float, device: torch.device) -> SideValue:
     """What compiled code reads. It cannot recall, so a checkpoint around it must find the same feed open."""
     if value is None:
         return torch.full((), default, dtype=torch.float64, device=device).add(
@@ -253,21 +164,19 @@ def _guarded(key: int, name: str, value: Value | None, default: float, device: t
 @torch.library.custom_op("layerswap::check_feed", mutates_args=())
 def _check_feed(key: int, name: str, value: Tensor | None, device: torch.device) -> Tensor:
     """False, to be added to the value so that no compiler drops the check."""
-    node, fed = torch_private.running_node_number(), _BY_KEY.get(key) or SideInputs()
-    if node is None:
-        blocks = [block for block in fed.open if name in block.weak]
-        threads = {block.thread for block in blocks if block.weak[name].backs(value)}
-        if threads and threading.get_ident() not in threads:
-            raise LayerSwapError(_OTHER_THREAD)
-    elif not any(block.task is not None for block in fed.open):
-        then = [block.weak[name] for block in fed.open_at(node) if name in block.weak]
-        now = [block.weak[name] for block in fed.open if name in block.weak]
-        if not any(one.backs(value) for one in then) and (then or any(one.backs(value) for one in now)):
+    recomputed = checkpoints().recomputed
+    if (fed := _BY_KEY.get(key)) and not is_compiled_graph(recomputed):  # a graph saves what it read
+        then = fed.of_this_call(name).get(name)
+        if recomputed is not None and _address(then) != _address(value):
             raise LayerSwapError(
                 f"a checkpoint around compiled code cannot recall the side input {name!r}. "
                 "Run backward inside the ls.feed block, or put the checkpoint inside the compiled code."
             )
     return torch.zeros((), dtype=torch.bool, device=device)
+
+
+def _address(value: SideValue | None) -> int | None:
+    return None if value is None else _data(value).data_ptr()
 
 
 @_check_feed.register_fake
@@ -284,7 +193,7 @@ def is_one(size: int) -> bool:
     return statically_known_true(size == 1)
 
 
-def fit(name: str, value: Value, shape: tuple[int, ...], axes: str) -> Tensor:
+def fit(name: str, value: SideValue, shape: tuple[int, ...], axes: str) -> Tensor:
     """`value` expanded to `shape`, or an error that says what was expected."""
     if isinstance(value, PackedSequence):
         raise LayerSwapError(f"the side input {name!r} is packed, but the layer's input is not")

@@ -83,7 +83,7 @@ def configure(site: CallSite, settings: Settings, like: Tensor) -> list[Exchange
     leaving, coming = extra_changes(site, formula, site._extras(site, formula))
     hide_options(site)
     exchanged = remove_extras(site, leaving) + add_extras(site, coming, like)
-    exchanged += settings.binding.kind.convert(site, formula)
+    exchanged += settings.kind.convert(site, formula)
     vars(site)["_layerswap"] = settings
     show_options(site)
     return exchanged

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Generic
 
 import numpy as np
 import torch
@@ -13,7 +13,8 @@ from torch import Tensor
 from layerswap.ir import Ref, Role
 from layerswap.onnx.body import OPSET, TYPES, Body, Passed
 from layerswap.onnx.packing import Packing
-from layerswap.runtime.call import Call, Tensors
+from layerswap.programs.call import Call, P, Tensors
+from layerswap.programs.formulas import FormulaCall, FormulaProgram
 
 DOMAIN = "layerswap"
 VERSION = 1
@@ -36,24 +37,21 @@ def bare_node(
     return [t if t.device == device else t.to(device) for t, device in zip(results, devices, strict=True)]
 
 
-class CustomOp:
+class CustomOp(Generic[P]):
     """Emitters read the inputs through it. `attributes` are those that do not come from `call.numbers`."""
 
-    stock: ClassVar[tuple[str, ...]]  # the stock layer's tensors, in the order of the op's inputs
     for_cpu = False  # the definition may loop over tiles that fit the cache, which would slow a GPU
 
     @staticmethod
-    def export(call: Call, add_node: AddNode, packing: Packing) -> Tensors:
+    def export(call: Call[Any], add_node: AddNode, packing: Packing) -> Tensors:
         """The outputs of `call` in the exporter's trace."""
         return add_node(call, {"y": call.program.kind.outputs(call)["y"].shape})
 
-    def __init__(self, call: Call, attributes: Mapping[str, Any]) -> None:
-        formula = call.program.formula
-        declared = (*formula.params, *formula.buffers, *formula.noise, *formula.inputs)
-        order = ("x", *call.program.differentiable[1:], *self.stock, *declared, LENGTHS)
-        self.call = call
-        self.inputs = [name for name in order if name in call.tensors]
-        self.body = Body(call.program.signature.dtype)
+    def __init__(
+        self, call: Call[P], attributes: Mapping[str, Any], inputs: Sequence[str], about: str
+    ) -> None:
+        self.call, self.inputs, self.about = call, inputs, about
+        self.body = Body(call.program.dtype)
         self.attributes = dict(attributes)
         self._keys: dict[Ref, str] = {}
         self._read: dict[Ref, str] = {}
@@ -107,16 +105,26 @@ class CustomOp:
 
     def function(self, outputs: Mapping[str, str]) -> FunctionProto:
         """The finished definition, as yet without a name."""
-        body, program, dtype = self.body, self.call.program, self.call.tensors["x"].dtype
+        body, dtype = self.body, self.call.tensors["x"].dtype
         names = [name if name == "y" else f"final.{name}" for name in outputs]
         for name, value in zip(names, outputs.values(), strict=True):
             if dtype == body.dtype:
                 body.nodes.append(helper.make_node("Identity", [value], [name]))
             else:
                 body.nodes.append(helper.make_node("Cast", [value], [name], to=TYPES[dtype]))
-        fixed = "".join(f", {name}={value!r}" for name, value in program.fixed.items())
-        about = f"{program.formula.kind} formula {program.formula.name}{fixed}. {program.formula.summary}"
         opsets = [helper.make_opsetid("", OPSET)]
         return helper.make_function(
-            DOMAIN, "", self.inputs, names, body.nodes, opsets, [*self.attributes], doc_string=about.strip()
+            DOMAIN, "", self.inputs, names, body.nodes, opsets, [*self.attributes], doc_string=self.about
         )
+
+
+class FormulaOp(CustomOp[FormulaProgram]):
+    stock: ClassVar[tuple[str, ...]]  # the stock layer's tensors, in the order of the op's inputs
+
+    def __init__(self, call: FormulaCall, attributes: Mapping[str, Any]) -> None:
+        formula = call.program.formula
+        declared = (*formula.params, *formula.buffers, *formula.noise, *formula.inputs)
+        order = ("x", *call.program.differentiable[1:], *self.stock, *declared, LENGTHS)
+        fixed = "".join(f", {name}={value!r}" for name, value in call.program.fixed.items())
+        about = f"{formula.kind} formula {formula.name}{fixed}. {formula.summary}"
+        super().__init__(call, attributes, [name for name in order if name in call.tensors], about.strip())

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from layerswap import torch_private
 from layerswap.errors import ExportError
+from layerswap.torch_private.exporting import assume_size
 
 
 class Layout:
@@ -18,12 +18,12 @@ class Layout:
     def __init__(self, lengths: Tensor, limit: int) -> None:
         self.lengths, self.batch = lengths, lengths.shape[0]
         self.steps: Any = lengths.max().item()
-        torch_private.assume(self.steps >= 1)
-        torch_private.assume(self.steps <= limit)
+        assume_size(self.steps >= 1)
+        assume_size(self.steps <= limit)
         self.live = torch.arange(self.steps, device=lengths.device)[:, None] < lengths
         self.batch_sizes = self.live.sum(1)
         self.places = self.live.flatten().nonzero()[:, 0]
-        torch_private.assume(self.places.shape[0] >= 1)
+        assume_size(self.places.shape[0] >= 1)
 
     def pack(self, padded: Tensor) -> Tensor:
         return padded.flatten(0, 1).index_select(0, self.places.to(padded.device))
@@ -67,7 +67,7 @@ class Packing(TorchFunctionMode):
 
     def _pack(self, padded: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Tensor]:
         padded = padded.transpose(0, 1) if batch_first else padded
-        torch_private.assume(lengths.shape[0] == padded.shape[1])
+        assume_size(lengths.shape[0] == padded.shape[1])
         layout = Layout(lengths, padded.shape[0])
         self._layouts[id(layout.batch_sizes)] = layout
         return layout.pack(padded), layout.batch_sizes

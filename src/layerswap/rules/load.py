@@ -14,7 +14,7 @@ from layerswap.rules.parse import RULE_KEYS, RuleParser, unknown_key
 from layerswap.rules.reader import Reader
 from layerswap.rules.rule import Rule
 from layerswap.rules.shipped import shipped_sets
-from layerswap.rules.source import Source
+from layerswap.rules.source import RuleSource
 from layerswap.text import printable, suggest
 
 VERSION = 1
@@ -27,14 +27,14 @@ def load_rules(rules: object) -> list[Rule]:
     `rules` is a path, the name of a shipped set, a formula or its name, a dict for one rule,
     `{"rules": [...]}`, or a list of sets' names, formulas and dicts.
     """
-    source = Source(_file(rules))
+    source = RuleSource(_file(rules))
     data = Reader(source, source.path).read() if source.path else rules
     loaded = _parse(source, _entries(source, data))
     source.raise_problems()
     return loaded
 
 
-def _parse(source: Source, entries: Sequence[Any]) -> list[Rule]:
+def _parse(source: RuleSource, entries: Sequence[Any]) -> list[Rule]:
     loaded, nested = [], partial(_parse, source)
     for index, entry in enumerate(entries):
         where = source.where(entries, index, f"{source.path}:1" if source.path else f"rule {index + 1}")
@@ -82,7 +82,7 @@ def _is_data(name: str) -> bool:
     return name.lower().endswith((".yaml", ".yml", ".json"))
 
 
-def _entries(source: Source, data: Any) -> Sequence[Any]:
+def _entries(source: RuleSource, data: Any) -> Sequence[Any]:
     top = f"{source.path}:1" if source.path else "rules"
     if isinstance(data, Mapping) and ("rules" in data or not any(key in data for key in RULE_KEYS)):
         _check_version(source, data, top)
@@ -96,7 +96,7 @@ def _entries(source: Source, data: Any) -> Sequence[Any]:
     return data if isinstance(data, list | tuple) else [data]
 
 
-def _check_version(source: Source, data: Mapping[Any, Any], top: str) -> None:
+def _check_version(source: RuleSource, data: Mapping[Any, Any], top: str) -> None:
     version, where = data.get("version", VERSION), source.where(data, "version", top)
     if str(version) in (f"{VERSION}", f"{VERSION}.0"):
         return

@@ -9,7 +9,7 @@ from difflib import SequenceMatcher
 
 from layerswap.builtin import FORMULAS
 from layerswap.errors import RuleError
-from layerswap.kinds import FAMILIES, kind_named
+from layerswap.layers.kind import LayerKind
 from layerswap.rules.load import load_rules
 from layerswap.rules.match import MATCH_KEYS, Candidate, Match
 from layerswap.rules.rule import Rule
@@ -51,9 +51,10 @@ def _kind_hints(rule: Rule, layers: Sequence[Candidate]) -> Iterator[str]:
     fitting = [layer for layer in layers if rest.miss(layer) is None]
     if wanted is None or any(layer.kind == wanted for layer in fitting):
         return
-    kind = kind_named(wanted)
+    kind = LayerKind.named(wanted)
     # Without a type, the rule can only have meant the kinds that are like its own.
-    meant = [one for one in fitting if rest.type or FAMILIES.get(one.kind or "") == FAMILIES[wanted]]
+    relatives = {other.name for other in LayerKind.all() if other.family == kind.family}
+    meant = [one for one in fitting if rest.type or one.kind in relatives]
     for (cls, own), _ in Counter((type(one.module), one.kind) for one in meant).most_common(_SHOWN):
         if own:
             yield f"{cls.__name__} is of the kind {own}: {_cure(rule, own)}."

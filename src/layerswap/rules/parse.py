@@ -13,26 +13,26 @@ from torch import nn
 from layerswap.builtin import FORMULAS
 from layerswap.errors import LayerSwapError
 from layerswap.formula import Formula, as_kind
-from layerswap.kinds import FAMILIES, all_kinds, kind_named
+from layerswap.layers.kind import LayerKind
 from layerswap.rules.match import MATCH_KEYS, Match
 from layerswap.rules.naming import load_named
 from layerswap.rules.reader import scalar
 from layerswap.rules.rule import KEEP, Keep, Rule
-from layerswap.rules.source import Source
+from layerswap.rules.source import RuleSource
 from layerswap.text import suggest
 
 Use = Formula | Keep | Callable[..., Any]
 
-KINDS = tuple(FAMILIES)
+KINDS = tuple(kind.name for kind in LayerKind.all())
 # Each switch, and the kinds of formula on which it does something.
 SWITCHES = {"optional": KINDS} | {
-    switch: tuple(kind.name for kind in all_kinds() if switch in kind.switches)
+    switch: tuple(kind.name for kind in LayerKind.all() if switch in kind.switches)
     for switch in ("restart_states", "sync", "fold")
 }
 RULE_KEYS = ("match", "use", "with", *SWITCHES, "inherit", "then")
 
-_KIND_SPELLINGS = {spelling: kind.name for kind in all_kinds() for spelling in kind.spellings}
-_STOCK_ATTRIBUTES = {name for kind in all_kinds() for cls in kind.layers for name in cls.__constants__}  # type: ignore[attr-defined]
+_KIND_SPELLINGS = {spelling: kind.name for kind in LayerKind.all() for spelling in kind.spellings}
+_STOCK_ATTRIBUTES = {name for kind in LayerKind.all() for cls in kind.layers for name in cls.__constants__}  # type: ignore[attr-defined]
 
 
 def unknown_key(key: object, known: tuple[str, ...]) -> str:
@@ -45,7 +45,7 @@ def unknown_key(key: object, known: tuple[str, ...]) -> str:
 class RuleParser:
     """Reads one rule. After a problem it carries on as best it can; the source raises them all later."""
 
-    def __init__(self, source: Source, entry: Mapping[Any, Any], where: str) -> None:
+    def __init__(self, source: RuleSource, entry: Mapping[Any, Any], where: str) -> None:
         self.source, self.entry, self.where = source, entry, where
 
     def parse(self, read_rules: Callable[[Sequence[Any]], list[Rule]]) -> Rule:
@@ -113,7 +113,7 @@ class RuleParser:
         tests = self._section("match", "{kind: batch_norm}")
         kind = self._kind(tests) if "kind" in tests else None
         if isinstance(use, Formula):
-            if kind and kind != use.kind and not kind_named(kind).takes(use):
+            if kind and kind != use.kind and not LayerKind.named(kind).takes(use):
                 self._complain(tests, "kind", f"the rule matches {kind}, but {use.name} is for {use.kind}")
                 kind = None
             kind = kind or use.kind

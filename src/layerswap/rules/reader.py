@@ -1,4 +1,4 @@
-"""Read a rule file into plain data, and tell its `Source` the line of each value."""
+"""Read a rule file into plain data, and tell its `RuleSource` the line of each value."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 
 from layerswap.errors import RuleError
-from layerswap.rules.source import Source
+from layerswap.rules.source import RuleSource
 from layerswap.rules.typed import clean_text
 from layerswap.text import printable
 
@@ -50,7 +50,7 @@ def scalar(text: str) -> Any:
 
 
 class Reader:
-    def __init__(self, source: Source, path: Path) -> None:
+    def __init__(self, source: RuleSource, path: Path) -> None:
         self.source, self.path, self._values = source, path, 0
 
     def read(self) -> Any:

@@ -13,7 +13,7 @@ from layerswap.rules.screenful import screenful
 from layerswap.text import printable
 
 
-class Source:
+class RuleSource:
     """Where rules came from, and what is wrong with them so far. Rules given in Python have no path."""
 
     def __init__(self, path: Path | None = None) -> None:

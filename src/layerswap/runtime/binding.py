@@ -2,35 +2,52 @@
 
 from __future__ import annotations
 
-import itertools
 import weakref
-from collections.abc import Collection, Hashable, Mapping
-from typing import TYPE_CHECKING, Any
+from abc import abstractmethod
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 import torch
 
-from layerswap import backends, torch_private
-from layerswap.errors import BackendError, FormulaError
+from layerswap import backends
+from layerswap.backends.kind import KernelKind
+from layerswap.errors import FormulaError
 from layerswap.formula import Formula
-from layerswap.kinds import kind_named
-from layerswap.runtime.options import Options
-from layerswap.text import suggest
-from layerswap.trace.program import Program, Source, source_of
+from layerswap.onnx.kind import OnnxKind
+from layerswap.programs.call import Tensors
+from layerswap.programs.formulas import FormulaCall, FormulaProgram, Source, source_of
+from layerswap.runtime.options import Options, as_bits
+from layerswap.runtime.runner import RUNNERS, Runner, graph_takes_inputs
+from layerswap.torch_private.compiling import constant_when_compiled
+from layerswap.trace.kind import TracedKind
 from layerswap.trace.view import Side, Signature
 
-if TYPE_CHECKING:
-    from layerswap.fold.folds import Fold
-    from layerswap.runtime.plan import CallPlan
-
-# A compiled graph holds no Python objects. It takes a `layer_id` as an input, so that like blocks share one
-# graph, and learns what it must know while compiling from any member of the `program_group`.
-BINDINGS: weakref.WeakValueDictionary[int, Binding] = weakref.WeakValueDictionary()
-_ids = itertools.count(2)  # compilers treat 0 and 1 as constants
+# While it compiles a graph, Dynamo learns what it must know from any member of a `program_group`.
 _groups: weakref.WeakKeyDictionary[Source, str] = weakref.WeakKeyDictionary()
 
 
-class Binding:
-    fold: Fold | None = None
+class BoundKind(TracedKind, KernelKind[FormulaProgram], OnnxKind):
+    """What a binding asks of its kind, to make a call from a layer's tensors."""
+
+    @abstractmethod
+    def geometry(self, binding: Binding, tensors: Tensors, *settings: Any) -> Any:
+        """Check a call's operands, which the kernels index unchecked, and describe it in a named tuple."""
+
+    def kernel_size(self, geometry: Any) -> tuple[int, ...]:
+        return ()
+
+    def sides(self, formula: Formula, tensors: Tensors, learning: Collection[str]) -> tuple[Side, ...]:
+        """As in `Signature`. A kind that takes side inputs must list each that is `learning`."""
+        return ()
+
+    def protected(self, binding: Binding, call: FormulaCall) -> FormulaCall:
+        """A pure call on operands that will still be the same in its backward, and in a recomputation."""
+        return call
+
+
+class Binding(Runner):
+    kind: BoundKind
+    fold: Any = None  # a `Fold`, if the steps after the layer may run in its kernel
 
     def __init__(
         self,
@@ -39,26 +56,13 @@ class Binding:
         backend: str = "auto",
         strict: bool = False,
     ) -> None:
-        if backend not in backends.NAMES:
-            names = ", ".join(backends.NAMES)
-            raise BackendError(
-                f"unknown back end {backend!r}; use one of {names}.{suggest(backend, backends.NAMES)}"
-            )
         self.source = formula if isinstance(formula, Source) else source_of(formula)
         self.formula = self.source.formula
-        self.kind = kind_named(self.formula.kind)
+        super().__init__(self.formula.name, backend, strict)
+        self.kind = BoundKind.named(self.formula.kind)
         self.options = Options(self.source, options or {})
-        self.backend = backend
-        self.strict = strict
-        self.calls = 0
-        self.last_backend: str | None = None
-        self.reason: str | None = None
-        self.layer_id = next(_ids)
-        self.layer_id_input = torch_private.dynamic_int(self.layer_id)
         self.program_group = _groups.setdefault(self.source, str(self.layer_id)) + backend + str(strict)
-        self.plans: dict[Hashable, list[CallPlan]] = {}
-        self._programs: dict[tuple[Any, ...], Program] = {}
-        BINDINGS[self.layer_id] = self
+        self._programs: dict[tuple[Any, ...], FormulaProgram] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Saved models call the constructor with these arguments: keep their order.
@@ -67,7 +71,7 @@ class Binding:
 
     def shown_name(self, training: bool) -> str:
         """The formula's, with the steps that are folded into it in this mode."""
-        return self.fold.name(self, training) if self.fold else self.formula.name
+        return str(self.fold.name(self, training)) if self.fold else self.formula.name
 
     def program(
         self,
@@ -76,7 +80,7 @@ class Binding:
         names: tuple[str, ...],
         kernel_size: tuple[int, ...] = (),
         sides: tuple[Side, ...] = (),
-    ) -> Program:
+    ) -> FormulaProgram:
         """The program for a call whose operands have `names`."""
         program = self._programs.get((self.options.stamp, training, dtype, names, kernel_size, sides))
         if program is None:
@@ -103,20 +107,32 @@ class Binding:
         for training in modes:
             self.program(training, dtype, tuple(names), kernel_size)
 
-    def fall_back(self, error: FormulaError | BackendError, topic: str | None = None) -> None:
-        """Accept that the formula runs eagerly because of `error`, or raise it if a kernel was demanded."""
-        if self.backend != "eager" and (self.strict or self.backend != "auto"):
-            raise error
-        self.reason = str(error)
-        self.source.warn(
-            f"{error}. {self.formula.name} runs eagerly instead, which is right but slow.", topic
-        )
+    def warn(self, message: str, topic: str | None) -> None:
+        self.source.warn(message, topic)
+
+    def protected(self, call: FormulaCall) -> FormulaCall:
+        return self.kind.protected(self, self.kind.pure(call))
+
+    def option_bits(self, names: Sequence[str]) -> list[int]:
+        if graph_takes_inputs():
+            return [self.options.bits[name] for name in names]
+        return [_constant_bits(self.layer_id, name) for name in names]
+
+
+def binding_with(layer_id: int) -> Binding | None:
+    """None if the layer is gone."""
+    runner = RUNNERS.get(layer_id)
+    return runner if isinstance(runner, Binding) else None
+
+
+@constant_when_compiled
+def _constant_bits(layer_id: int, name: str) -> int:
+    binding = binding_with(layer_id)
+    assert binding
+    return as_bits(binding.options.floats[name])
 
 
 def members_of(program_group: str, stamp: str) -> list[Binding]:
     """The bindings of a group that have these specialising options, and so the same programs."""
-    return [
-        each
-        for each in list(BINDINGS.values())
-        if (each.program_group, each.options.stamp) == (program_group, stamp)
-    ]
+    bindings = [runner for runner in list(RUNNERS.values()) if isinstance(runner, Binding)]
+    return [each for each in bindings if (each.program_group, each.options.stamp) == (program_group, stamp)]

@@ -9,15 +9,21 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from layerswap import torch_private
 from layerswap.backends import eager
+from layerswap.backends.plan import PLAIN, CallPlan, remembered
 from layerswap.errors import BackendError, LayerSwapError, PlacementError
 from layerswap.ir import Ref, Role
+from layerswap.programs.call import Call, Tensors
 from layerswap.runtime import library, plain_onnx
 from layerswap.runtime.binding import Binding
-from layerswap.runtime.call import Call, Tensors
 from layerswap.runtime.overrides import NO_OVERRIDES, count, overrides
-from layerswap.runtime.plan import PLAIN, CallPlan, remembered
+from layerswap.runtime.runner import Runner
+from layerswap.torch_private.modes import (
+    dispatch_modes,
+    forward_ad_active,
+    func_transforms_active,
+    jit_tracing,
+)
 
 _FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 _PLANS = 64  # for each layer
@@ -42,9 +48,7 @@ def run(
             return (pending,)
     if not is_dynamo_compiling() and overrides() is NO_OVERRIDES:
         operands = tuple(tensors.values())
-        if type(operands[0]) in PLAIN and not (
-            torch_private.forward_ad_active() or torch_private.dispatch_modes()
-        ):
+        if type(operands[0]) in PLAIN and not (forward_ad_active() or dispatch_modes()):
             options = binding.options
             # As `_cache_key`, whose call would take a twentieth of a small layer's time.
             key = (training, settings, torch.is_grad_enabled(), options.stamp, operands[0].shape, *tensors)
@@ -62,13 +66,13 @@ def run(
     facts = library.facts(binding, training, tensors, geometry)
     if facts is None or binding.kind.local(geometry) is not geometry:
         return torch.compiler.disable(_run_cold)(*arguments)  # type: ignore[no-any-return]
-    call = Call(facts, tensors, _named(binding, numbers), geometry)  # type: ignore[arg-type]
-    return _committed(binding, call, library.through_op(binding, _protected(binding, call)))
+    call: Call[Any] = Call(facts, tensors, _named(binding, numbers), geometry)
+    return _committed(binding, call, library.through_op(binding, binding.protected(call)))
 
 
 def warm_plan(binding: Binding, tensors: Tensors, training: bool, settings: Hashable) -> CallPlan | None:
     """The plan that `run` would replay now."""
-    if overrides() is not NO_OVERRIDES or torch_private.forward_ad_active() or torch_private.dispatch_modes():
+    if overrides() is not NO_OVERRIDES or forward_ad_active() or dispatch_modes():
         return None
     plans = binding.plans.get(_cache_key(binding, tensors, training, settings), ())
     return next((plan for plan in plans if plan.guard(*tensors.values())), None)
@@ -96,13 +100,9 @@ def _named(binding: Binding, numbers: tuple[float, ...]) -> dict[Ref, float]:
     return {Ref(name): numbers[at] for at, name in enumerate(binding.kind.numbers)}
 
 
-def _protected(binding: Binding, call: Call) -> Call:
-    return binding.kind.protected(binding, binding.kind.pure(call))
-
-
-def _committed(binding: Binding, call: Call, outputs: Tensors) -> tuple[Tensor, ...]:
-    binding.kind.commit(call, outputs)
-    return tuple([outputs[name] for name in ("y", *binding.kind.states(binding.formula))])
+def _committed(runner: Runner, call: Call, outputs: Tensors) -> tuple[Tensor, ...]:
+    runner.kind.commit(call, outputs)
+    return tuple([outputs[name] for name in call.program.differentiable])
 
 
 def _run_cold(
@@ -113,48 +113,51 @@ def _run_cold(
     numbers: tuple[float, ...],
     geometry: Any,
 ) -> tuple[Tensor, ...]:
-    x, kind = tensors["x"], binding.kind
-    interceptor = overrides().interceptor
-    program = binding.program(*library.traits(binding, training, tensors, geometry, bool(interceptor)))
+    checking = bool(overrides().interceptor)
+    program = binding.program(*library.traits(binding, training, tensors, geometry, checking))
     options = {Ref(name, 0, Role.OPTION): value for name, value in binding.options.floats.items()}
     call = Call(program, tensors, _named(binding, numbers) | options, geometry)
+    return run_call(binding, call, _cache_key(binding, tensors, training, settings))
+
+
+def run_call(runner: Runner, call: Call, key: Hashable) -> tuple[Tensor, ...]:
+    """The differentiable outputs of `call`. A plan that it makes goes into `runner.plans[key]`."""
+    (program, tensors, _, geometry), x, kind = call, call.x, runner.kind
+    interceptor = overrides().interceptor
     if interceptor:
-        return _committed(binding, call, interceptor(binding, call._replace(geometry=kind.local(geometry))))
+        return _committed(runner, call, interceptor(runner, call._replace(geometry=kind.local(geometry))))
     plain = all(type(tensor) in PLAIN for tensor in tensors.values()) and not x.is_meta
-    if (not plain or torch_private.jit_tracing()) and torch.onnx.is_in_onnx_export():
+    if (not plain or jit_tracing()) and torch.onnx.is_in_onnx_export():
         y = plain_onnx.output(call, kind.local(geometry) is not geometry)
-        count(binding if plain else None, "eager")  # or a parent would report the formula as bypassed
+        count(runner if plain else None, "eager")  # or a parent would report the formula as bypassed
         return (y,)
 
-    transformed = torch_private.func_transforms_active() or torch_private.forward_ad_active()
+    transformed = func_transforms_active() or forward_ad_active()
     if program.trace is not None and not transformed:
-        if not plain or torch_private.dispatch_modes() or torch_private.jit_tracing():
-            return _committed(binding, call, library.through_op(binding, _protected(binding, call)))
-        backend, kernel = library.choose(binding, call)
+        if not plain or dispatch_modes() or jit_tracing():
+            return _committed(runner, call, library.through_op(runner, runner.protected(call)))
+        backend, kernel = library.choose(runner, call)
         if kernel is not None:
             direct = kind.commits_in_kernel(program)
-            planned = call if direct else _protected(binding, call)
+            planned = call if direct else runner.protected(call)
             # The warm path finds only a plan that takes the call as it stands, on the layer's own back end.
-            key = _cache_key(binding, tensors, training, settings)
-            key = key if direct and not overrides().backend else (key, backend)
+            slot = key if direct and not overrides().backend else (key, backend)
             operands = tuple(planned.tensors.values())
             plan = remembered(
-                binding.plans, key, operands, lambda: CallPlan(planned, backend, kernel), _PLANS
+                runner.plans, slot, operands, lambda: CallPlan(planned, backend, kernel), _PLANS
             )
             try:
                 results = plan.run(operands, tuple(planned.numbers.values()))
             except BackendError:
-                binding.plans.clear()
-                if library.choose(binding, call)[1] is kernel:
+                runner.plans.clear()
+                if library.choose(runner, call)[1] is kernel:
                     raise
                 # The last variant has just failed its check for such calls, so this one runs eagerly.
-                return _run_cold(binding, tensors, training, settings, numbers, geometry)
-            count(binding, backend, plan.calls)
+                return run_call(runner, call, key)
+            count(runner, backend, plan.calls)
             return (
-                results
-                if direct
-                else _committed(binding, call, dict(zip(plan.outputs, results, strict=True)))
+                results if direct else _committed(runner, call, dict(zip(plan.outputs, results, strict=True)))
             )
-    outputs = eager.run(_protected(binding, call))
-    count(binding, "eager", kind.counts_as(call))
-    return _committed(binding, call, outputs)
+    outputs = eager.run(runner.protected(call))
+    count(runner, "eager", kind.counts_as(call))
+    return _committed(runner, call, outputs)

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from layerswap.runtime.call import Call
+from layerswap.backends.kind import kernels_of
+from layerswap.programs.call import Call
 
 
 def register(names: Collection[str], call_of: Callable[..., Call], flop_counter: Any) -> None:
@@ -15,11 +16,11 @@ def register(names: Collection[str], call_of: Callable[..., Call], flop_counter:
 
     def forward(*arguments: Any, out_val: Any = None) -> Any:
         call = call_of(*arguments)
-        return call.program.kind.part("flops").forward(call)
+        return kernels_of(call.program).flops().forward(call)
 
     def backward(saved: Any, arriving: Any, needed: str, *arguments: Any, out_val: Any = None) -> Any:
         call = call_of(*arguments)
-        return call.program.kind.part("flops").backward(call, needed.split(","))
+        return kernels_of(call.program).flops().backward(call, needed.split(","))
 
     for formula in (forward, backward):
         ops = [getattr(torch.ops.layerswap, f"{name}_{formula.__name__}") for name in names]

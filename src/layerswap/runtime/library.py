@@ -13,20 +13,22 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from layerswap import backends, compat, torch_private
+from layerswap import backends
 from layerswap.backends import eager
+from layerswap.backends.kind import kernels_of
+from layerswap.backends.plan import Record, Replay, inputs_of, record_backward, remembered
 from layerswap.errors import BackendError
 from layerswap.importing import when_imported
 from layerswap.ir import Ref, Role, gradient, option
-from layerswap.kinds import FAMILIES, WITHOUT_LAYERS
-from layerswap.runtime import flops, plain_onnx
-from layerswap.runtime.binding import BINDINGS, Binding, members_of
-from layerswap.runtime.call import Call, Tensors, dense, spec_of
-from layerswap.runtime.options import as_bits, from_bits
+from layerswap.programs.call import Call, Tensors, program_for
+from layerswap.programs.layout import dense, spec_of
+from layerswap.programs.stages import Kernel, Stages, Value
+from layerswap.runtime import first_ops, flops, plain_onnx
+from layerswap.runtime.binding import Binding, members_of
+from layerswap.runtime.options import from_bits
 from layerswap.runtime.overrides import count, overrides
-from layerswap.runtime.plan import Record, Replay, inputs_of, record_backward, remembered
-from layerswap.runtime.stages import Kernel, Stages, Value
-from layerswap.trace.program import program_for
+from layerswap.runtime.runner import RUNNERS, Runner, layer_id_of
+from layerswap.torch_private.compiling import autograd_inside_op, constant_when_compiled, functional_mode
 
 _REPLAYS = 512  # for each program, whose layers share them
 _SCHEMA = "str program, str names, Tensor[] tensors, int[] geometry, float[] numbers"
@@ -52,10 +54,10 @@ class Operation(NamedTuple):
         tensors = dict(zip(self.names.split(","), self.tensors, strict=True))
         return Call(program, tensors, numbers, program.kind.unflatten(self.geometry))
 
-    def binding(self) -> Binding | None:
+    def runner(self) -> Runner | None:
         """None if the layer is gone. A graph from another process may give the id of an unrelated one."""
-        binding = BINDINGS.get(int(self.layer_id))
-        return binding if binding and binding.formula.name == program_for(self.program).formula.name else None
+        runner = RUNNERS.get(int(self.layer_id))
+        return runner if runner and runner.name == program_for(self.program).name else None
 
 
 class Facts(NamedTuple):
@@ -63,6 +65,7 @@ class Facts(NamedTuple):
 
     key: str
     runtime: tuple[str, ...]
+    differentiable: tuple[str, ...]
     outputs: tuple[str, ...]
     learns: tuple[str, ...]
     reads: tuple[str, ...]
@@ -89,7 +92,7 @@ def facts(binding: Binding, training: bool, tensors: Tensors, geometry: Any) -> 
     return None if found is None else Facts(*found)
 
 
-@torch_private.constant_when_compiled
+@constant_when_compiled
 def _facts(program_group: str, stamp: str, *signature: Any) -> Any:
     members = members_of(program_group, stamp)
     program = members[0].program(*signature)
@@ -98,21 +101,19 @@ def _facts(program_group: str, stamp: str, *signature: Any) -> Any:
     # The trace may have fixed an option in which they differ.
     if program.trace is None or len({each.options.stamp for each in members}) > 1:
         return None
-    return program.key, program.runtime, program.outputs, tuple(program.learns), tuple(program.reads)
+    names = program.differentiable, program.outputs, tuple(program.learns), tuple(program.reads)
+    return program.key, program.runtime, *names
 
 
-def through_op(binding: Binding, call: Call) -> Tensors:
+def through_op(runner: Runner, call: Call) -> Tensors:
     """The outputs of a pure call, whose program may be only its `Facts`."""
-    program, kind, options = call.program, binding.kind, binding.options
+    program, kind = call.program, runner.kind
     # Autograd leaves the gradient of an unused parameter None, and optimizers then skip its weight decay.
     tensors = [
         t.detach() if t.requires_grad and n not in program.learns else t for n, t in call.tensors.items()
     ]
     numbers = [float(call.numbers[Ref(name)]) for name in kind.numbers if Ref(name) in call.numbers]
-    layer_id = layer_id_of(binding)
-    bits = [
-        options.bits[name] if _takes_inputs() else _constant_bits(layer_id, name) for name in program.runtime
-    ]
+    layer_id, bits = layer_id_of(runner), runner.option_bits(program.runtime)
     # A CUDA graph would keep the values that it first read from the host.
     mixed = not call.x.is_cpu and any(name in call.tensors for name in kind.on_host)
     op = getattr(torch.ops.layerswap, f"{'uncaptured' if mixed else kind.name}_forward")
@@ -122,23 +123,9 @@ def through_op(binding: Binding, call: Call) -> Tensors:
     return {name: results[at] for at, name in enumerate(program.outputs)}
 
 
-def _takes_inputs() -> bool:
-    """Whether the graph being traced may gain inputs. An exported one may not."""
-    return torch.compiler.is_dynamo_compiling() and not torch_private.exporting()
-
-
-def layer_id_of(binding: Binding) -> int:
-    return binding.layer_id_input if _takes_inputs() else binding.layer_id
-
-
-@torch_private.constant_when_compiled
-def _constant_bits(layer_id: int, name: str) -> int:
-    return as_bits(BINDINGS[layer_id].options.floats[name])
-
-
-def choose(binding: Binding | None, call: Call) -> tuple[str, Kernel | None]:
+def choose(runner: Runner | None, call: Call) -> tuple[str, Kernel | None]:
     """The back end for `call`, with its kernel unless the user's own function is to run."""
-    backend, kind = overrides().backend or (binding.backend if binding else "auto"), call.program.kind
+    backend, kind = overrides().backend or (runner.backend if runner else "auto"), kernels_of(call.program)
     if call.program.trace is None or not kind.fuses(call):
         return "eager", None
     if backend == "eager" or not call.x.numel():
@@ -146,9 +133,9 @@ def choose(binding: Binding | None, call: Call) -> tuple[str, Kernel | None]:
     try:
         return backends.kernel_for(backend, call)
     except BackendError as error:
-        if binding is None:
+        if runner is None:
             raise
-        binding.fall_back(error)
+        runner.fall_back(error)
         return "eager", kind.unfused(call)
 
 
@@ -170,12 +157,12 @@ def _record_forward(kernel: Kernel, stages: Stages) -> list[Value]:
 
 def _forward(*arguments: Any) -> list[Tensor]:
     operation = Operation(*arguments)
-    call, binding = operation.call(), operation.binding()
-    backend, kernel = choose(binding, call)
-    count(binding, backend, call.program.kind.counts_as(call))
+    call, runner = operation.call(), operation.runner()
+    backend, kernel = choose(runner, call)
+    count(runner, backend, call.program.kind.counts_as(call))
     if kernel is not None:
         return _replayed(call, {}, (kernel,), partial(_record_forward, kernel))
-    with torch.no_grad(), torch_private.autograd_inside_op():
+    with torch.no_grad(), autograd_inside_op():
         found = eager.run(call)
     results = [tensor.zero_() for tensor in _empty_results(call)]
     for result, name in zip(results, call.program.outputs, strict=False):
@@ -209,10 +196,10 @@ def _backward(saved: list[Tensor], arriving: list[Tensor], needed: str, *argumen
     call = operation.call()
     grads = dict(zip(call.program.differentiable, arriving, strict=True))
     # A layer that is gone may have run its forward eagerly, which saves nothing for a kernel.
-    kernel = choose(binding, call)[1] if (binding := operation.binding()) else None
+    kernel = choose(runner, call)[1] if (runner := operation.runner()) else None
     found: Sequence[Tensor]
     if kernel is None:
-        with torch_private.autograd_inside_op():
+        with autograd_inside_op():
             found = eager.gradients(call, grads, needs, False)
     else:
         # The operands of a pure call stay as they are, so copies of them are not needed.
@@ -241,20 +228,29 @@ def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> N
     operation = Operation(*inputs)
     program = program_for(operation.program)
     ctx.operation = operation._replace(tensors=[])
+    ctx.set_materialize_grads(not program.kind.skips_unused_outputs)
     ctx.mark_non_differentiable(*output[len(program.differentiable) :])
     named = zip(operation.names.split(","), operation.tensors, strict=True)
-    kept = [output[0] if name == program.formula.rectified else tensor for name, tensor in named]
+    kept = [output[0] if name == program.rectified else tensor for name, tensor in named]
     ctx.save_for_backward(*kept, *output[len(program.outputs) :])
 
 
 def _differentiate(name: str, ctx: Any, arriving: list[Tensor]) -> tuple[Any, ...]:
     names, kept = ctx.operation.names.split(","), list(ctx.saved_tensors)
     operation = ctx.operation._replace(tensors=kept[: len(names)])
-    grads = dict(zip(program_for(operation.program).differentiable, arriving, strict=False))
+    program = program_for(operation.program)
+    grads = {
+        name: grad for name, grad in zip(program.differentiable, arriving, strict=False) if grad is not None
+    }
     needs = [name for name, needed in zip(names, ctx.needs_input_grad[2], strict=True) if needed]
-    if torch.is_grad_enabled():
+    if differentiate := program.kind.backward_from(program, grads, needs, "auto"):
+        found = differentiate(operation.call(), grads)
+    elif torch.is_grad_enabled():
         found = eager.gradients(operation.call(), grads, needs, True)
     else:
+        if len(grads) < len(program.differentiable):
+            specs = program.kind.outputs(call := operation.call(real=False))
+            grads = {n: grads[n] if n in grads else specs[n].empty(call.x.device).zero_() for n in specs}
         op = getattr(torch.ops.layerswap, f"{name}_backward")
         found = op(kept[len(names) :], list(grads.values()), ",".join(needs), *operation)
     by_name = dict(zip(needs, found, strict=True))
@@ -267,22 +263,20 @@ def _register(name: str, tags: tuple[torch.Tag, ...] = ()) -> None:
     define: Any = partial(torch.library.custom_op, mutates_args=(), tags=tags)
     forward = define(f"layerswap::{name}_forward", _forward, schema=f"({_SCHEMA}) -> Tensor[]")
     forward.register_fake(_fake_forward)
-    forward.register_torch_dispatch(torch_private.functional_mode(), _functional_forward)
+    forward.register_torch_dispatch(functional_mode(), _functional_forward)
     forward.register_autograd(partial(_differentiate, name), setup_context=_setup_context)
     schema = f"(Tensor[] saved, Tensor[] grads, str needs, {_SCHEMA}) -> Tensor[]"
     define(f"layerswap::{name}_backward", _backward, schema=schema).register_fake(_fake_backward)
 
 
-for _name in (*FAMILIES, *WITHOUT_LAYERS):
-    _register(_name)
-_register("uncaptured", (torch.Tag.cudagraph_unsafe,))
-# Importing the counter would import Triton.
-when_imported(
-    "torch.utils.flop_counter",
-    partial(
-        flops.register,
-        (*FAMILIES, *WITHOUT_LAYERS, "uncaptured"),
-        lambda *given: Operation(*given).call(real=False),
-    ),
-)
-compat.keep_old_ops(_old_ops := torch.library.Library("layerswap", "FRAGMENT"))
+def register(kinds: Sequence[str]) -> None:
+    """Define the ops `<kind>_forward` and `<kind>_backward`."""
+    for name in kinds:
+        _register(name)
+    _register("uncaptured", (torch.Tag.cudagraph_unsafe,))
+    # Importing the counter would import Triton.
+    counted = partial(
+        flops.register, (*kinds, "uncaptured"), lambda *given: Operation(*given).call(real=False)
+    )
+    when_imported("torch.utils.flop_counter", counted)
+    first_ops.register()

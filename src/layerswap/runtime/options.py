@@ -6,10 +6,10 @@ import struct
 from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any
 
-from layerswap import torch_private
 from layerswap.errors import FormulaError
 from layerswap.formula import Option
-from layerswap.trace.program import Source
+from layerswap.programs.formulas import Source
+from layerswap.torch_private.compiling import dynamic_int
 
 
 def as_bits(value: float) -> int:
@@ -34,7 +34,7 @@ class Options(MutableMapping[str, Option]):
         self.stamp = repr([value for name, value in self.current.items() if name not in self.source.runtime])
         self.floats = {name: value for name, value in self.current.items() if isinstance(value, float)}
         # A compiled graph takes an int as an input, where a float would be a constant of it.
-        self.bits = {name: torch_private.dynamic_int(as_bits(value)) for name, value in self.floats.items()}
+        self.bits = {name: dynamic_int(as_bits(value)) for name, value in self.floats.items()}
 
     def __getstate__(self) -> dict[str, Any]:
         return {"source": self.source, "current": self.current}

@@ -7,10 +7,10 @@ from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
-from layerswap.runtime.binding import Binding
-from layerswap.runtime.call import Call, Tensors
+from layerswap.programs.call import Call, Tensors
+from layerswap.runtime.runner import Runner
 
-Interceptor = Callable[[Binding, Call], Tensors]
+Interceptor = Callable[[Runner, Call[Any]], Tensors]
 
 
 class Overrides(NamedTuple):
@@ -48,7 +48,7 @@ def intercepted(handler: Interceptor | None) -> AbstractContextManager[None]:
     return _overriding(interceptor=handler)
 
 
-def count(binding: Binding | None, backend: str, calls: int = 1) -> None:
-    if binding and overrides().counting:
-        binding.calls += calls
-        binding.last_backend = backend
+def count(runner: Runner | None, backend: str, calls: int = 1) -> None:
+    if runner and overrides().counting:
+        runner.calls += calls
+        runner.last_backend = backend

@@ -6,16 +6,17 @@ import warnings
 
 from torch import Tensor
 
-from layerswap.backends.vmap import adapting
+from layerswap.backends.vmap import inside_formula
 from layerswap.errors import ExportError
-from layerswap.runtime.call import Call
+from layerswap.onnx.kind import op_of
+from layerswap.programs.call import Call
 from layerswap.runtime.overrides import overrides
 
 
 def require(call: Call, synchronised: bool = False) -> None:
     """Refuse a call whose file could be wrong, since nothing checks it."""
     program, kind = call.program, call.program.kind
-    if kind.states(program.formula):
+    if len(program.differentiable) > 1:
         why = "it would freeze the length of the sequence"
     elif program.trace is None:
         why = "it is outside the kernels' language"
@@ -26,7 +27,7 @@ def require(call: Call, synchronised: bool = False) -> None:
     else:
         return
     raise ExportError(
-        f"torch.onnx.export cannot translate the formula {program.formula.name}; "
+        f"torch.onnx.export cannot translate the formula {program.name}; "
         f"use layerswap.export_onnx(model, example_inputs, path) on the module instead ({why})"
     )
 
@@ -38,9 +39,9 @@ def output(call: Call, synchronised: bool = False) -> Tensor:
 
     kind = call.program.kind
     # As within a formula, its calls of the stock functions must not be given the formula again.
-    with adapting(), warnings.catch_warnings():
+    with inside_formula(), warnings.catch_warnings():
         # The tracer rightly takes the definition's constants, and the count of channels, as fixed.
         warnings.filterwarnings(
             "ignore", r"Converting a tensor to a Python|torch\.\w+ results are registered"
         )
-        return replay(kind.part("onnx").Op(kind.pure(call)))
+        return replay(op_of(call.program)(kind.pure(call)))

@@ -20,13 +20,13 @@ from layerswap.layers.site import CallSite, configure
 from layerswap.rules.misses import inventory
 from layerswap.rules.screenful import screenful
 from layerswap.swap import factories, graph_folds, module_folds, nodes, optimizers, records, ties
-from layerswap.swap.planning import NO_LAYERS, Decision, decide, flattened
+from layerswap.swap.decisions import NO_LAYERS, Decision
+from layerswap.swap.planning import decide, flattened
 from layerswap.swap.tables import require_model, shown
 from layerswap.swap.transaction import transaction
-from layerswap.text import printable
+from layerswap.text import first_few, printable
 
 Model = TypeVar("Model", bound=nn.Module)
-_NAMED = 3
 
 
 def swap_layers(
@@ -100,11 +100,7 @@ def _grouped(reasons: Iterable[tuple[Decision, str]]) -> list[str]:
     names = defaultdict(list)
     for decision, reason in reasons:
         names[reason].append(shown(decision.found.name))
-    lines = []
-    for reason, some in names.items():
-        more = f" and {len(some) - _NAMED} more" if len(some) > _NAMED else ""
-        lines.append(printable(f"{', '.join(some[:_NAMED])}{more}: {reason}"))
-    return screenful(lines)
+    return screenful([printable(f"{first_few(some)}: {reason}") for reason, some in names.items()])
 
 
 def _swap(
@@ -116,7 +112,8 @@ def _swap(
     if found.site:
         layer = _open_site(found.site, graphs)
     elif found.lifted:
-        settings.binding.kind.part("graphs").call_layer(*found.lifted, layer)
+        graph, path, nodes = found.lifted
+        settings.kind.graph_ops[nodes[0].target].call_layer(graph, path, nodes, layer)
         graphs.add(found.lifted[0])
     if decision.graph_fold:
         layer = graph_folds.apply(decision.graph_fold, layer)

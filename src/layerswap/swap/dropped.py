@@ -16,6 +16,7 @@ from layerswap.rules import Rule
 from layerswap.swap import inheriting
 from layerswap.swap.arguments import Arguments, class_of, has_setting, name_of_factory, parameters_of, setting
 from layerswap.swap.counting import users_hooks
+from layerswap.text import first_few
 
 _NAMED = 6
 _NO_MATHS = ("inplace", "device", "dtype")
@@ -28,7 +29,11 @@ def warning(old: nn.Module, new: nn.Module, rule: Rule, arguments: Arguments, in
     tensors, settings = _tensors(old, new), [] if old in kept else _settings(old, new, arguments)
     formulas = sorted(_formulas(gone) - _formulas(list(kept)))
     lists = {"tensor": tensors, "setting": settings, "formula": formulas}
-    parts = [f"the {noun}{'s' * (len(items) > 1)} {_some(items)}" for noun, items in lists.items() if items]
+    parts = [
+        f"the {noun}{'s' * (len(items) > 1)} {first_few(items, _NAMED)}"
+        for noun, items in lists.items()
+        if items
+    ]
     parts += ["the forward"] * (old not in kept and _loses_forward(old, new, rule))
     parts += ["the hooks"] * any(map(users_hooks, gone))
     if not parts:
@@ -39,10 +44,6 @@ def warning(old: nn.Module, new: nn.Module, rule: Rule, arguments: Arguments, in
     elif settings:
         cure = "; give the constructor what it lacks in `with:`"
     return f"{name_of_factory(rule.use)} drops {', and '.join(parts)} of {class_of(old).__name__}{cure}"
-
-
-def _some(items: list[str]) -> str:
-    return ", ".join(items[:_NAMED]) + (f" and {len(items) - _NAMED} more" if items[_NAMED:] else "")
 
 
 def _loses_forward(old: nn.Module, new: nn.Module, rule: Rule) -> bool:

@@ -9,14 +9,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import fx, nn
 
 from layerswap.errors import warn
 from layerswap.find import Candidate
-from layerswap.find.flow import function_name
 from layerswap.fold.routes import is_hooked
-from layerswap.fold.steps import ACTIVATIONS
+from layerswap.fold.spellings import SPELLINGS, FoldStep, activate, step_of, step_of_module
 from layerswap.formula import Formula
 from layerswap.layers.site import CallSite
 from layerswap.rules.naming import name_of
@@ -26,7 +24,6 @@ from layerswap.swap import nodes, records
 from layerswap.swap.counting import users_hooks
 
 _USE = "_layerswap_use"
-Activation = tuple[str, tuple[tuple[str, Any], ...]]  # its name and its keyword arguments
 
 
 # Saved models name this class: keep its name and module.
@@ -93,7 +90,7 @@ def prepare(model: nn.Module, found: Candidate, formula: Formula) -> tuple[Graph
     if users_hooks(found.module) or users_hooks(module.was[2] if isinstance(module, Folded) else module):
         return None, "not folded: a hook reads the value between"
     path = found.site.path if found.site else node.target
-    return GraphFold(graph, path, _composed(formula, activation)), f"with the {activation[0]} that follows"
+    return GraphFold(graph, path, _composed(formula, activation)), f"with the {activation.name} that follows"
 
 
 def _follower(node: fx.Node) -> Any:
@@ -104,52 +101,34 @@ def _follower(node: fx.Node) -> Any:
     return users[0] if len(users) == 1 else None
 
 
-def _activation(node: fx.Node, module: nn.Module | None) -> Activation | None:
+def _activation(node: fx.Node, module: nn.Module | None) -> FoldStep | None:
     op, target = node.op, node.target
     if isinstance(module, Folded):
         op, target, module = module.was
+        target = _FUNCTIONS[target] if op == "call_function" else target
     if module is not None:
-        for name, (cls, keys) in ACTIVATIONS.items():
-            if type(module) is cls:
-                return name, tuple((key, getattr(module, key)) for key in keys)
-        return None
-    if not op.startswith("call_") or len(node.all_input_nodes) != 1 or not node.args:
-        return None
-    if node.op == "call_function" and _functions().get(_spelling(target)) is not target:
-        return None  # the user's own function, whatever its name
-    name = function_name(node) if node.op == op else str(target).rpartition(":")[2].strip("_")
-    if name not in ACTIVATIONS:
-        return None
-    keys = ACTIVATIONS[name][1]
-    rest = [value for value in node.args[1 + len(keys) :] if not isinstance(value, bool)]  # but `inplace`
-    given = dict(zip(keys, node.args[1:], strict=False)) | dict(node.kwargs)
-    given.pop("inplace", None)
-    return None if rest or given.keys() - set(keys) else (name, tuple(given.items()))
-
-
-@functools.cache
-def _functions() -> dict[str, Any]:
-    """Every function that is one of the activations, by a name that can be pickled."""
-    names = [name + suffix for name in ACTIVATIONS for suffix in ("", "_")]
-    found = [getattr(home, name) for home in (torch, F) for name in names if hasattr(home, name)]
-    found += [getattr(torch.ops.aten, name).default for name in names if hasattr(torch.ops.aten, name)]
-    return {_spelling(function): function for function in found}
+        return step_of_module(module)
+    function = getattr(torch.Tensor, str(target), None) if op == "call_method" else target
+    step, _ = step_of(function, node.args, node.kwargs) or (None, False)
+    return None if step is None or step.is_binary else step
 
 
 def _spelling(function: Any) -> str:
-    return f"{function.__module__}:{function.__name__.partition('.')[0]}"
+    """A name that can be pickled."""
+    return f"{getattr(function, '__module__', 'Tensor')}:{function.__name__.partition('.')[0]}"
+
+
+_FUNCTIONS = {_spelling(function): function for function in SPELLINGS}
 
 
 @functools.lru_cache(maxsize=256)
-def _composed(formula: Formula, activation: Activation) -> Formula:
-    name, arguments = activation
-
+def _composed(formula: Formula, activation: FoldStep) -> Formula:
     @functools.wraps(formula.fn)
     def composed(x: Any, layer: Any, **options: Any) -> Any:
-        return getattr(F, name)(formula(x, layer, **options), **dict(arguments))
+        return activate(activation, formula(x, layer, **options))
 
     vars(composed)[_USE] = name_of(formula)  # a saved model holds only a copy of the formula
-    return replace(formula, fn=composed, name=f"{formula.name}+{name}")
+    return replace(formula, fn=composed, name=f"{formula.name}+{activation.name}", folded_from=formula.name)
 
 
 def _plain(formula: Formula) -> Formula:
@@ -195,7 +174,7 @@ def unfold(model: nn.Module, layer: nn.Module) -> list[fx.GraphModule]:
             delattr(graph, node.target)
             if module is not None:  # a copy of the graph drops the modules that it does not call
                 graph.add_submodule(target, module)
-            nodes.retarget(node, op, _functions()[target] if op == "call_function" else target)
+            nodes.retarget(node, op, _FUNCTIONS[target] if op == "call_function" else target)
             changed.append(graph)
     return changed
 
@@ -219,4 +198,4 @@ def release(model: nn.Module, replaced: nn.Module) -> list[fx.GraphModule]:
 
 def is_folded(layer: Any) -> bool:
     settings = getattr(layer, "_layerswap", None)
-    return settings is not None and "+" in settings.binding.formula.name
+    return settings is not None and settings.binding.formula.folded_from is not None

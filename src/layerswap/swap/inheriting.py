@@ -7,6 +7,7 @@ from collections.abc import Container, Mapping
 from torch import Tensor, nn
 
 from layerswap.layers import settings_of
+from layerswap.layers.kind import LayerKind
 
 
 def tensors_of(module: nn.Module) -> dict[str, Tensor]:
@@ -61,7 +62,9 @@ def hand_back(new: nn.Module, old: nn.Module, names: Mapping[str, str]) -> None:
 def regated(layer: nn.Module) -> tuple[str, ...]:
     """Its formula's gates, unless its weights are laid out as the stock layer's."""
     binding = settings.binding if (settings := settings_of(layer)) else None
-    return binding.formula.gates if binding and binding.kind.resized(layer, None) else ()
+    return (
+        binding.formula.gates if binding and LayerKind.named(binding.kind.name).resized(layer, None) else ()
+    )
 
 
 def move(module: nn.Module, like: Tensor, staying: Container[Tensor]) -> None:

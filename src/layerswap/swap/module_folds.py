@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import nn
 
@@ -12,14 +12,12 @@ from layerswap.fold.folds import Fold
 from layerswap.fold.formulas import is_pointwise
 from layerswap.fold.hosts import Host
 from layerswap.fold.routes import binding_at
-from layerswap.fold.steps import Step
+from layerswap.fold.spellings import FoldStep
 from layerswap.layers.classes import remove_mixin
 from layerswap.layers.extras import template_of, tensors_present
 from layerswap.layers.site import CallSite
 from layerswap.runtime import Binding
-
-if TYPE_CHECKING:
-    from layerswap.swap.planning import Decision
+from layerswap.swap.decisions import Decision
 
 _UNSEEN = Finding(None, None, "no trace shows a call of it")
 
@@ -33,7 +31,7 @@ def prepare(model: nn.Module, decisions: list[Decision], replaced: set[nn.Module
         if binding.reason is None:
             key = _key(model, decision)
             site = decision.found.name.rpartition(".")[2] if isinstance(key, tuple) else ""
-            heads[key] = Head(binding.kind, _as_norm(decision, binding), site)
+            heads[key] = Head(decision.settings.kind, _as_norm(decision, binding), site)
     found = find_routes(model, heads, replaced) if heads else {}
     for decision in decisions:
         assert decision.settings
@@ -56,13 +54,13 @@ def _key(model: nn.Module, decision: Decision) -> Any:
     return found.module
 
 
-def _as_norm(decision: Decision, binding: Binding) -> Step | None:
+def _as_norm(decision: Decision, binding: Binding) -> FoldStep | None:
     layer = decision.found.module
     if decision.found.site or getattr(layer, "running_mean", None) is None:
         return None
     names = tensors_present(layer, list(binding.kind.optional.values()))
     program = binding.program(False, template_of(layer).dtype, tuple(names))
-    return Step(binding.formula.name, is_norm=True) if is_pointwise(program) else None
+    return FoldStep(binding.formula.name, is_norm=True) if is_pointwise(program) else None
 
 
 def _line(findings: dict[bool, Finding]) -> str:

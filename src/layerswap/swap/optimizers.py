@@ -10,9 +10,7 @@ from torch import nn
 
 from layerswap.errors import LayerSwapError, warn
 from layerswap.layers.extras import Exchange
-from layerswap.text import printable
-
-_NAMED = 3
+from layerswap.text import first_few, printable
 
 
 def require(optimizer: object) -> None:
@@ -40,10 +38,9 @@ def warn_of_others(
         return
     gc.collect()  # an optimizer that the user has let go of may linger in a cycle
     if missed := [(names[parameter], kind) for parameter, kind in _missed(orphans).items()]:
-        some = ", ".join(name for name, _ in missed[:_NAMED])
-        more = f" and {len(missed) - _NAMED} more" if missed[_NAMED:] else ""
+        some = first_few(name for name, _ in missed)
         message = (
-            f"{some}{more}: new or resized, so the {missed[0][1]} optimizer that was built earlier will not "
+            f"{some}: new or resized, so the {missed[0][1]} optimizer that was built earlier will not "
             f"train them. Pass it to {call} as optimizer=, or build it afterwards."
         )
         warn(printable(message))

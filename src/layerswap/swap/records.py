@@ -27,7 +27,7 @@ def note(model: nn.Module, name: str, layer: nn.Module, warning: str | None) -> 
     assert settings is not None
     formula = settings.binding.formula
     record = _keep(model, name, layer, {"kind": formula.kind, "formula": formula.name, "warning": warning})
-    if name and settings.binding.kind.absorbs_norm:
+    if name and settings.kind.absorbs_norm:
         path, _, child = name.rpartition(".")
         siblings = model.get_submodule(path)._modules
         following = dict(pairwise(siblings)).get(child, "")

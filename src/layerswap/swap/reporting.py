@@ -9,7 +9,7 @@ from torch import nn
 from layerswap import layers
 from layerswap.backends import STOCK
 from layerswap.display import Table
-from layerswap.runtime import owners
+from layerswap.runtime.steps import steps_of
 from layerswap.swap import counting, factories, records
 from layerswap.swap.arguments import class_of
 from layerswap.swap.tables import Rows, common_reason, first_of, gist, require_model
@@ -78,12 +78,10 @@ def report(model: nn.Module) -> Report:
             )
         elif (was := factories.replaced(module)) and not any(map(layers.settings_of, module.modules())):
             rows.append(_replacement_row(name, module, *was))
-        for formula_name, bindings in owners.bindings_of(module).items():
+        for formula_name, bindings in steps_of(module).items():
             last = next((one for one in reversed(bindings) if one.calls), bindings[-1])
             calls = sum(one.calls for one in bindings)
-            rows.append(
-                ReportRow(name, last.formula.kind, formula_name, last.last_backend, calls, last.reason)
-            )
+            rows.append(ReportRow(name, last.kind.name, formula_name, last.last_backend, calls, last.reason))
     for name, record in records.lost(model):
         what = (
             f"a stock {type(modules[name]).__name__} took its place" if name in modules else "it was removed"

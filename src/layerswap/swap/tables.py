@@ -10,6 +10,7 @@ from torch import nn
 
 from layerswap.display import Result
 from layerswap.errors import LayerSwapError
+from layerswap.text import first_few
 
 Row = TypeVar("Row")
 _FEWEST = 3  # like rows that are worth folding
@@ -50,7 +51,7 @@ class Rows(Sequence[Row], Result):
 
 
 def first_of(names: Sequence[str]) -> str:
-    return shown(names[0]) + (f" and {len(names) - 1:,} more" if names[1:] else "")
+    return first_few(map(shown, names), 1)
 
 
 def gist(reason: str | None) -> str:

@@ -7,13 +7,17 @@ from collections.abc import Iterator, Mapping
 from torch import nn
 
 from layerswap.layers.extras import Exchange
+from layerswap.layers.kind import LayerKind
 from layerswap.runtime import Binding
 
 
 def broken(model: nn.Module, bindings: Mapping[nn.Module, Binding]) -> Iterator[tuple[nn.Module, str]]:
     """Each layer that cannot get its formula's gates, since another holder of a weight would not."""
     for layer, binding in bindings.items():
-        resized = {layer._parameters[name] for name in binding.kind.resized(layer, binding.formula)}
+        resized = {
+            layer._parameters[name]
+            for name in LayerKind.named(binding.kind.name).resized(layer, binding.formula)
+        }
         for name, other in model.named_modules() if resized else ():
             alike = other in bindings and bindings[other].formula.gates == binding.formula.gates
             if not alike and resized.intersection(other._parameters.values()):

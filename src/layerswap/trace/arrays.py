@@ -33,7 +33,7 @@ class Unsupported(Exception):
 
 
 @dataclass(frozen=True)
-class Value:
+class NodeArray:
     items: Items
     axes: Axes  # for each dimension, the axes along which it runs
     size: torch.SymInt | None = None  # if it is one
@@ -85,7 +85,7 @@ class Arrays:
             raise Unsupported("it builds a tensor that is too large to unroll")
         return tuple(counts), tuple(axes)
 
-    def value(self, items: Any, shape: Sequence[Any]) -> Value:
+    def value(self, items: Any, shape: Sequence[Any]) -> NodeArray:
         """`items`, broadcast to a tensor of `shape`, with separate taps joined into the axis `K`."""
         counts, axes = self.layout(shape)
         items = array(items)
@@ -93,7 +93,7 @@ class Arrays:
         for dim, runs in enumerate(axes):
             if "K" in runs and items.shape[dim] > 1:
                 items = along(items, dim, self._join)
-        return Value(np.broadcast_to(items, counts), axes)
+        return NodeArray(np.broadcast_to(items, counts), axes)
 
     def _join(self, taps: Sequence[Node]) -> Node:
         g = self.g
@@ -102,7 +102,7 @@ class Arrays:
         placed = (g("where", g("eq", g.index(), at), tap, 0) for at, tap in enumerate(taps))
         return reduce(partial(g, "add"), placed)
 
-    def unrolled(self, value: Value, *dims: int) -> Items:
+    def unrolled(self, value: NodeArray, *dims: int) -> Items:
         """The items, with a node for each tap. Each of `dims` must then be static."""
         if any(value.axes[dim] - {"K"} for dim in dims):
             raise Unsupported("it picks or moves elements along an axis; use pointwise maths and reductions")
@@ -115,7 +115,7 @@ class Arrays:
                 items = np.concatenate(taps, dim)
         return items
 
-    def positions(self, x: Value, dim: int, refusal: str) -> Items:
+    def positions(self, x: NodeArray, dim: int, refusal: str) -> Items:
         """The position of each entry along `dim`, to be broadcast against `x`."""
         if x.axes[dim] - {"K"}:
             raise Unsupported(refusal)

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from layerswap.torch_private import core_decompositions
+from layerswap.torch_private.tracing import core_decompositions
 from layerswap.trace.arrays import Unsupported
 
 aten = torch.ops.aten
@@ -107,11 +107,17 @@ def _per_channel(y: Tensor, weight: Any, bias: Any) -> Tensor:
     return y if bias is None else y + bias.reshape(shape)
 
 
-def _group_norm_of(
-    input: Tensor, num_groups: int, weight: Any = None, bias: Any = None, eps: Any = 1e-5
-) -> Any:
+def group_norm(input: Tensor, num_groups: int, weight: Any = None, bias: Any = None, eps: Any = 1e-5) -> Any:
     grouped = input[:, None] if num_groups == 1 else input.unflatten(1, (num_groups, -1))
     return _per_channel(_standardised(grouped, 2, eps).flatten(1, 2), weight, bias)
+
+
+def normalised(x: Tensor, mean: Tensor, var: Tensor, weight: Any, bias: Any, eps: Any) -> Tensor:
+    """A batch norm, given its statistics. They and the weights are `[C]`, or are one number each."""
+    shape = () if mean.ndim == 0 else (-1, *[1] * (x.ndim - 2))
+    scale = torch.rsqrt(var + eps).reshape(shape)
+    y = (x - mean.reshape(shape)) * (scale if weight is None else weight.reshape(shape) * scale)
+    return y if bias is None else y + bias.reshape(shape)
 
 
 def _instance_norm_of(input: Tensor, **how: Any) -> Any:
@@ -134,7 +140,7 @@ def _batch_norm_of(input: Tensor, *args: Any, **kwargs: Any) -> Any:
 WITH_TENSOR_EPS: dict[Any, Callable[..., Any]] = {
     F.layer_norm: _layer_norm_of,
     F.rms_norm: _rms_norm_of,
-    F.group_norm: _group_norm_of,
+    F.group_norm: group_norm,
     F.instance_norm: _instance_norm_of,
     F.batch_norm: _batch_norm_of,
 }

@@ -73,7 +73,7 @@ def _frozen(value: Any, home: dict[str, Any] | None, done: dict[Any, Any]) -> An
     is_apply = isinstance(value, MethodType | BuiltinMethodType) and value.__name__ == "apply"
     owner = value.__self__ if is_apply else None
     if isinstance(owner, type) and issubclass(owner, torch.autograd.Function):
-        # `ste = Round.apply` would slip past the eager back end, which adapts `apply` while it runs.
+        # `ste = Round.apply` would slip past the eager back end, which adapts `Round` while it runs.
         return lambda *args, **kwargs: owner.apply(*args, **kwargs)
     if not isinstance(value, FunctionType) or value.__globals__ is not home:
         return value

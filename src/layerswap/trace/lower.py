@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from layerswap.ir import Node
-from layerswap.trace.arrays import Arrays, Items, Unsupported, Value, array, each
+from layerswap.trace.arrays import Arrays, Items, NodeArray, Unsupported, array, each
 from layerswap.trace.moves import MOVES, RESHAPES
 from layerswap.trace.pointwise import INTEGER_RULES, RULES, trunc
 from layerswap.trace.reductions import REDUCTIONS
@@ -24,7 +24,9 @@ _CURES = {
 }
 
 
-def lower(arrays: Arrays, module: torch.fx.GraphModule, inputs: Sequence[Value], dtype: torch.dtype) -> Any:
+def lower(
+    arrays: Arrays, module: torch.fx.GraphModule, inputs: Sequence[NodeArray], dtype: torch.dtype
+) -> Any:
     """The values of the outputs of `module`, for kernels that compute in `dtype`."""
     *nodes, output = module.graph.nodes
     values: dict[torch.fx.Node, Any] = dict(zip(nodes, inputs, strict=False))
@@ -92,13 +94,13 @@ def _pointwise(rule: Callable[..., Node], *args: Any, **kwargs: Any) -> Items:
         return rule(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True)))
 
     values = [*args, *kwargs.values()]
-    return each(one, *(arg.items if isinstance(arg, Value) else array(arg) for arg in values))
+    return each(one, *(arg.items if isinstance(arg, NodeArray) else array(arg) for arg in values))
 
 
-def _typed(arrays: Arrays, items: Any, fake: Any, dtype: torch.dtype) -> Value:
+def _typed(arrays: Arrays, items: Any, fake: Any, dtype: torch.dtype) -> NodeArray:
     value, own = arrays.value(items, getattr(fake, "shape", ())), getattr(fake, "dtype", None)
     widened = own == torch.float64 and own not in (dtype, torch.get_default_dtype())
     if widened and any(node.axes for node in value.items.flat):
         raise Unsupported("it computes in torch.float64; leave the precision to the layer")
     items = each(arrays.g.truth if own == torch.bool else arrays.g.number, value.items)
-    return Value(items, value.axes, fake if isinstance(fake, torch.SymInt) else None)
+    return NodeArray(items, value.axes, fake if isinstance(fake, torch.SymInt) else None)

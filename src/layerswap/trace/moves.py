@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from layerswap.trace.arrays import Arrays, Axes, Items, Unsupported, Value, array, each
+from layerswap.trace.arrays import Arrays, Axes, Items, NodeArray, Unsupported, array, each
 
 
 def _full(a: Arrays, size: Any, fill: Any, **_: Any) -> Any:
-    return fill.items if isinstance(fill, Value) else a.g.const(fill)
+    return fill.items if isinstance(fill, NodeArray) else a.g.const(fill)
 
 
 def _arange(a: Arrays, *bounds: Any, **_: Any) -> Any:
-    if any(isinstance(bound, Value) for bound in bounds):
+    if any(isinstance(bound, NodeArray) for bound in bounds):
         raise Unsupported("it counts along an axis; pass positions as a side input or a parameter")
     start, step = bounds[0] if len(bounds) > 1 else 0, bounds[2] if len(bounds) > 2 else 1
     if len(a.result) == a.taps > 1:
@@ -25,7 +25,7 @@ def _arange(a: Arrays, *bounds: Any, **_: Any) -> Any:
     return [a.g.const(start + at * step) for at in range(len(a.result))]
 
 
-def _reshape(a: Arrays, x: Value, *_: Any) -> Items:
+def _reshape(a: Arrays, x: NodeArray, *_: Any) -> Items:
     counts, axes = a.layout(a.result.shape)
 
     def order(counts: Sequence[int], axes: Axes) -> list[Any]:
@@ -40,30 +40,30 @@ def _reshape(a: Arrays, x: Value, *_: Any) -> Items:
 
 
 def _fixed(*numbers: Any) -> None:
-    if any(isinstance(number, Value) for number in numbers):
+    if any(isinstance(number, NodeArray) for number in numbers):
         raise Unsupported("it takes a part of an axis, or indexes by a computed number; keep axes whole")
 
 
-def _select(a: Arrays, x: Value, dim: int, at: int) -> Any:
+def _select(a: Arrays, x: NodeArray, dim: int, at: int) -> Any:
     _fixed(at)
     if "K" in x.axes[dim]:
         return each(partial(a.g.tap, at=at % a.taps), x.items.take(0, dim))
     return a.unrolled(x, dim).take(at, dim)
 
 
-def _blocks(a: Arrays, x: Value, dim: int, length: Any) -> Any:
+def _blocks(a: Arrays, x: NodeArray, dim: int, length: Any) -> Any:
     """`length` as a number of items along `dim`: in gates flattened to `[4·H]`, 2·H is 2."""
     runs = x.axes[dim] - {"K"}
-    if isinstance(length, Value) and length.size is not None:
+    if isinstance(length, NodeArray) and length.size is not None:
         (count,), (own,) = a.layout([length.size])
         if own == runs:
             return count
-    elif not isinstance(length, Value) and (not runs or not length or length >= 2**62):
+    elif not isinstance(length, NodeArray) and (not runs or not length or length >= 2**62):
         return length
     raise Unsupported("it picks or moves elements along an axis; use pointwise maths and reductions")
 
 
-def _span(a: Arrays, x: Value, dim: int, start: Any = None, end: Any = None, step: int = 1) -> Any:
+def _span(a: Arrays, x: NodeArray, dim: int, start: Any = None, end: Any = None, step: int = 1) -> Any:
     """The index for a slice, or None if it takes everything."""
     start, end = (_blocks(a, x, dim, bound) for bound in (start, end))
     if step != 1:
@@ -73,12 +73,12 @@ def _span(a: Arrays, x: Value, dim: int, start: Any = None, end: Any = None, ste
     return None if whole else (slice(None),) * (dim % x.items.ndim) + (slice(start, end, step),)
 
 
-def _slice(a: Arrays, x: Value, dim: int = 0, *bounds: Any) -> Any:
+def _slice(a: Arrays, x: NodeArray, dim: int = 0, *bounds: Any) -> Any:
     span = _span(a, x, dim, *bounds)
     return x.items if span is None else a.unrolled(x)[span]
 
 
-def _slice_scatter(a: Arrays, x: Value, part: Value, dim: int = 0, *bounds: Any) -> Items:
+def _slice_scatter(a: Arrays, x: NodeArray, part: NodeArray, dim: int = 0, *bounds: Any) -> Items:
     span = _span(a, x, dim, *bounds)
     if span is None:
         return part.items
@@ -87,38 +87,38 @@ def _slice_scatter(a: Arrays, x: Value, part: Value, dim: int = 0, *bounds: Any)
     return items
 
 
-def _select_scatter(a: Arrays, x: Value, part: Value, dim: int, at: int) -> Items:
+def _select_scatter(a: Arrays, x: NodeArray, part: NodeArray, dim: int, at: int) -> Items:
     _fixed(at)
     dim %= x.items.ndim
-    entry = Value(np.expand_dims(part.items, dim), (*part.axes[:dim], frozenset(), *part.axes[dim:]))
+    entry = NodeArray(np.expand_dims(part.items, dim), (*part.axes[:dim], frozenset(), *part.axes[dim:]))
     if "K" in x.axes[dim]:
         return each(partial(a.g, "where", a.g("eq", a.g.index(), at % a.taps)), entry.items, x.items)
     at %= a.unrolled(x, dim).shape[dim]
     return _slice_scatter(a, x, entry, dim, at, at + 1)
 
 
-def _cat(a: Arrays, parts: Sequence[Value], dim: int = 0) -> Items:
+def _cat(a: Arrays, parts: Sequence[NodeArray], dim: int = 0) -> Items:
     if any(part.axes[dim] - {"K"} != parts[0].axes[dim] - {"K"} for part in parts):
         raise Unsupported("it joins tensors along an axis")
     return np.concatenate([a.unrolled(part) for part in parts], dim)
 
 
-def _split(a: Arrays, x: Value, sizes: Sequence[int], dim: int = 0) -> list[Items]:
+def _split(a: Arrays, x: NodeArray, sizes: Sequence[int], dim: int = 0) -> list[Items]:
     ends = np.cumsum([_blocks(a, x, dim, size) for size in sizes])
     return list(np.split(a.unrolled(x), ends[:-1], dim))
 
 
-def _roll(a: Arrays, x: Value, shifts: Sequence[int], dims: Sequence[int] = ()) -> Items:
+def _roll(a: Arrays, x: NodeArray, shifts: Sequence[int], dims: Sequence[int] = ()) -> Items:
     items = a.unrolled(x, *(dims or range(x.items.ndim)))
     return np.roll(items, shifts, tuple(dims) or None)
 
 
-def _repeat(a: Arrays, x: Value, counts: Sequence[int]) -> Items:
+def _repeat(a: Arrays, x: NodeArray, counts: Sequence[int]) -> Items:
     _fixed(*counts)
     return np.tile(a.unrolled(x), counts)
 
 
-def _pad(a: Arrays, x: Value, pads: Sequence[int], fill: Any = 0) -> Items:
+def _pad(a: Arrays, x: NodeArray, pads: Sequence[int], fill: Any = 0) -> Items:
     _fixed(*pads)
     sides = {-1 - at // 2: pads[at : at + 2] for at in range(0, len(pads), 2) if any(pads[at : at + 2])}
     items = a.unrolled(x, *sides)
@@ -129,7 +129,9 @@ def _pad(a: Arrays, x: Value, pads: Sequence[int], fill: Any = 0) -> Items:
     return items
 
 
-def _constant_index(a: Arrays, x: Value, indices: Sequence[Value | None]) -> tuple[Items, tuple[Any, ...]]:
+def _constant_index(
+    a: Arrays, x: NodeArray, indices: Sequence[NodeArray | None]
+) -> tuple[Items, tuple[Any, ...]]:
     """The items of `x`, and `indices` as NumPy takes them."""
     index: list[Any] = []
     for part in indices:
@@ -142,12 +144,14 @@ def _constant_index(a: Arrays, x: Value, indices: Sequence[Value | None]) -> tup
     return a.unrolled(x, *(dim for dim, part in enumerate(indices) if part is not None)), tuple(index)
 
 
-def _index(a: Arrays, x: Value, indices: Sequence[Value | None]) -> Any:
+def _index(a: Arrays, x: NodeArray, indices: Sequence[NodeArray | None]) -> Any:
     items, index = _constant_index(a, x, indices)
     return items[index]
 
 
-def _index_put(a: Arrays, x: Value, indices: Sequence[Any], new: Value, accumulate: bool = False) -> Items:
+def _index_put(
+    a: Arrays, x: NodeArray, indices: Sequence[Any], new: NodeArray, accumulate: bool = False
+) -> Items:
     mask = indices[0]
     is_mask = len(indices) == 1 and mask.items.ndim == x.items.ndim and mask.items.flat[0].boolean
     if is_mask and not new.items.ndim and not accumulate:
@@ -159,13 +163,13 @@ def _index_put(a: Arrays, x: Value, indices: Sequence[Any], new: Value, accumula
     return entries.reshape(items.shape)
 
 
-def _scatter(a: Arrays, x: Value, dim: int, at: Value, new: Any) -> Items:
+def _scatter(a: Arrays, x: NodeArray, dim: int, at: NodeArray, new: Any) -> Items:
     """One entry for each row, as in the backward of `max(dim)`."""
     refusal = "the kernels have no operation 'scatter'"
     dim %= x.items.ndim
     row = [(1, frozenset()) if d == dim else (x.items.shape[d], runs) for d, runs in enumerate(x.axes)]
     for part in (at, new):
-        if not isinstance(part, Value) or list(zip(part.items.shape, part.axes, strict=True)) != row:
+        if not isinstance(part, NodeArray) or list(zip(part.items.shape, part.axes, strict=True)) != row:
             raise Unsupported(refusal)
     here = each(partial(a.g, "eq"), a.positions(x, dim, refusal), at.items)
     return each(partial(a.g, "where"), here, new.items, x.items)

@@ -10,22 +10,24 @@ from typing import Any
 import numpy as np
 
 from layerswap.ir import Node
-from layerswap.trace.arrays import Arrays, Items, Unsupported, Value, along, each
+from layerswap.trace.arrays import Arrays, Items, NodeArray, Unsupported, along, each
 
 _PAIRWISE = {"sum": "add", "amax": "max", "amin": "min"}
 
 
-def _dims(x: Value, dims: Any) -> list[int]:
+def _dims(x: NodeArray, dims: Any) -> list[int]:
     dims = [dims] if isinstance(dims, int) else dims
     return [dim % x.items.ndim for dim in dims] if dims and x.items.ndim else list(range(x.items.ndim))
 
 
-def _count(a: Arrays, x: Value, dims: Any = None) -> Node:
+def _count(a: Arrays, x: NodeArray, dims: Any = None) -> Node:
     sizes = (a.g("mul", a.g.size(x.axes[dim]), x.items.shape[dim]) for dim in _dims(x, dims))
     return reduce(partial(a.g, "mul"), sizes, a.g.const(1))
 
 
-def _reduce(op: str, a: Arrays, x: Value, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Items:
+def _reduce(
+    op: str, a: Arrays, x: NodeArray, dim: Any = None, keepdim: bool = False, dtype: Any = None
+) -> Items:
     dims, items = _dims(x, dim), x.items
     axes = frozenset().union(*(x.axes[dim] for dim in dims))
     if axes & {"N", "C"} and "S" not in axes and any("S" in node.axes for node in items.flat):
@@ -37,7 +39,7 @@ def _reduce(op: str, a: Arrays, x: Value, dim: Any = None, keepdim: bool = False
     return items if keepdim else items.squeeze(tuple(dims))
 
 
-def _winner(op: str, a: Arrays, x: Value, dim: int | None = None, keepdim: bool = False) -> Items:
+def _winner(op: str, a: Arrays, x: NodeArray, dim: int | None = None, keepdim: bool = False) -> Items:
     """The position of the first NaN, or else of the first extreme."""
     if dim is None and x.items.ndim > 1:
         raise Unsupported(f"it finds the index of an extreme; compare with {op}() instead")
@@ -47,20 +49,20 @@ def _winner(op: str, a: Arrays, x: Value, dim: int | None = None, keepdim: bool 
     def candidate(entry: Node, best: Node, at: Node) -> Node:
         return g("where", g("or", g("eq", entry, best), g("ne", entry, entry)), at, math.inf)
 
-    found = Value(each(candidate, x.items, _reduce(op, a, x, dim, True), position), x.axes)
+    found = NodeArray(each(candidate, x.items, _reduce(op, a, x, dim, True), position), x.axes)
     return _reduce("amin", a, found, dim, keepdim)
 
 
-def _extreme(op: str, a: Arrays, x: Value, dim: int | None = None, keepdim: bool = False) -> Any:
+def _extreme(op: str, a: Arrays, x: NodeArray, dim: int | None = None, keepdim: bool = False) -> Any:
     best = _reduce(op, a, x, dim, keepdim)
     return best if dim is None else (best, _winner(op, a, x, dim, keepdim))
 
 
-def _scan(op: str, a: Arrays, x: Value, dim: int, dtype: Any = None) -> Any:
+def _scan(op: str, a: Arrays, x: NodeArray, dim: int, dtype: Any = None) -> Any:
     return np.frompyfunc(partial(a.g, op), 2, 1).accumulate(a.unrolled(x, dim), dim)
 
 
-def _prod(a: Arrays, x: Value, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Items:
+def _prod(a: Arrays, x: NodeArray, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Items:
     dims = _dims(x, dim)
     if any(x.axes[dim] - {"K"} for dim in dims):
         raise Unsupported("it multiplies along an axis; sum logarithms instead")

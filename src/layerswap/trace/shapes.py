@@ -10,9 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from layerswap import torch_private
-from layerswap.formula import Formula
-from layerswap.kinds import kind_named
+from layerswap.formula import Formula, FormulaKind
+from layerswap.torch_private.trees import tree_leaves
 
 _ABOUT_SHAPES = re.compile(r"size|shape|dim|unpack|broadcast|matri|channel|\b\d-?D\b", re.IGNORECASE)
 
@@ -24,7 +23,7 @@ def is_about_shapes(error: Exception) -> bool:
 
 def what_it_sees(formula: Formula, args: Sequence[Any], read: Mapping[str, Any]) -> str:
     """The shapes of the formula's arguments, under its own names for them, and of what it `read`."""
-    kind, names = kind_named(formula.kind), list(inspect.signature(formula.fn).parameters)
+    kind, names = FormulaKind.named(formula.kind), list(inspect.signature(formula.fn).parameters)
     given = dict(zip(names, args, strict=False))
     given |= {
         f"{names[len(args)]}.{name}": value for name, value in read.items() if isinstance(value, Tensor)
@@ -53,7 +52,7 @@ class Cut(NamedTuple):
 
 
 def cut_by(operation: str, where: str, result: object) -> Cut | None:
-    for tensor in torch_private.tree_leaves(result):
+    for tensor in tree_leaves(result):
         for size in tensor.shape if isinstance(tensor, Tensor) else ():
             if isinstance(size, torch.SymInt) and not size.node.expr.is_Atom and mentions_piece(str(size)):
                 return Cut(operation, where, " × ".join(sorted(map(str, size.node.expr.free_symbols))))

@@ -16,14 +16,23 @@ from torch.autograd.function import BackwardCFunction
 from torch.fx import traceback as fx_traceback
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from layerswap import torch_private
 from layerswap.errors import FormulaError
 from layerswap.formula import Formula, Option
 from layerswap.ir import Graph, Node, Ref, Role, Trace, gradient, option, walk
 from layerswap.ir.rewrite import is_linear, is_zero
-from layerswap.kinds import Operand, kind_named
-from layerswap.trace.arrays import Arrays, Unsupported, Value
+from layerswap.torch_private.modes import version_of
+from layerswap.torch_private.tracing import (
+    forget_symbolic_sizes,
+    isolated,
+    mutates,
+    needs_real_data,
+    on_size_decision,
+    symbolic_friendly,
+    symbolic_sizes,
+)
+from layerswap.trace.arrays import Arrays, NodeArray, Unsupported
 from layerswap.trace.decompose import decompositions
+from layerswap.trace.kind import Operand, TracedKind
 from layerswap.trace.lower import lower
 from layerswap.trace.shapes import mentions_piece
 from layerswap.trace.view import Signature, View
@@ -48,7 +57,7 @@ def trace(
 
     def trace_in_isolation() -> Trace:
         start_autograd()
-        kind = kind_named(formula.kind)
+        kind = TracedKind.named(formula.kind)
         numbers = [Operand(name, role=Role.OPTION, learns=False) for name in runtime]
 
         def attempt(operands: Sequence[Operand], read: set[str]) -> Trace:
@@ -57,7 +66,7 @@ def trace(
 
         return kind.trace(formula, signature, attempt)
 
-    return torch_private.isolated(trace_in_isolation)
+    return isolated(trace_in_isolation)
 
 
 def start_autograd() -> None:
@@ -77,11 +86,11 @@ def _trace(
     operands: Sequence[Operand],
     read: set[str],
 ) -> Trace:
-    kind, taps = kind_named(formula.kind), math.prod(signature.kernel_size)
-    mode, symbols = torch_private.symbolic_sizes(_HINTS)
+    kind, taps = TracedKind.named(formula.kind), math.prod(signature.kernel_size)
+    mode, symbols = symbolic_sizes(_HINTS)
     sizes: dict[str, Any] = symbols | {"K": taps}
     watch = Watch(formula, mode.shape_env.guards)
-    torch_private.on_size_decision(mode.shape_env, refuse_users_decision)
+    on_size_decision(mode.shape_env, _refuse_users_decision)
     outputs: list[str] = []
     reached: list[str] = []
     shared: list[bool] = []  # whether a Function takes parameters alone
@@ -99,7 +108,7 @@ def _trace(
         with watch.over(runtime | {f"layer.{name}": plain[name] for name in kind.numbers if name in plain}):
             results = kind.apply(View(formula, signature, plain, numbers, read))
         for name, tensor in plain.items():
-            if torch_private.version(tensor):
+            if version_of(tensor):
                 is_buffer = name in kind.buffers(formula)
                 cure = "use layer.track" if is_buffer else "compute a new tensor"
                 raise FormulaError(f"{formula.where}: {formula.name} changes {name} in place; {cure}")
@@ -124,7 +133,7 @@ def _trace(
             names = {str(symbol): axis for axis, symbol in symbols.items()}
             raise _explained(error, formula, watch, names) from None
         finally:
-            torch_private.forget_symbolic_sizes(mode.shape_env)
+            forget_symbolic_sizes(mode.shape_env)
     check_guards(mode.shape_env, watch.first_guard or formula.where)
     if any(node.op == "get_attr" and not is_literal(node) for node in module.graph.nodes):
         raise FormulaError(f"{formula.where}: the backward of {formula.name} {CAPTURED}")
@@ -133,7 +142,7 @@ def _trace(
     inputs = [_input(arrays, operand, shape) for operand, shape in zip(operands, shapes, strict=True)]
     values = lower(arrays, module, inputs, signature.dtype)
 
-    def flat(names: list[str], values: list[Value]) -> dict[Ref, Node]:
+    def flat(names: list[str], values: list[NodeArray]) -> dict[Ref, Node]:
         # A parameter has an entry for each index, even if it happens to be as long as the taps.
         return {
             Ref(name, at): node
@@ -158,13 +167,13 @@ def _trace(
 def _has_function_apart_from(data: list[Tensor], roots: list[Tensor]) -> bool:
     """Whether a `torch.autograd.Function` on the way to `roots` depends on none of `data`."""
     return any(
-        all(getattr(earlier, "variable", None) is not leaf for earlier in _behind([step]) for leaf in data)
-        for step in _behind([root.grad_fn for root in roots])
+        all(getattr(earlier, "variable", None) is not leaf for earlier in behind([step]) for leaf in data)
+        for step in behind([root.grad_fn for root in roots])
         if isinstance(step, BackwardCFunction)
     )
 
 
-def _behind(steps: list[Any]) -> set[Any]:
+def behind(steps: list[Any]) -> set[Any]:
     """`steps` of autograd's graph, and all that they lead to."""
     seen = set()
     while steps:
@@ -180,16 +189,16 @@ def is_literal(constant: torch.fx.Node) -> bool:
 
 
 def record(joint: Callable[..., Any], fakes: list[Tensor], table: Mapping[Any, Any]) -> torch.fx.GraphModule:
-    with fx_traceback.preserve_node_meta(), torch_private.symbolic_friendly():
+    with fx_traceback.preserve_node_meta(), symbolic_friendly():
         module = make_fx(joint, table)(*fakes)
-        if any(torch_private.mutates(node.target) for node in module.graph.nodes):
+        if any(mutates(node.target) for node in module.graph.nodes):
             run = torch.func.functionalize(torch.fx.Interpreter(module).run)
             module = make_fx(lambda *tensors: run(*tensors), table)(*fakes)
     module.graph.eliminate_dead_code(lambda node: node.op in ("placeholder", "output"))
     return module
 
 
-def _input(arrays: Arrays, operand: Operand, shape: tuple[Any, ...]) -> Value:
+def _input(arrays: Arrays, operand: Operand, shape: tuple[Any, ...]) -> NodeArray:
     axes = set(operand.axes + operand.unseen) - set(operand.repeated)
     nodes = [arrays.g.input(operand.ref._replace(at=at), axes) for at in range(math.prod(operand.lead))]
     if arrays.taps == 1:
@@ -197,13 +206,13 @@ def _input(arrays: Arrays, operand: Operand, shape: tuple[Any, ...]) -> Value:
     return arrays.value(np.array(nodes, dtype=object).reshape(operand.lead + (1,) * len(operand.axes)), shape)
 
 
-def refuse_users_decision(file: str) -> None:
+def _refuse_users_decision(file: str) -> None:
     # PyTorch takes each size to be 2 or more, and so would decide `x.shape[1] > 1` without leaving a guard.
     if not file.startswith(LIBRARIES):
         raise Unsupported(SIZE_AS_NUMBER)
 
 
-def check_guards(shape_env: Any, where: str) -> None:
+def check_guards(shape_env: Any, where: str | None) -> None:
     """Refuse a trace in which PyTorch took a decision on a size, unless every size would decide the same."""
     for guard in shape_env.guards:
         symbols = sorted(guard.expr.free_symbols, key=str)
@@ -217,7 +226,7 @@ def check_guards(shape_env: Any, where: str) -> None:
 def _explained(error: Exception, formula: Formula, watch: Watch, names: Mapping[str, str]) -> Exception:
     """`error` with the user's line, and with the axes' names for the symbols."""
     where = users_line(reversed([*traceback.walk_tb(error.__traceback__)])) or watch.where
-    if torch_private.needs_real_data(error):
+    if needs_real_data(error):
         error = Unsupported("it needs the values of a tensor while tracing; use torch.where")
     elif isinstance(error, RuntimeError) and re.search("symbolic (shapes|sizes)|concrete int", str(error)):
         error = Unsupported(_DEPENDS_ON_SIZE)
@@ -231,7 +240,7 @@ def _explained(error: Exception, formula: Formula, watch: Watch, names: Mapping[
         text = watch.cut.message(formula)
     elif not isinstance(error, FormulaError):
         text = f"{where}: {formula.name} fails with {type(error).__name__}: {text.strip()}"
-    elif CAPTURED in text and (otherwise := kind_named(formula.kind).otherwise):
+    elif CAPTURED in text and (otherwise := TracedKind.named(formula.kind).otherwise):
         notes.append(f"{otherwise}.")
     return FormulaError(
         re.sub(r"\bs\d+\b", lambda match: names.get(match[0], match[0]), "\n".join([text, *notes]))

@@ -18,17 +18,19 @@ from torch import Tensor
 from torch.fx import traceback as fx_traceback
 from torch.overrides import TorchFunctionMode
 
-from layerswap import torch_private
 from layerswap.errors import FormulaError
 from layerswap.formula import Formula
+from layerswap.torch_private.modes import version_of
+from layerswap.torch_private.tracing import is_fake
+from layerswap.torch_private.trees import tree_leaves
 from layerswap.trace.arrays import Unsupported
 from layerswap.trace.decompose import WITH_TENSOR_EPS
 from layerswap.trace.shapes import Cut, cut_by
 
 _HERE = Path(__file__).parent
 LIBRARIES = (
-    *(os.path.join(folder, "") for folder in (torch.__path__[0], _HERE, _HERE.with_name("kinds"))),
-    torch_private.__file__,
+    os.path.join(torch.__path__[0], ""),
+    *(os.path.join(_HERE.with_name(part), "") for part in ("trace", "kinds", "torch_private")),
 )
 CAPTURED = "uses a tensor from outside, which would not be saved, moved or trained; declare it in params="
 SIZE_AS_NUMBER = (
@@ -78,8 +80,8 @@ class Watch(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.where = users_line(traceback.walk_stack(sys._getframe(1))) or self.where
         fx_traceback.set_stack_trace([self.where])
-        tensors = [arg for arg in torch_private.tree_leaves((args, kwargs)) if isinstance(arg, Tensor)]
-        if not all(map(torch_private.is_fake, tensors)):
+        tensors = [arg for arg in tree_leaves((args, kwargs)) if isinstance(arg, Tensor)]
+        if not all(map(is_fake, tensors)):
             raise FormulaError(f"{self.where}: {self.formula.name} {CAPTURED}")
         sources = [self._numbers.get(id(tensor), (tensor, frozenset()))[1] for tensor in tensors]
         names = frozenset().union(*sources) if all(sources) else frozenset()
@@ -101,7 +103,7 @@ class Watch(TorchFunctionMode):
             func = Tensor.detach  # the same, but changes through it are seen
 
         result = WITH_TENSOR_EPS.get(func, func)(*args, **(kwargs or {}))
-        if sources and sources[0] and torch_private.version(tensors[0]):
+        if sources and sources[0] and version_of(tensors[0]):
             raise NeedsNumber(sources[0])  # `p *= 2` must not change other names for p
         if names and isinstance(result, Tensor):
             self._numbers[id(result)] = result, names

@@ -15,8 +15,8 @@ from layerswap.backends.triton import first_use, kernel_for, load
 from layerswap.backends.triton.launch import Variant
 from layerswap.builtin import FORMULAS
 from layerswap.checks.recording import first_call
+from layerswap.engine import triton as lstm
 from layerswap.ir import gradient
-from layerswap.kinds.recurrent.engine import triton as lstm
 from tests.backends.triton.variants import offered
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore:.*can get no gradient")]

@@ -6,7 +6,7 @@ from triton.runtime.errors import OutOfResources
 
 import layerswap as ls
 from layerswap.backends.triton import first_use
-from layerswap.runtime.stages import LaunchRefused
+from layerswap.programs.stages import LaunchRefused
 from tests.backends.triton.test_first_use import Planted, call_of, choose, last_element, raising
 from tests.backends.triton.variants import offered
 

@@ -5,8 +5,8 @@ from torch import nn
 
 import layerswap as ls
 from layerswap import builtin
+from layerswap.export import runtime
 from layerswap.kinds.depthwise import onnx_taps
-from layerswap.onnx import runtime
 from tests.onnx.running import Beside, assert_same, bodies, builtins, run, swapped
 
 

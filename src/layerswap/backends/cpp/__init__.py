@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 from layerswap.backends.cpp import build
-from layerswap.runtime.call import Call
-from layerswap.runtime.stages import Kernel
+from layerswap.backends.cpp.emit import DIALECT
+from layerswap.backends.kind import kernels_of
+from layerswap.programs.call import Call
+from layerswap.programs.stages import Kernel
+
+__all__ = ["DIALECT", "kernel_for", "source"]
 
 
 def source(call: Call) -> str:
     """The complete source of the kernel for `call`."""
-    family = call.program.kind.part("cpp")
-    return family.source(call.program, *family.specialisation(call))  # type: ignore[no-any-return]
+    family = kernels_of(call.program).cpp()
+    return family.source(call.program, *family.specialisation(call))
 
 
 def kernel_for(call: Call) -> Kernel:
-    program, family = call.program, call.program.kind.part("cpp")
+    program, family = call.program, kernels_of(call.program).cpp()
     key = ("cpp", specialisation := family.specialisation(call))
     if key not in program.kernels:
-        library = build.load(program.formula.name, source(call))
+        library = build.load(program.name, source(call))
         program.kernels[key] = family.Kernel(library, program, *specialisation)
     return program.kernels[key]  # type: ignore[no-any-return]

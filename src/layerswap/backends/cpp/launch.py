@@ -13,11 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from layerswap import torch_private
 from layerswap.backends.cpp.structs import Struct
 from layerswap.ir import Ref
-from layerswap.runtime.call import Spec
-from layerswap.runtime.stages import Stages, Value
+from layerswap.programs.layout import Spec
+from layerswap.programs.stages import Stages, Value
+from layerswap.torch_private.plans import extension_path
 
 # See threads.h and entries.h.
 POOL = Struct("Pool", run="void*", rank="void*", size="void*", threads="i64")
@@ -34,7 +34,7 @@ if os.name == "posix":
 @cache
 def _openmp() -> dict[str, int]:
     """The functions in `Pool`, from the runtime that PyTorch uses, if it has one."""
-    library = ctypes.CDLL(torch_private.extension_path())
+    library = ctypes.CDLL(extension_path())
     names = {"run": "GOMP_parallel", "rank": "omp_get_thread_num", "size": "omp_get_num_threads"}
     if not all(hasattr(library, name) for name in names.values()):
         return {}
@@ -73,7 +73,7 @@ def _raise_if_failed(status: int) -> None:
 
 def native_dtype(stages: Stages, dtype: torch.dtype) -> torch.dtype:
     """`dtype` if a kernel's `Entries` can have it, or else that of the maths."""
-    real = stages.call.program.signature.dtype
+    real = stages.call.program.dtype
     return dtype if dtype in _NARROW_TYPES and real == torch.float32 else real
 
 

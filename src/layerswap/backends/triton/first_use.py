@@ -12,13 +12,13 @@ from typing import Any, Literal
 import torch
 
 from layerswap.backends import compare, timing
+from layerswap.backends.kind import kernels_of
 from layerswap.backends.triton.launch import Variant, limits
-from layerswap.backends.triton.verdicts import Trial, Verdicts, brief, isolated
+from layerswap.backends.triton.verdicts import Trial, Verdicts, brief, undisturbed
 from layerswap.errors import BackendError
 from layerswap.ir import Ref
-from layerswap.kinds.samples import samples_of
-from layerswap.runtime.call import Call
-from layerswap.runtime.stages import Stages, Value
+from layerswap.programs.call import Call
+from layerswap.programs.stages import Stages, Value
 
 Effort = Literal["first", "check", "time"]  # stop at one that passes, check its rivals too, or time them too
 
@@ -45,7 +45,7 @@ def _effort() -> Effort:
 
 
 def kernel_for(call: Call) -> Choice:
-    family, chosen, effort = call.program.kind.part("triton"), call.program.kernels, _effort()
+    family, chosen, effort = kernels_of(call.program).triton(), call.program.kernels, _effort()
     # Triton compiles anew for each set of dtypes, and what it compiles must be checked.
     key = (
         [
@@ -118,7 +118,7 @@ class Choice:
             return f"no Triton kernel for {verdicts.formula} passed its check on {call.x.device}: {reasons}"
         untimed = len(rivals) > 1 and any(one.name not in record.seconds for one in rivals)
         if untimed and self.effort == "time" and not torch.cuda.is_current_stream_capturing():
-            record.seconds = isolated(call.x.device, _measure, call, rivals, probes.needs)
+            record.seconds = undisturbed(call.x.device, _measure, call, rivals, probes.needs)
             verdicts.save()
         best = rivals[fastest([record.seconds.get(one.name) for one in rivals])]
         for _, choices in _watches:
@@ -141,7 +141,7 @@ def _likely_needs(call: Call) -> list[str]:
 def _measure(call: Call, variants: Sequence[Variant], needs: Sequence[str]) -> dict[str, float]:
     """The device's time for forward plus backward on each; nothing if there is no room to try."""
     try:
-        workload, steps = samples_of(call.program.formula.kind).workload(call), {}
+        workload, steps = kernels_of(call.program).probes().workload(call), {}
         for variant in variants:
             try:
                 steps[variant.name] = compare.training_step(workload, Trial(variant, lambda *_: True), needs)

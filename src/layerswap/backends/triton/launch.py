@@ -13,9 +13,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from layerswap import torch_private
 from layerswap.ir import Ref
-from layerswap.runtime.stages import LaunchRefused, Stages, Value
+from layerswap.programs.stages import LaunchRefused, Stages, Value
+from layerswap.torch_private.cuda import cuda_stream_reader
 
 NARROW_LIMIT = 2**30
 _QUICK = 8 << 20  # bytes that a GPU sweeps in about the time of a launch
@@ -111,7 +111,7 @@ class Launch:
             return False
         self.compiled = compiled = self.binary(arguments)  # it unloads itself when nothing holds it
         self.run, self.function, self.metadata = compiled.run, compiled.function, compiled.packed_metadata
-        self.current_stream = torch_private.cuda_stream_reader()
+        self.current_stream = cuda_stream_reader()
         self.admit = None  # it may hold the first call's tensors
         return True
 
@@ -130,9 +130,7 @@ class Launch:
 
 def number(stages: Stages, ref: Ref) -> Value:
     """A run-time number as the argument of `number` in templates/maths.py."""
-    return stages.add(
-        float if stages.call.program.signature.dtype == torch.float32 else halves, stages.inputs[ref]
-    )
+    return stages.add(float if stages.call.program.dtype == torch.float32 else halves, stages.inputs[ref])
 
 
 def halves(value: float) -> tuple[int, ...]:

@@ -45,5 +45,5 @@ def _likeness(launch: Launch, arguments: Sequence[Any]) -> Hashable:
     return kernel.cache_key, repr(launch.options), *given
 
 
-def _types(value: Any) -> Hashable:
+def _types(value: Any) -> object:
     return tuple(map(_types, value)) if isinstance(value, tuple) else getattr(value, "dtype", type(value))

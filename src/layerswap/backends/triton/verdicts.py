@@ -15,15 +15,15 @@ import torch
 import triton
 from triton.runtime.errors import OutOfResources
 
-from layerswap import torch_private
 from layerswap.backends import cache as disk
 from layerswap.backends.compare import Probes
 from layerswap.backends.triton.launch import Launch, Variant
 from layerswap.backends.triton.parallel import Rehearsed, compile_together
 from layerswap.errors import BackendError
 from layerswap.ir import Ref
-from layerswap.runtime.call import Call
-from layerswap.runtime.stages import LaunchRefused, Stages, Value
+from layerswap.programs.call import Call
+from layerswap.programs.stages import LaunchRefused, Stages, Value
+from layerswap.torch_private.tracing import isolated
 
 T = TypeVar("T")
 
@@ -72,7 +72,7 @@ class Verdicts:
     """Those on `variants` for calls like `call`. They outlast the process; errors, which may pass, do not."""
 
     def __init__(self, call: Call, key: object, variants: Sequence[Variant]) -> None:
-        self.device, self.formula = call.x.device, call.program.formula.name
+        self.device, self.formula = call.x.device, call.program.name
         identity = [_environment(self.device), call.program.key, key, [(v.name, v.source) for v in variants]]
         self._filename = disk.entry_name(self.formula, repr(identity)) + ".json"
         self.record = Record.read(self._filename)
@@ -91,10 +91,10 @@ class Verdicts:
                 f"the kernels for {self.formula} cannot be checked while a CUDA graph is being captured; "
                 "run the model once before the capture, in the same mode"
             )
-        compile_together(self.formula, isolated(self.device, _rehearsed, variants, probes))
+        compile_together(self.formula, undisturbed(self.device, _rehearsed, variants, probes))
         for variant in variants:
             with self._judging(variant):
-                fault, launched = isolated(self.device, _tried, variant, probes)
+                fault, launched = undisturbed(self.device, _tried, variant, probes)
                 self.record.faults[variant.name] = fault
                 if not fault:
                     self.record.binaries[variant.name] = sorted({*self._passed(variant), *launched})
@@ -162,7 +162,7 @@ def brief(error: Exception) -> str:
     return f"{type(error).__name__}: {str(error).strip()[-300:]}"
 
 
-def isolated(device: torch.device, fn: Callable[..., T], *args: object) -> T:
+def undisturbed(device: torch.device, fn: Callable[..., T], *args: object) -> T:
     """`fn(*args)` on the caller's stream, but free of its autograd modes, hooks and autocast."""
     stream = torch.cuda.current_stream(device)
 
@@ -175,7 +175,7 @@ def isolated(device: torch.device, fn: Callable[..., T], *args: object) -> T:
         ):
             return fn(*args)
 
-    return torch_private.isolated(run)
+    return isolated(run)
 
 
 @cache

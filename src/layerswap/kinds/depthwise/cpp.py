@@ -16,9 +16,9 @@ from layerswap.backends.cpp.launch import ENTRIES, POOL, entries, given, large, 
 from layerswap.backends.cpp.structs import Array, Struct
 from layerswap.ir import Ref, gradient
 from layerswap.kinds.depthwise.schedule import schedule_of
-from layerswap.runtime.call import Call, Spec, format_of, is_channels_last
-from layerswap.runtime.stages import Stages, Value
-from layerswap.trace.program import Program
+from layerswap.programs.formulas import FormulaCall, FormulaProgram
+from layerswap.programs.layout import Spec, format_of, is_channels_last
+from layerswap.programs.stages import Stages, Value
 
 T = TypeVar("T")
 Steps = tuple[int, ...]
@@ -27,7 +27,7 @@ _TILED = 7 + 3 + 1  # the outputs of the tiles in `each_tile`
 _MOST_LANES = 16  # ring.h needs a whole vector of channels; fewer take the way through contiguous copies
 
 
-def _arguments(program: Program) -> Struct:
+def _arguments(program: FormulaProgram) -> Struct:
     schedule, axes = schedule_of(program), Array(3, "i64")
     return Struct(
         "Arguments",
@@ -46,11 +46,11 @@ def _arguments(program: Program) -> Struct:
     )
 
 
-def _reads_in_place(call: Call) -> bool:
+def _reads_in_place(call: FormulaCall) -> bool:
     return is_channels_last(call.x) and len(call.tensors["weight"]) >= _MOST_LANES
 
 
-def specialisation(call: Call) -> tuple[torch.dtype, bool, Steps, Steps]:
+def specialisation(call: FormulaCall) -> tuple[torch.dtype, bool, Steps, Steps]:
     windows = call.geometry.windows
     return (
         call.x.dtype,
@@ -65,7 +65,9 @@ def _three(values: Sequence[T], missing: T) -> tuple[T, ...]:
     return (*values[:-1], *[missing] * (3 - len(values)), values[-1])
 
 
-def source(program: Program, dtype: torch.dtype, channels_last: bool, stride: Steps, dilation: Steps) -> str:
+def source(
+    program: FormulaProgram, dtype: torch.dtype, channels_last: bool, stride: Steps, dilation: Steps
+) -> str:
     schedule = schedule_of(program)
     backward = schedule.backward
     placed = [ref.at for ref in backward.results if ref.name == "x_at"]
@@ -103,7 +105,7 @@ def source(program: Program, dtype: torch.dtype, channels_last: bool, stride: St
 
 
 class Kernel:
-    def __init__(self, library: ctypes.CDLL, program: Program, *_: object) -> None:
+    def __init__(self, library: ctypes.CDLL, program: FormulaProgram, *_: object) -> None:
         self.library, self.schedule, self.arguments = library, schedule_of(program), _arguments(program)
 
     def forward(self, stages: Stages, save: bool) -> tuple[dict[str, Value], dict[Ref, Value]]:
@@ -119,9 +121,7 @@ class Kernel:
         call, schedule, x = stages.call, self.schedule, stages.call.x
         filters = len(call.tensors["weight"])
         dx = large(stages, Spec((len(x), filters, *x.shape[2:]), x.dtype, _format(call)))
-        totals = [
-            stages.empty(Spec(shape, call.program.signature.dtype)) for shape in schedule.total_shapes(call)
-        ]
+        totals = [stages.empty(Spec(shape, call.program.dtype)) for shape in schedule.total_shapes(call)]
         ordered = [
             totals[at] for at in sorted(range(len(totals)), key=lambda at: not schedule.totals[at].axes)
         ]
@@ -139,7 +139,7 @@ class Kernel:
             values = [given(stages, node.attr, whole=bool(node.axes)) for node in nodes]
         else:
             hoisted = stages.unpack(stages.add(schedule.hoisted, stages.live_call()), len(nodes))
-            values = [entries(value, call.program.signature.dtype) for value in hoisted]
+            values = [entries(value, call.program.dtype) for value in hoisted]
         values[count:count] = [given(stages, node.attr) for node in schedule.numbers]
         source = stages.read("x", None, _format(call))
         if shape[1] > x.shape[1]:
@@ -162,7 +162,7 @@ class Kernel:
         )
 
 
-def _format(call: Call) -> torch.memory_format:
+def _format(call: FormulaCall) -> torch.memory_format:
     """That of the tensors which the kernel reads and writes."""
     return format_of(call.x) if _reads_in_place(call) else torch.contiguous_format
 

@@ -8,10 +8,12 @@ import torch.nn.functional as F
 
 from layerswap.backends.eager import Maths, in_parts
 from layerswap.backends.vmap import mapped
-from layerswap.runtime.call import Call, Tensors, dense
+from layerswap.programs.call import Tensors
+from layerswap.programs.formulas import FormulaCall
+from layerswap.programs.layout import dense
 
 
-def run(call: Call, tensors: Tensors, maths: Maths) -> Tensors:
+def run(call: FormulaCall, tensors: Tensors, maths: Maths) -> Tensors:
     x, weight = tensors["x"], tensors["weight"].flatten(1)
     samples, filters, *lengths = call.geometry.output_shape(x, weight)
 

@@ -7,29 +7,29 @@ from typing import Any
 
 import torch
 
-from layerswap import torch_private
-from layerswap.runtime.call import Call
+from layerswap.programs.formulas import FormulaCall
+from layerswap.torch_private.compiling import stock_flops
 
 aten = torch.ops.aten
 
 
-def _shapes(call: Call) -> tuple[Any, Any, Any]:
+def _shapes(call: FormulaCall) -> tuple[Any, Any, Any]:
     x, weight = call.x, call.tensors["weight"]
     return list(x.shape), list(weight.shape), list(call.geometry.output_shape(x, weight))
 
 
-def _settings(call: Call) -> tuple[Any, ...]:
+def _settings(call: FormulaCall) -> tuple[Any, ...]:
     """The arguments of `aten.convolution` from the bias on."""
     _, strides, pads, _, dilations = zip(*call.geometry.windows, strict=True)
     return None, strides, pads, dilations, False, [0] * len(strides), call.x.shape[1]
 
 
-def forward(call: Call) -> int:
+def forward(call: FormulaCall) -> int:
     x, weight, y = _shapes(call)
-    return torch_private.stock_flops(aten.convolution, (x, weight, *_settings(call)), y)
+    return stock_flops(aten.convolution, (x, weight, *_settings(call)), y)
 
 
-def backward(call: Call, needs: Collection[str]) -> int:
+def backward(call: FormulaCall, needs: Collection[str]) -> int:
     x, weight, y = _shapes(call)
     arguments = (y, x, weight, *_settings(call), [name in needs for name in ("x", "weight", "bias")])
-    return torch_private.stock_flops(aten.convolution_backward, arguments, (x, weight, None))
+    return stock_flops(aten.convolution_backward, arguments, (x, weight, None))

@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from layerswap import torch_private
-from layerswap.kinds.base import Arguments, StockFunctions
 from layerswap.kinds.depthwise.geometry import geometry_of
 from layerswap.layers.base import autocast_dtype, empty_result
+from layerswap.layers.kind import Arguments, StockFunctions
 from layerswap.runtime import Binding, run
+from layerswap.torch_private.modes import func_transforms_active
 
 aten = torch.ops.aten
 STOCK_CLASSES: dict[int, Any] = {1: nn.Conv1d, 2: nn.Conv2d, 3: nn.Conv3d}
@@ -57,7 +57,7 @@ def depthwise_conv(
 
 
 def _channels_last(x: Tensor) -> Tensor:
-    if torch_private.func_transforms_active():  # vmap knows no memory formats
+    if func_transforms_active():  # vmap knows no memory formats
         return x
     return x.contiguous(memory_format=torch.channels_last if x.dim() == 4 else torch.channels_last_3d)
 

@@ -7,22 +7,31 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from layerswap.backends.eager import maths_of
+from layerswap.backends.kind import CppKernels, Flops, TritonKernels
 from layerswap.formula import Formula
 from layerswap.ir import Role
-from layerswap.kinds import Kind, Operand
+from layerswap.kinds.depthwise import eager, flops
 from layerswap.kinds.depthwise.functional import ConvFunctions
 from layerswap.kinds.depthwise.geometry import Geometry, Window, geometry_of
 from layerswap.kinds.depthwise.layers import Conv1d, Conv2d, Conv3d
+from layerswap.kinds.depthwise.samples import SAMPLES
+from layerswap.kinds.samples import Samples
 from layerswap.layers.extras import check_widths, template_of, tensors_present
+from layerswap.layers.kind import LayerKind
+from layerswap.programs.call import Tensors
+from layerswap.programs.formulas import FormulaCall
+from layerswap.programs.layout import Spec, expect_shapes, format_of
 from layerswap.runtime import Binding
-from layerswap.runtime.call import Call, Spec, Tensors, expect_shapes, format_of
+from layerswap.trace.kind import Operand
 from layerswap.trace.view import View
 
 
-class DepthwiseKind(Kind):
+class DepthwiseKind(LayerKind):
     """`x` is `[N, C, *]`, `weight` is `[C·m, 1, *kernel]`, and all other operands `[C·m, *lead]`."""
 
     name = "depthwise_conv"
+    family = "depthwise"
     arguments = ("x", "layer")
     sees = "the K taps under one output of one channel"
     reserved = ("weight", "bias", "center")
@@ -70,7 +79,7 @@ class DepthwiseKind(Kind):
     def kernel_size(self, geometry: Geometry) -> tuple[int, ...]:
         return tuple([window.size for window in geometry.windows])
 
-    def outputs(self, call: Call) -> dict[str, Spec]:
+    def outputs(self, call: FormulaCall) -> dict[str, Spec]:
         return {
             "y": Spec(
                 call.geometry.output_shape(call.x, call.tensors["weight"]), call.x.dtype, format_of(call.x)
@@ -79,6 +88,30 @@ class DepthwiseKind(Kind):
 
     def accepts(self, module: Any) -> bool:
         return super().accepts(module) and module.groups == module.in_channels > 1
+
+    def eager(self, call: FormulaCall, tensors: Tensors) -> Tensors:
+        return eager.run(call, tensors, maths_of(call))
+
+    def flops(self) -> Flops:
+        return flops
+
+    def probes(self) -> Samples:
+        return SAMPLES[self.name]
+
+    def cpp(self) -> CppKernels:
+        from layerswap.kinds.depthwise import cpp
+
+        return cpp
+
+    def triton(self) -> TritonKernels:
+        from layerswap.kinds.depthwise import triton
+
+        return triton
+
+    def onnx_op(self) -> Any:
+        from layerswap.kinds.depthwise.onnx import Op
+
+        return Op
 
     def is_named(self, class_names: str, module: nn.Module) -> bool:
         if "Conv" not in class_names or "Transpose" in class_names:
@@ -93,6 +126,3 @@ class DepthwiseKind(Kind):
         binding.prepare(
             template_of(module).dtype, tensors_present(module, ["bias"]), tuple(module.kernel_size)
         )
-
-
-KINDS = (DepthwiseKind(),)

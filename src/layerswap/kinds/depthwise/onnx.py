@@ -11,8 +11,8 @@ from layerswap.ir import POINTWISE, REDUCTIONS, Node, Ref, walk
 from layerswap.kinds.depthwise.onnx_taps import Taps, Tiles, moves
 from layerswap.onnx.algebra import forward_of, is_input, linear
 from layerswap.onnx.body import REDUCE_OPS, Emitter, Passed
-from layerswap.onnx.custom_op import CustomOp
-from layerswap.runtime.call import Call
+from layerswap.onnx.custom_op import FormulaOp
+from layerswap.programs.formulas import FormulaCall
 
 
 def _is_image(node: Node) -> bool:
@@ -21,7 +21,7 @@ def _is_image(node: Node) -> bool:
     return all(not part.axes or part.op in POINTWISE or is_input("x")(part) for part in parts)
 
 
-class Op(CustomOp):
+class Op(FormulaOp):
     """Values that vary by position are `[N, C, *]`; tables over the taps are `[K, C, 1, ...]`.
 
     Those that vary along both are never stored whole, but emitted for one tap at a time.
@@ -29,7 +29,7 @@ class Op(CustomOp):
 
     stock = ("weight", "bias")
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: FormulaCall) -> None:
         self.windows = windows = call.geometry.windows
         self.channels, self.filters = int(call.tensors["x"].shape[1]), int(call.tensors["weight"].shape[0])
         self.kernel = [window.size for window in windows]

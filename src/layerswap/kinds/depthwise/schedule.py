@@ -12,10 +12,10 @@ from torch import Tensor
 from layerswap.ir import POINTWISE, Graph, Node, Ref, Role, gradient, walk
 from layerswap.ir.interpret import evaluate
 from layerswap.ir.rewrite import exact_nodes, invert_divisors, push_sums
-from layerswap.runtime.call import Call, stacked
-from layerswap.runtime.stages import Stages, Value
+from layerswap.programs.call import stacked
+from layerswap.programs.formulas import FormulaCall, FormulaProgram, per_program
+from layerswap.programs.stages import Stages, Value
 from layerswap.schedule import Pass, plan_pass
-from layerswap.trace.program import Program, per_program
 
 
 @dataclass(frozen=True)
@@ -50,9 +50,9 @@ class DepthwiseSchedule:
         str, ...
     ]  # if each total is a parameter's whole gradient, as most are: their names
 
-    def hoisted(self, call: Call) -> list[Tensor]:
+    def hoisted(self, call: FormulaCall) -> list[Tensor]:
         """`tables` and then `operands`, each contiguous, in the dtype of the maths."""
-        nodes, real = (*self.tables, *self.operands), call.program.signature.dtype
+        nodes, real = (*self.tables, *self.operands), call.program.dtype
         return [
             value.to(real)
             .expand(len(call.tensors["weight"]), self.taps if "K" in node.axes else 1)
@@ -60,7 +60,7 @@ class DepthwiseSchedule:
             for node, value in zip(nodes, self._evaluate(call, nodes, {}), strict=True)
         ]
 
-    def total_shapes(self, call: Call) -> list[Sequence[int]]:
+    def total_shapes(self, call: FormulaCall) -> list[Sequence[int]]:
         """The shapes in which `gradients` takes the totals."""
         if names := self.whole_gradients:
             return [call.tensors[name].shape for name in names]
@@ -78,7 +78,7 @@ class DepthwiseSchedule:
         )
         return dict(zip(names, found, strict=True))
 
-    def _finish(self, call: Call, totals: Sequence[Tensor], names: Sequence[str]) -> list[Tensor]:
+    def _finish(self, call: FormulaCall, totals: Sequence[Tensor], names: Sequence[str]) -> list[Tensor]:
         values = self._evaluate(call, tuple(self.grads.values()), dict(zip(self.totals, totals, strict=True)))
         columns = {
             ref: value.expand(len(call.tensors["weight"]), self.taps if ref.name == "weight" else 1)
@@ -86,8 +86,8 @@ class DepthwiseSchedule:
         }
         return stacked(call, columns, names)
 
-    def _evaluate(self, call: Call, roots: Sequence[Node], known: dict[Node, Tensor]) -> list[Tensor]:
-        weight = call.tensors["weight"].flatten(1).to(call.program.signature.dtype)
+    def _evaluate(self, call: FormulaCall, roots: Sequence[Node], known: dict[Node, Tensor]) -> list[Tensor]:
+        weight = call.tensors["weight"].flatten(1).to(call.program.dtype)
 
         def leaf(node: Node) -> Tensor | float:
             if node.op == "index":
@@ -115,7 +115,7 @@ def _peel(graph: Graph, node: Node) -> tuple[Node, dict[int, Node]]:
 
 
 @per_program
-def schedule_of(program: Program) -> DepthwiseSchedule:
+def schedule_of(program: FormulaProgram) -> DepthwiseSchedule:
     trace = invert_divisors(push_sums(program.ir), "K")
     graph = trace.graph
     x, grad_y = graph.input(Ref("x"), "PK"), graph.input(gradient("y"), "P")
@@ -152,14 +152,16 @@ def schedule_of(program: Program) -> DepthwiseSchedule:
     )
 
 
-def entries_of(program: Program, name: str) -> int:
+def entries_of(program: FormulaProgram, name: str) -> int:
     """How many values an operand has for each channel."""
     if name in program.formula.params:
         return math.prod(program.formula.params[name].lead)
     return program.ir.graph.sizes["K"] if name == "weight" else 1
 
 
-def _whole_gradients(program: Program, grads: Mapping[Ref, Node], totals: Sequence[Node]) -> tuple[str, ...]:
+def _whole_gradients(
+    program: FormulaProgram, grads: Mapping[Ref, Node], totals: Sequence[Node]
+) -> tuple[str, ...]:
     whole = {
         node: ref.name
         for ref, node in grads.items()

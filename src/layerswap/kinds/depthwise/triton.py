@@ -18,9 +18,9 @@ from layerswap.errors import BackendError
 from layerswap.ir import Node, Ref, gradient
 from layerswap.kinds.depthwise.triton_source import Maths, Tiling, source
 from layerswap.kinds.depthwise.triton_weights import Partials
-from layerswap.runtime.call import Call, Spec, format_of, is_channels_last, spec_of
-from layerswap.runtime.stages import Stages, Value
-from layerswap.trace.program import per_program
+from layerswap.programs.formulas import FormulaCall, per_program
+from layerswap.programs.layout import Spec, format_of, is_channels_last, spec_of
+from layerswap.programs.stages import Stages, Value
 
 _WARPS = 4
 _PROGRAMS = 8  # for each SM, where programs sum over many tiles
@@ -182,12 +182,12 @@ class _Launches:
         }
 
 
-def _crowded(call: Call) -> bool:
+def _crowded(call: FormulaCall) -> bool:
     """Whether the backward keeps several reductions for each output in registers, as that of `amax` does."""
     return len(_maths(call.program).schedule.backward.reductions) > 1
 
 
-def _tiling(call: Call, name: str) -> Tiling:
+def _tiling(call: FormulaCall, name: str) -> Tiling:
     """`vector` takes the widest loads, `long` longer strips, and `scalar` neither.
 
     Channels-last strips are short, so there `vector` takes two rows, which share a small kernel's loads.
@@ -209,16 +209,16 @@ def _tiling(call: Call, name: str) -> Tiling:
     return Tiling(windows, multiplier, last, vector, strip, rows, block, width)
 
 
-def _index(call: Call) -> Any:
+def _index(call: FormulaCall) -> Any:
     outputs = math.prod(call.program.kind.outputs(call)["y"].shape)
     return index_type(call.x.numel(), outputs, call.tensors["weight"].numel())
 
 
-def variant_key(call: Call) -> Hashable:
+def variant_key(call: FormulaCall) -> Hashable:
     return _tiling(call, "vector"), _tiling(call, "long"), _index(call), is_worth_tuning(call.x)
 
 
-def variants(call: Call) -> list[Variant]:
+def variants(call: FormulaCall) -> list[Variant]:
     maths, names = _maths(call.program), dict[Tiling, str]()
     for name in ("scalar",) if maths.is_long else ("vector", "long", "scalar"):
         tiling = _tiling(call, name)

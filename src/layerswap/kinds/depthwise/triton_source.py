@@ -16,8 +16,8 @@ from layerswap.ir import Node, Ref, walk
 from layerswap.kinds.depthwise.geometry import Window
 from layerswap.kinds.depthwise.schedule import entries_of, schedule_of
 from layerswap.kinds.depthwise.triton_weights import OnWeights
+from layerswap.programs.formulas import FormulaProgram
 from layerswap.schedule import instructions
-from layerswap.trace.program import Program
 
 _TEMPLATES = [Path(__file__).with_name("templates") / name for name in ("depthwise.py", "strips.py")]
 _LONG = 150  # instructions at one tap
@@ -61,10 +61,10 @@ class Tiling(NamedTuple):
 class Maths:
     """A program's schedule, in the order that the template takes it."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: FormulaProgram) -> None:
         self.program = program
         self.schedule = schedule = schedule_of(program)
-        self.dtype, self.pad = program.signature.dtype, float(program.formula.pad_value)
+        self.dtype, self.pad = program.dtype, float(program.formula.pad_value)
         backward = schedule.backward
         self.contract = emit.may_contract(schedule.forward, backward)
         self.plain = {ref.at: node for ref, node in backward.results.items() if ref.name == "total"}

@@ -14,9 +14,9 @@ from layerswap.backends.triton import emit, load
 from layerswap.backends.triton.launch import Launch, Variant, number
 from layerswap.ir import Node, Ref, Role, walk
 from layerswap.kinds.depthwise.schedule import entries_of, schedule_of
-from layerswap.runtime.stages import Stages, Value
+from layerswap.programs.formulas import FormulaProgram
+from layerswap.programs.stages import Stages, Value
 from layerswap.schedule import plan_pass
-from layerswap.trace.program import Program
 
 _TEMPLATE = Path(__file__).with_name("templates") / "weights.py"
 
@@ -37,7 +37,7 @@ class OnWeights:
 
     def __init__(
         self,
-        program: Program,
+        program: FormulaProgram,
         stores: Mapping[Ref, Node],
         results: Mapping[Ref, Node],
         plain: Sequence[Node] = (),
@@ -71,7 +71,7 @@ class OnWeights:
         ]
         return load.render(
             [_TEMPLATE],
-            self.program.signature.dtype,
+            self.program.dtype,
             emit.constants(
                 TAPS=taps,
                 BLOCK=min(next_power_of_2(taps), 1024),

@@ -11,11 +11,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from layerswap.kinds.base import Arguments, StockFunctions
 from layerswap.kinds.norm import exchange
 from layerswap.kinds.norm.geometry import COUNT, STOCK, Update
 from layerswap.kinds.norm.sides import run_with_sides
 from layerswap.layers.base import Settings, empty_result
+from layerswap.layers.kind import Arguments, StockFunctions
 from layerswap.runtime import Binding, run
 
 aten = torch.ops.aten

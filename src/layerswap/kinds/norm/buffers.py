@@ -5,10 +5,11 @@ from __future__ import annotations
 import torch
 
 from layerswap.kinds.norm.geometry import COUNT, MOMENTUM, Update
-from layerswap.runtime.call import Call, Tensors
+from layerswap.programs.call import Tensors
+from layerswap.programs.formulas import FormulaCall
 
 
-def commit(call: Call, outputs: Tensors) -> None:
+def commit(call: FormulaCall, outputs: Tensors) -> None:
     """Move each buffer as the stock layer would if it were called on each chunk in turn."""
     geometry, count = call.geometry, call.tensors.get(COUNT)
     tracked = {name: values.detach() for name, values in outputs.items() if name != "y"}

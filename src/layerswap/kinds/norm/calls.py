@@ -9,10 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from layerswap.kinds.base import Arguments, StockFunctions
 from layerswap.kinds.norm import per_sample
 from layerswap.kinds.norm.batch import prepare
 from layerswap.kinds.norm.geometry import STATISTICS
+from layerswap.layers.kind import Arguments, StockFunctions
 from layerswap.runtime import Binding
 
 aten = torch.ops.aten

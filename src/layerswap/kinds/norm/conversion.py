@@ -6,9 +6,9 @@ from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.module import register_module_buffer_registration_hook
 
-from layerswap import torch_private
 from layerswap.kinds.norm.geometry import STOCK
 from layerswap.layers.displacement import hand_on
+from layerswap.torch_private.modules import norm_being_converted
 
 
 def is_synchronised_copy(old: nn.Module, new: nn.Module) -> bool:
@@ -21,7 +21,7 @@ def is_synchronised_copy(old: nn.Module, new: nn.Module) -> bool:
 def _on_buffer(module: nn.Module, name: str, buffer: object) -> None:
     """A layer that is converted alone is never registered in its old place. The count is copied last."""
     if name == "num_batches_tracked" and isinstance(module, nn.SyncBatchNorm) and name in module._buffers:
-        old = torch_private.norm_being_converted()
+        old = norm_being_converted()
         if isinstance(old, nn.Module):
             hand_on(old, module)
 

@@ -25,10 +25,10 @@ from layerswap.ir import Ref, Role
 from layerswap.kinds.norm.geometry import MOMENTUM, Form, Sizes, sizes_of
 from layerswap.kinds.norm.maths import Maths, Stream, maths_for, maths_of
 from layerswap.kinds.norm.passes import OF_CHUNK, OF_SAMPLE, NormPass
-from layerswap.runtime.call import Call, Spec
-from layerswap.runtime.stages import Stages, Value
+from layerswap.programs.formulas import FormulaCall, FormulaProgram
+from layerswap.programs.layout import Spec
+from layerswap.programs.stages import Stages, Value
 from layerswap.schedule import Pass
-from layerswap.trace.program import Program
 
 _TEMPLATE = Path(__file__).with_name("templates") / "norm.h"
 _TABLES = Struct("Reductions", of_chunk="real*", of_sample="real*")
@@ -63,11 +63,11 @@ def _arguments(maths: Maths) -> Struct:
     return maths.program.derived[Struct, maths]  # type: ignore[no-any-return]
 
 
-def specialisation(call: Call) -> tuple[torch.dtype, bool, bool, frozenset[str]]:
+def specialisation(call: FormulaCall) -> tuple[torch.dtype, bool, bool, frozenset[str]]:
     return call.x.dtype, sizes_of(call).channels_last, maths_of(call).synchronised, _widened(call)
 
 
-def _widened(call: Call) -> frozenset[str]:
+def _widened(call: FormulaCall) -> frozenset[str]:
     """The side inputs that are read in the dtype of the maths, since that of `x` might round them."""
     fed = call.program.formula.inputs.keys() & call.tensors.keys()
     dense = [name for name in fed if maths_of(call).is_side(Ref(name), Form.DENSE)]
@@ -75,7 +75,11 @@ def _widened(call: Call) -> frozenset[str]:
 
 
 def source(
-    program: Program, dtype: torch.dtype, channels_last: bool, synchronised: bool, widened: frozenset[str]
+    program: FormulaProgram,
+    dtype: torch.dtype,
+    channels_last: bool,
+    synchronised: bool,
+    widened: frozenset[str],
 ) -> str:
     maths = maths_for(program, synchronised)
     inputs = [node.attr for node in maths.elements]
@@ -116,7 +120,7 @@ def source(
 
 
 class Kernel:
-    def __init__(self, library: ctypes.CDLL, program: Program, *_: object) -> None:
+    def __init__(self, library: ctypes.CDLL, program: FormulaProgram, *_: object) -> None:
         self.library = library
 
     def forward(self, stages: Stages, save: bool) -> tuple[dict[str, Value], dict[Ref, Value]]:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from layerswap.runtime.call import Call
+from layerswap.programs.formulas import FormulaCall
 
 
-def forward(call: Call) -> int:
+def forward(call: FormulaCall) -> int:
     return 0
 
 
-def backward(call: Call, needs: Collection[str]) -> int:
+def backward(call: FormulaCall, needs: Collection[str]) -> int:
     return 0

@@ -15,8 +15,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 from layerswap.ir import Ref
-from layerswap.runtime.call import Call, Spec, is_channels_last, spec_of
-from layerswap.trace.program import Program
+from layerswap.programs.formulas import FormulaCall, FormulaProgram
+from layerswap.programs.layout import Spec, is_channels_last, spec_of
 
 COUNT = "num_batches_tracked"
 MOMENTUM = Ref("momentum")
@@ -67,16 +67,18 @@ class Sizes(NamedTuple):
         return max(self.samples - 1, 0) // self.chunk + 1
 
 
-def axes_of(program: Program) -> str:
+def axes_of(program: FormulaProgram) -> str:
     """Those of the formula's `x`."""
-    return next(operand.axes for operand in program.kind.operands(program.formula) if operand.name == "x")
+    return next(
+        operand.axes for operand in program.formula_kind.operands(program.formula) if operand.name == "x"
+    )
 
 
-def form_of(program: Program, name: str) -> Form:
+def form_of(program: FormulaProgram, name: str) -> Form:
     return Form(next((form for side, form, _ in program.signature.sides if side == name), Form.POSITIONS))
 
 
-def sizes_of(call: Call, *, by_layout: bool = True) -> Sizes:
+def sizes_of(call: FormulaCall, *, by_layout: bool = True) -> Sizes:
     """Rows are cut into samples as the side inputs are, or else so that a permuted `x` is read in place."""
     x, geometry = call.x, call.geometry
     if not geometry.features:
@@ -100,6 +102,6 @@ def _samples_if_transposed(x: Tensor, lead: int) -> int | None:
     return None
 
 
-def dense_spec(call: Call) -> Spec:
+def dense_spec(call: FormulaCall) -> Spec:
     """That of `y`. Rows are contiguous, as the stock layer's are."""
     return Spec(call.x.shape, call.x.dtype) if call.geometry.features else spec_of(call.x)

@@ -10,6 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from layerswap.trace.decompose import normalised
+
 _DEFAULT_MOMENTUM = 0.1
 _VIEWS = {"__getitem__", "view", "view_as", "reshape", "unsqueeze", "flatten", "expand", "detach"}
 
@@ -57,25 +59,23 @@ class BatchNormInFormula(TorchFunctionMode):
     ) -> Tensor:
         given = [tensor for tensor in (running_mean, running_var, weight, bias) if tensor is not None]
         if given and all(tensor.ndim == 0 for tensor in given):  # they are one channel's, as the layer's are
-            dims, shape = [*range(input.ndim)], []
+            dims = [*range(input.ndim)]
         elif input.ndim < 2 or isinstance(input.shape[1], torch.SymInt):  # no kernel has that many channels
             momentum = _DEFAULT_MOMENTUM if isinstance(momentum, _Momentum) else momentum
             return F.batch_norm(input, running_mean, running_var, weight, bias, training, momentum, eps)
         else:
-            dims, shape = [0, *range(2, input.ndim)], [input.shape[1], *[1] * (input.ndim - 2)]
+            dims = [0, *range(2, input.ndim)]
         if (running_mean is None) != (running_var is None) or (running_mean is None and not training):
             raise ValueError("F.batch_norm takes both running statistics, or in training neither")
         if training:
-            mean, var = input.mean(dims).reshape(shape), input.var(dims, correction=0).reshape(shape)
+            mean, var = input.mean(dims), input.var(dims, correction=0)
             count = torch.full_like(var, input.numel()) / var.numel()
             self._move(running_mean, mean, momentum)
             self._move(running_var, var * count / (count - 1).clamp(min=1), momentum)
         else:
             assert running_mean is not None and running_var is not None
-            mean, var = running_mean.reshape(shape), running_var.reshape(shape)
-        scale = torch.rsqrt(var + eps)
-        y = (input - mean) * (scale if weight is None else weight.reshape(shape) * scale)
-        return y if bias is None else y + bias.reshape(shape)
+            mean, var = running_mean, running_var
+        return normalised(input, mean, var, weight, bias, eps)
 
     def _move(self, running: Tensor | None, value: Tensor, momentum: Any) -> None:
         is_number = isinstance(momentum, int | float)

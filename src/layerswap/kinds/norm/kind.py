@@ -11,23 +11,40 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.instancenorm import _InstanceNorm
 
+from layerswap.backends.eager import maths_of
+from layerswap.backends.kind import CppKernels, Flops, TritonKernels
 from layerswap.formula import Formula
 from layerswap.ir import Ref, Role, Trace
-from layerswap.kinds import Kind, Operand, kind_named
-from layerswap.kinds.norm import buffers, calls, conversion, layers, old_buffers, passes, sides, transformer
+from layerswap.kinds.norm import (
+    buffers,
+    calls,
+    conversion,
+    eager,
+    flops,
+    layers,
+    old_buffers,
+    passes,
+    sides,
+    transformer,
+)
 from layerswap.kinds.norm.batch import BatchNormFunctions, prepare
 from layerswap.kinds.norm.geometry import COUNT, MOMENTUM, STATISTICS, STOCK, Form, Geometry, dense_spec
 from layerswap.kinds.norm.in_formula import BatchNormInFormula
+from layerswap.kinds.norm.samples import SAMPLES
 from layerswap.kinds.norm.sync import Interpreted
+from layerswap.kinds.samples import Samples
 from layerswap.layers.extras import Exchange, check_widths, template_of, tensors_present
+from layerswap.layers.kind import LayerKind
+from layerswap.programs.call import Call, Tensors
+from layerswap.programs.formulas import FormulaCall, FormulaProgram
+from layerswap.programs.layout import Spec, expect_shapes
+from layerswap.programs.stages import Kernel
 from layerswap.runtime import Binding
-from layerswap.runtime.call import Call, Spec, Tensors, expect_shapes
-from layerswap.runtime.stages import Kernel
-from layerswap.trace.program import Program
+from layerswap.trace.kind import Operand
 from layerswap.trace.view import Side, Signature, View
 
 
-class NormKind(Kind):
+class NormKind(LayerKind):
     """Parameters are stored as `[C, *lead]`, or `[S, *lead]` where `has_rows`. See `Form` for side inputs."""
 
     axes: ClassVar[str]  # of the formula's `x`
@@ -35,6 +52,7 @@ class NormKind(Kind):
     has_statistics: ClassVar[bool] = False
     stock_name: ClassVar[str]
 
+    family = "norm"
     arguments = ("x", "layer")
     reserved = (*STOCK, "eps", "track")
     optional = {name: name for name in STOCK}
@@ -43,7 +61,7 @@ class NormKind(Kind):
     takes_residual = True
 
     def takes(self, formula: Formula) -> bool:
-        return isinstance(kind_named(formula.kind), NormKind) and not formula.chunk_size
+        return isinstance(LayerKind.named(formula.kind), NormKind) and not formula.chunk_size
 
     def operands(self, formula: Formula) -> list[Operand]:
         own = "S" if self.has_rows else self.axes.strip("NS")
@@ -125,28 +143,52 @@ class NormKind(Kind):
     def sides(self, formula: Formula, tensors: Tensors, learning: Collection[str]) -> tuple[Side, ...]:
         return sides.described(formula, tensors, learning)
 
-    def outputs(self, call: Call) -> dict[str, Spec]:
-        chunks, real = call.geometry.chunks(call.x), call.program.signature.dtype
+    def outputs(self, call: FormulaCall) -> dict[str, Spec]:
+        chunks, real = call.geometry.chunks(call.x), call.program.dtype
         tracked = {name: Spec((chunks, *call.tensors[name].shape), real) for name in call.program.outputs[1:]}
         return {"y": dense_spec(call), **tracked}
 
-    def saved(self, call: Call) -> dict[Ref, Spec]:
+    def saved(self, call: FormulaCall) -> dict[Ref, Spec]:
         return passes.saved_specs(call)
 
-    def pure(self, call: Call) -> Call:
+    def pure(self, call: FormulaCall) -> FormulaCall:
         tensors = {name: tensor for name, tensor in call.tensors.items() if name != COUNT}
         numbers = {ref: number for ref, number in call.numbers.items() if ref != MOMENTUM}
         chunk_size, _, _, *rest = call.geometry
         return Call(call.program, tensors, numbers, Geometry(chunk_size, 0, 0, *rest))
 
-    def commit(self, call: Call, outputs: Tensors) -> None:
+    def commit(self, call: FormulaCall, outputs: Tensors) -> None:
         buffers.commit(call, outputs)
 
-    def protected(self, binding: Binding, call: Call) -> Call:
+    def protected(self, binding: Binding, call: FormulaCall) -> FormulaCall:
         return call.with_tensors(old_buffers.stand_ins(binding, call)) if self.has_statistics else call
 
-    def commits_in_kernel(self, program: Program) -> bool:
+    def commits_in_kernel(self, program: FormulaProgram) -> bool:
         return program.reads.isdisjoint(program.outputs)
+
+    def eager(self, call: FormulaCall, tensors: Tensors) -> Tensors:
+        return eager.run(call, tensors, maths_of(call))
+
+    def flops(self) -> Flops:
+        return flops
+
+    def probes(self) -> Samples:
+        return SAMPLES[self.name]
+
+    def cpp(self) -> CppKernels:
+        from layerswap.kinds.norm import cpp
+
+        return cpp
+
+    def triton(self) -> TritonKernels:
+        from layerswap.kinds.norm import triton
+
+        return triton
+
+    def onnx_op(self) -> Any:
+        from layerswap.kinds.norm.onnx import Op
+
+        return Op
 
     def is_named(self, class_names: str, module: nn.Module) -> bool:
         return self.stock_name in class_names and "Conv" not in class_names
@@ -173,10 +215,10 @@ class BatchNormKind(NormKind):
     def local(self, geometry: Geometry) -> Geometry:
         return Geometry(*geometry[:-1]) if geometry.process_group else geometry
 
-    def fuses(self, call: Call) -> bool:
+    def fuses(self, call: FormulaCall) -> bool:
         return not (call.geometry.process_group and call.geometry.chunk_size)  # a chunk may span two ranks
 
-    def unfused(self, call: Call) -> Kernel | None:
+    def unfused(self, call: FormulaCall) -> Kernel | None:
         return _INTERPRETED if call.geometry.process_group else None
 
     def is_conversion(self, old: nn.Module, new: nn.Module) -> bool:
@@ -265,4 +307,3 @@ class RMSNormKind(_RowKind):
 
 
 _INTERPRETED = Interpreted()
-KINDS = (BatchNormKind(), GroupNormKind(), InstanceNormKind(), LayerNormKind(), RMSNormKind())

@@ -8,9 +8,8 @@ from functools import cached_property
 
 from layerswap.ir import Node, Ref, Role, Trace, gradient, saved, walk
 from layerswap.kinds.norm.geometry import Form, axes_of, form_of
-from layerswap.runtime.call import Call
+from layerswap.programs.formulas import FormulaCall, FormulaProgram
 from layerswap.schedule import schedule
-from layerswap.trace.program import Program
 
 
 class Stream(IntEnum):
@@ -29,9 +28,9 @@ class Maths:
     and its results are those of the other parameters.
     """
 
-    def __init__(self, program: Program, synchronised: bool) -> None:
+    def __init__(self, program: FormulaProgram, synchronised: bool) -> None:
         self.program, self.synchronised = program, synchronised
-        trace, buffers = program.ir, program.kind.buffers(program.formula)
+        trace, buffers = program.ir, program.buffers
         read = {
             saved(ref.name, ref.at): node
             for ref, node in trace.inputs.items()
@@ -48,7 +47,7 @@ class Maths:
         self.axes = axes_of(program)
         self.has_rows = any(
             (operand.name, operand.axes) == ("weight", "S")
-            for operand in program.kind.operands(program.formula)
+            for operand in program.formula_kind.operands(program.formula)
         )
         whole = Trace(trace.graph, {**trace.outputs, **read}, grads)
         found = schedule(whole, "S", self.axes.rjust(2, "C"), self._is_stream, self._amended)
@@ -100,7 +99,7 @@ class Maths:
             for ref, node in trace.grads.items()
         }
         outputs = {ref: done[node] for ref, node in trace.outputs.items()}
-        if name := self.program.formula.rectified:
+        if name := self.program.rectified:
             done = {outputs[Ref("y")]: trace.inputs[Ref(name)]}
             for node in walk(grads.values(), stop=set(done)):
                 assert node is not trace.inputs[Ref(name)], "ReLU's gradient reads only its result"
@@ -109,10 +108,10 @@ class Maths:
         return Trace(graph, outputs, grads)
 
 
-def maths_for(program: Program, synchronised: bool) -> Maths:
+def maths_for(program: FormulaProgram, synchronised: bool) -> Maths:
     key = (Maths, synchronised)
     return program.derived.get(key) or program.derived.setdefault(key, Maths(program, synchronised))  # type: ignore[no-any-return]
 
 
-def maths_of(call: Call) -> Maths:
+def maths_of(call: FormulaCall) -> Maths:
     return maths_for(call.program, bool(call.geometry.process_group))

@@ -11,20 +11,20 @@ from layerswap.kinds.norm.geometry import STOCK, Form, axes_of, form_of
 from layerswap.kinds.norm.onnx_standard import Standardising
 from layerswap.onnx.algebra import forward_of, is_input, linear, reached
 from layerswap.onnx.body import REDUCE_OPS, Emitter
-from layerswap.onnx.custom_op import CustomOp
-from layerswap.runtime.call import Call
+from layerswap.onnx.custom_op import FormulaOp
+from layerswap.programs.formulas import FormulaCall
 
 _NEUTRAL = {"sum": 0.0, "amax": -math.inf, "amin": math.inf}
 
 
-class Op(CustomOp):
+class Op(FormulaOp):
     """Every value broadcasts against `x`."""
 
     stock = STOCK
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: FormulaCall) -> None:
         formula, geometry = call.program.formula, call.geometry
-        self.axes, self.has_statistics = axes_of(call.program), bool(call.program.kind.buffers(formula))
+        self.axes, self.has_statistics = axes_of(call.program), bool(call.program.buffers)
         self.chunk = geometry.chunk_size if formula.chunk_size else 0
         self.groups, self.features = geometry.groups, geometry.features
         sizes = {"chunk_size": self.chunk, "num_groups": self.groups, "axis": -self.features}

@@ -16,25 +16,26 @@ from layerswap.kinds.norm import exchange
 from layerswap.kinds.norm.buffers import commit
 from layerswap.kinds.norm.geometry import ALONE, COUNT, Update, dense_spec, sizes_of
 from layerswap.kinds.norm.maths import Stream, maths_of
-from layerswap.runtime.call import Call, Spec
-from layerswap.runtime.stages import Stages, Value
+from layerswap.programs.formulas import FormulaCall
+from layerswap.programs.layout import Spec
+from layerswap.programs.stages import Stages, Value
 
 OF_CHUNK, OF_SAMPLE = saved("of_chunk"), saved("of_sample")  # tables: [reductions, chunks or samples, C]
 Typed = tuple[Value, torch.dtype]
 
 
-def table_specs(call: Call, backward: bool) -> dict[Ref, Spec]:
+def table_specs(call: FormulaCall, backward: bool) -> dict[Ref, Spec]:
     x, geometry, reductions = call.x, call.geometry, maths_of(call).passes[backward].reductions
     channels = math.prod(x.shape[: -geometry.features]) if geometry.features else x.shape[1]
     rows = {OF_CHUNK: geometry.chunks(x)} if reductions else {}
     rows |= {OF_SAMPLE: x.shape[0]} if any("N" in reduction.axes for reduction in reductions) else {}
-    real = call.program.signature.dtype
+    real = call.program.dtype
     return {ref: Spec((len(reductions), count, channels), real) for ref, count in rows.items()}
 
 
-def saved_specs(call: Call) -> dict[Ref, Spec]:
+def saved_specs(call: FormulaCall) -> dict[Ref, Spec]:
     copied = [ref.name for ref in maths_of(call).passes[False].results if ref.role is Role.SAVED]
-    real = call.program.signature.dtype
+    real = call.program.dtype
     return table_specs(call, False) | {Ref(name): Spec(call.tensors[name].shape, real) for name in copied}
 
 
@@ -44,7 +45,7 @@ class NormPass(ABC):
     def __init__(self, stages: Stages, backward: bool) -> None:
         self.stages, self.backward, self.call = stages, backward, stages.call
         self.maths, self.sizes, self.spec = maths_of(self.call), sizes_of(self.call), dense_spec(self.call)
-        self.plan, self.real = self.maths.passes[backward], self.call.program.signature.dtype
+        self.plan, self.real = self.maths.passes[backward], self.call.program.dtype
         self.tables: tuple[dict[Ref, Value], dict[Ref, Value]] = ({}, {})  # of the forward and the backward
         self.stores: dict[Ref, Typed] = {}
         # Entry `at` of chunk k and channel c is at `(k C + c) entries + at`.
@@ -121,7 +122,7 @@ class NormPass(ABC):
         kept = kept | {
             Ref(n): stages.inputs[Ref("x")] for n in self.maths.unread if tensors[n].dtype == call.x.dtype
         }
-        if rectified := call.program.formula.rectified:
+        if rectified := call.program.rectified:
             kept[Ref(rectified)] = outputs["y"]
         if self.in_place:  # so that autograd notices if it had saved them
             moved = [stages.inputs[Ref(name)] for name in (*tracked, COUNT) if name in tensors]

@@ -10,17 +10,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from layerswap import torch_private
 from layerswap.kinds.norm.geometry import Update
 from layerswap.kinds.norm.sides import joined, run_with_sides
 from layerswap.layers.base import empty_result
+from layerswap.programs.call import Tensors
 from layerswap.runtime import run
-from layerswap.runtime.call import Tensors
+from layerswap.torch_private.modules import autocast_devices, jagged_like
 
 Sides = Mapping[str, Any]
 _STAY, _OF_MEAN = int(Update.NONE), int(Update.OF_MEAN)  # an enum's members are slow to look up
 _EPS = {dtype: torch.finfo(dtype).eps for dtype in (torch.float32, torch.float64)}
-_AUTOCAST = {name: torch_private.autocast_devices(name) for name in ("group_norm", "layer_norm", "rms_norm")}
+_AUTOCAST = {name: autocast_devices(name) for name in ("group_norm", "layer_norm", "rms_norm")}
 
 
 def group_norm(
@@ -137,7 +137,7 @@ def _run(
 def _nested(input: Any, normalise: Any) -> Tensor:
     """One call for the rows of all sequences."""
     if input.layout == torch.jagged:
-        return torch_private.jagged_like(input, normalise(input.values()))
+        return jagged_like(input, normalise(input.values()))
     parts = input.unbind()
     rows = normalise(torch.cat(parts)).split([len(part) for part in parts])
     return torch.nested.as_nested_tensor(list(rows))

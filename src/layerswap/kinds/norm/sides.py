@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from layerswap import torch_private
 from layerswap.formula import Formula
-from layerswap.layers.side_inputs import Values, fit, is_one, keep_alive, with_keywords
+from layerswap.layers.side_inputs import Sides, fit, is_one, with_keywords
+from layerswap.programs.call import Tensors
 from layerswap.runtime import run
-from layerswap.runtime.call import Tensors
+from layerswap.torch_private.modes import is_exporting
 from layerswap.trace.view import Side
 
 
@@ -22,29 +22,25 @@ def run_with_sides(
 ) -> Tensor:
     """`runtime.run`, with what has been fed and what came by keyword."""
     settings, x = owner._layerswap, tensors["x"]
-    formula = settings.binding.formula
-    fed = settings.fed.read(formula.inputs, x.device)
-    values = _broadcastable(with_keywords(formula, fed, keywords), x.shape, features)
-    if torch_private.exporting():  # reshaping a slice would fix a dynamic size whose example is 1
+    values = _broadcastable(_given(owner, keywords, x.device), x.shape, features)
+    if is_exporting():  # reshaping a slice would fix a dynamic size whose example is 1
         values = {name: one.clone(memory_format=torch.contiguous_format) for name, one in values.items()}
     stored = _for_rows(values, x.shape, x.dim() - features) if features else _for_channels(values, x.shape)
-    output = run(settings.binding, tensors | stored, *arguments)[0]
-    keep_alive(fed, output)
-    return output
+    return run(settings.binding, tensors | stored, *arguments)[0]
 
 
-def _given(owner: Any, keywords: Mapping[str, Any], device: torch.device) -> Values:
+def _given(owner: Any, keywords: Mapping[str, Any], device: torch.device) -> Sides:
     formula = owner._layerswap.binding.formula
     return with_keywords(formula, owner._layerswap.fed.read(formula.inputs, device), keywords)
 
 
-def batched(owner: Any, keywords: Mapping[str, Any], device: torch.device) -> Values:
+def batched(owner: Any, keywords: Mapping[str, Any], device: torch.device) -> Sides:
     """The side inputs of an unbatched input, as keywords for a batch of one."""
     values = _given(owner, keywords, device).items()
     return {name: one[None] if isinstance(one, Tensor) and one.dim() else one for name, one in values}
 
 
-def joined(owner: Any, keywords: Mapping[str, Any], x: Tensor) -> Values:
+def joined(owner: Any, keywords: Mapping[str, Any], x: Tensor) -> Sides:
     """The side inputs of a padded batch, as keywords for the rows of its nested form `x`."""
     values = dict(_given(owner, keywords, x.device))
     for name, value in values.items():
@@ -56,7 +52,7 @@ def joined(owner: Any, keywords: Mapping[str, Any], x: Tensor) -> Values:
     return values
 
 
-def _broadcastable(values: Values, shape: torch.Size, features: int) -> Tensors:
+def _broadcastable(values: Sides, shape: torch.Size, features: int) -> Tensors:
     """Each with the input's rank. It may come without the channels, or without a row's features."""
     found, lead = {}, len(shape) - features
     short = tuple(shape[:lead]) if features else (shape[0], *shape[2:])

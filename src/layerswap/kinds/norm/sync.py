@@ -18,8 +18,8 @@ from layerswap.kinds.norm.eager import as_cube
 from layerswap.kinds.norm.geometry import MOMENTUM, Form, sizes_of
 from layerswap.kinds.norm.maths import maths_of
 from layerswap.kinds.norm.passes import OF_CHUNK, OF_SAMPLE, NormPass, Typed
-from layerswap.runtime.call import Call
-from layerswap.runtime.stages import Stages, Value
+from layerswap.programs.formulas import FormulaCall
+from layerswap.programs.stages import Stages, Value
 
 Tables = tuple[dict[Ref, Tensor], dict[Ref, Tensor]]
 
@@ -52,10 +52,10 @@ def _tensors(typed: dict[Any, Typed]) -> dict[Any, Value]:
 class _Values:
     """The IR's values for one call, as `[N, C, S]` or less. Reductions come from the tables."""
 
-    def __init__(self, call: Call, arriving: Tensor | None, tables: Tables) -> None:
+    def __init__(self, call: FormulaCall, arriving: Tensor | None, tables: Tables) -> None:
         self.call, self.arriving, self.maths = call, arriving, maths_of(call)
         self.sizes = sizes_of(call, by_layout=False)
-        self.like = call.x.new_empty(0, dtype=call.program.signature.dtype)
+        self.like = call.x.new_empty(0, dtype=call.program.dtype)
         self.known = {
             node: own[OF_SAMPLE if "N" in node.axes else OF_CHUNK][at, :, :, None]
             for plan, own in zip(self.maths.passes, tables, strict=True)

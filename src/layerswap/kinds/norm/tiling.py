@@ -11,7 +11,7 @@ from triton import cdiv, next_power_of_2
 from layerswap.backends.triton.launch import index_type, limits
 from layerswap.kinds.norm.geometry import Sizes, sizes_of
 from layerswap.kinds.norm.triton_source import source_of
-from layerswap.runtime.call import Call
+from layerswap.programs.formulas import FormulaCall
 
 _SMALL = 1 << 19  # bytes that one program sweeps in about the time of a launch
 _SECTOR = 32  # bytes: the least that is worth reading at one place
@@ -41,7 +41,7 @@ class Cut(NamedTuple):
     span: int  # positions in a part
 
 
-def cut(call: Call, sizes: Sizes, tiling: Tiling, backward: bool) -> Cut:
+def cut(call: FormulaCall, sizes: Sizes, tiling: Tiling, backward: bool) -> Cut:
     x, source, length = call.x, source_of(call), sizes.chunk * sizes.positions
     sums = backward and bool(source.sums)
     held = held_tile(call, sizes, backward) if tiling.held else None
@@ -81,7 +81,7 @@ def cut(call: Call, sizes: Sizes, tiling: Tiling, backward: bool) -> Cut:
     return Cut(arguments, cdiv(blocks, repeats), parts, warps, span)
 
 
-def tilings(call: Call) -> list[Tiling]:
+def tilings(call: FormulaCall) -> list[Tiling]:
     """Best first. Those that split differ only in run-time numbers, and so share their binaries."""
     sizes = sizes_of(call)
     entries = 2 * sizes.samples * sizes.channels * len(source_of(call).reductions)
@@ -95,7 +95,7 @@ def tilings(call: Call) -> list[Tiling]:
     return [whole._replace(held=True), whole] if held_tile(call, sizes, False) else [whole, splits[0]]
 
 
-def _channels(call: Call, sizes: Sizes, whole: bool, sums: bool) -> int:
+def _channels(call: FormulaCall, sizes: Sizes, whole: bool, sums: bool) -> int:
     sector = _SECTOR // call.x.element_size()
     if sizes.channels_last or sizes.transposed:
         least = sector if whole else 32
@@ -104,27 +104,27 @@ def _channels(call: Call, sizes: Sizes, whole: bool, sums: bool) -> int:
     return cdiv(least, sizes.group) * sizes.group if whole else least
 
 
-def is_short(call: Call, sizes: Sizes) -> bool:
+def is_short(call: FormulaCall, sizes: Sizes) -> bool:
     return call.geometry.chunk_size == 1 and not call.program.formula.chunk_size and sizes.positions < _SHORT
 
 
-def held_tile(call: Call, sizes: Sizes, backward: bool) -> tuple[int, int] | None:
+def held_tile(call: FormulaCall, sizes: Sizes, backward: bool) -> tuple[int, int] | None:
     """The tile that holds whole rows, if they fit. Only a layer's own width is ever compiled in."""
     block = max(next_power_of_2(sizes.positions), 16)
     width = max(2048 // block, _SECTOR // call.x.element_size() if sizes.transposed else 1)
     streams = len(source_of(call).elements) + backward * len(source_of(call).sums)
-    room = _HELD[backward] // call.program.signature.dtype.itemsize * 6 // max(streams, 6)
+    room = _HELD[backward] // call.program.dtype.itemsize * 6 // max(streams, 6)
     return (block, width) if call.geometry.features and block * width <= room else None
 
 
-def units(call: Call, sizes: Sizes) -> tuple[int, int]:
+def units(call: FormulaCall, sizes: Sizes) -> tuple[int, int]:
     """The elements in an aligned vector along the positions and across the channels."""
     vector = 16 // call.x.element_size()
     along = 1 if sizes.channels_last else math.gcd(sizes.positions, vector)
     return along, math.gcd(sizes.channels, vector) if sizes.channels_last or sizes.transposed else 1
 
 
-def suits_one_launch(call: Call) -> bool:
+def suits_one_launch(call: FormulaCall) -> bool:
     """Whether the programs of `whole` would each have little to do, and fill the chip if they need to."""
     x, sizes, maths = call.x, sizes_of(call), source_of(call).maths
     if maths.synchronised or maths.per_sample or sizes.group > _MEMBERS:

@@ -20,9 +20,10 @@ from layerswap.kinds.norm.geometry import MOMENTUM, sizes_of
 from layerswap.kinds.norm.maths import Stream
 from layerswap.kinds.norm.passes import OF_CHUNK, OF_SAMPLE, NormPass
 from layerswap.kinds.norm.tiling import Tiling
-from layerswap.kinds.norm.triton_source import Source, source_of
-from layerswap.runtime.call import Call, Spec
-from layerswap.runtime.stages import Stages, Value
+from layerswap.kinds.norm.triton_source import NormSource, source_of
+from layerswap.programs.formulas import FormulaCall
+from layerswap.programs.layout import Spec
+from layerswap.programs.stages import Stages, Value
 
 _SUMMED = 32  # columns for each program of `total`
 
@@ -37,7 +38,7 @@ class _Job(IntEnum):
 
 @dataclass(eq=False)
 class Norm(Variant):
-    filled: Source
+    filled: NormSource
     tiling: Tiling
     last_resort: bool = False
 
@@ -174,7 +175,7 @@ class _Pass(NormPass):
             self._kernel("total", num_warps=4).stage(self.stages, (cdiv(width, _SUMMED),), **arguments)
 
 
-def variant_key(call: Call) -> Hashable:
+def variant_key(call: FormulaCall) -> Hashable:
     sizes, geometry = sizes_of(call), call.geometry
     layout = sizes.channels_last, sizes.transposed, tiling.units(call, sizes)
     tiles = sizes.group, tiling.is_short(call, sizes), tiling.held_tile(call, sizes, False)
@@ -182,5 +183,5 @@ def variant_key(call: Call) -> Hashable:
     return *layout, *tiles, *modes, *tiling.tilings(call), is_worth_tuning(call.x)
 
 
-def variants(call: Call) -> list[Variant]:
+def variants(call: FormulaCall) -> list[Variant]:
     return [Norm(source_of(call), each, not is_worth_tuning(call.x)) for each in tiling.tilings(call)]

@@ -10,12 +10,12 @@ from layerswap.backends.triton import emit, load
 from layerswap.ir import Ref, Role
 from layerswap.kinds.norm.geometry import Form
 from layerswap.kinds.norm.maths import Maths, Stream, maths_of
-from layerswap.runtime.call import Call
+from layerswap.programs.formulas import FormulaCall
 
 _TEMPLATE = Path(__file__).with_name("templates") / "norm.py"
 
 
-class Source:
+class NormSource:
     """The schedule, in the order that the template takes it."""
 
     def __init__(self, maths: Maths) -> None:
@@ -42,7 +42,7 @@ class Source:
         ]
         return load.render(
             [_TEMPLATE],
-            maths.program.signature.dtype,
+            maths.program.dtype,
             emit.constants(
                 REDUCTIONS=[emit.REDUCTION_CODES[reduction.op] for reduction in self.reductions],
                 EACH=["N" in reduction.axes for reduction in self.reductions],
@@ -68,6 +68,6 @@ class Source:
         )
 
 
-def source_of(call: Call) -> Source:
+def source_of(call: FormulaCall) -> NormSource:
     maths, derived = maths_of(call), call.program.derived
-    return derived.get((Source, maths)) or derived.setdefault((Source, maths), Source(maths))  # type: ignore[no-any-return]
+    return derived.get((NormSource, maths)) or derived.setdefault((NormSource, maths), NormSource(maths))  # type: ignore[no-any-return]

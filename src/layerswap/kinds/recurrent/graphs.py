@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from layerswap.find.graphs import is_container
+from layerswap.layers.kind import is_container
 
 aten = torch.ops.aten
 

@@ -8,16 +8,17 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from layerswap import torch_private
+from layerswap.backends.eager import maths_of
+from layerswap.backends.kind import Flops
+from layerswap.engine import directions
+from layerswap.engine.geometry import BATCH_SIZES, Geometry
+from layerswap.engine.kind import EngineKind
+from layerswap.engine.recurrence import Recurrence
 from layerswap.errors import FormulaError, warn
 from layerswap.formula import Formula
 from layerswap.ir import Ref, Role, Trace
-from layerswap.kinds import Operand
-from layerswap.kinds.recurrent import directions, gates, layers, wiring
+from layerswap.kinds.recurrent import eager, flops, gates, graphs, layers, wiring
 from layerswap.kinds.recurrent.decorator import STOCK_GATES
-from layerswap.kinds.recurrent.engine.kind import EngineKind
-from layerswap.kinds.recurrent.engine.recurrence import Recurrence
-from layerswap.kinds.recurrent.geometry import BATCH_SIZES, Geometry
 from layerswap.kinds.recurrent.operands import (
     BIASES,
     RELU,
@@ -27,16 +28,21 @@ from layerswap.kinds.recurrent.operands import (
     hidden_size,
     separate_gate_terms,
 )
+from layerswap.kinds.recurrent.samples import SAMPLES
+from layerswap.kinds.samples import Samples
 from layerswap.layers.extras import Exchange, check_widths, template_of
+from layerswap.layers.kind import LayerKind
+from layerswap.programs.call import Tensors
+from layerswap.programs.formulas import FormulaCall, FormulaProgram
+from layerswap.programs.layout import Spec, expect_shapes
 from layerswap.runtime import Binding
-from layerswap.runtime.call import Call, Spec, Tensors, expect_shapes
-from layerswap.trace.program import Program
+from layerswap.trace.kind import Operand
 from layerswap.trace.view import Side, Signature, View
 
 aten = torch.ops.aten
 
 
-class RecurrentKind(EngineKind):
+class RecurrentKind(EngineKind[FormulaProgram], LayerKind):
     """One layer in one direction. `x` is `[rows, I]`, step by step, and `y` is `[rows, H]`, unprojected.
 
     States are `[B, H]`, parameters `[*lead, H]`, and noise `[rows, H]` or `[B, H]`. For side inputs see
@@ -44,6 +50,7 @@ class RecurrentKind(EngineKind):
     """
 
     stock_states: ClassVar[tuple[str, ...]] = ("h",)
+    family = "recurrent"
     arguments = ("gates", "h", "layer")
     sees = "the H units of one sample at one step, with no batch axis"
     otherwise = (
@@ -109,10 +116,10 @@ class RecurrentKind(EngineKind):
     def states(self, formula: Formula) -> tuple[str, ...]:
         return (*self.stock_states, *formula.states)
 
-    def learns(self, program: Program) -> frozenset[str]:
-        names = super().learns(program)
-        biases = BIASES if "bias" in names or not separate_gate_terms(program) else ()
-        names |= {"x", *WEIGHTS, *biases, *self.states(program.formula)}
+    def learns(self, formula: Formula, trace: Trace) -> frozenset[str]:
+        names = super().learns(formula, trace)
+        biases = BIASES if "bias" in names or not separate_gate_terms(trace) else ()
+        names |= {"x", *WEIGHTS, *biases, *self.states(formula)}
         return names | {directions.twin(name) for name in names}
 
     def without_gradient(self, formula: Formula, alive: Collection[Ref]) -> list[str]:
@@ -149,24 +156,38 @@ class RecurrentKind(EngineKind):
     def unflatten(self, fields: Sequence[int]) -> Geometry:
         return Geometry(*map(bool, fields))
 
-    def counts_as(self, call: Call) -> int:
+    def counts_as(self, call: FormulaCall) -> int:
         return 1 + directions.is_paired(call)
 
-    def fuses(self, call: Call) -> bool:
+    def fuses(self, call: FormulaCall) -> bool:
         # A graph that was traced on CUDA may be run elsewhere.
         return call.x.is_cuda or not directions.is_paired(call)
 
-    def outputs(self, call: Call) -> dict[str, Spec]:
+    def outputs(self, call: FormulaCall) -> dict[str, Spec]:
         tensors, count = call.tensors, self.counts_as(call)
         shapes: dict[str, Sequence[int]] = {"y": (call.x.shape[0], hidden_size(tensors))}
         shapes |= {name: tensors[name].shape for name in self.states(call.program.formula)}
         return {name: Spec((rows, count * width), call.x.dtype) for name, (rows, width) in shapes.items()}
 
-    def saved(self, call: Call) -> dict[Ref, Spec]:
+    def saved(self, call: FormulaCall) -> dict[Ref, Spec]:
         return directions.joined_saved([super().saved(call)] * self.counts_as(call))
 
-    def recurrence(self, call: Call) -> Recurrence:
+    def recurrence(self, call: FormulaCall) -> Recurrence:
         return wiring.wired(directions.calls_of(call)[0])
+
+    def eager(self, call: FormulaCall, tensors: Tensors) -> Tensors:
+        return eager.run(call, tensors, maths_of(call))
+
+    def flops(self) -> Flops:
+        return flops
+
+    def probes(self) -> Samples:
+        return SAMPLES[self.name]
+
+    def onnx_op(self) -> Any:
+        from layerswap.kinds.recurrent.onnx import Op
+
+        return Op
 
     def is_named(self, class_names: str, module: nn.Module) -> bool:
         return any(stock.__name__ in class_names.split() for stock in self.layers)
@@ -208,8 +229,6 @@ class RecurrentKind(EngineKind):
         )
         if isinstance(module, nn.RNNBase) and formula is None:
             module._init_flat_weights()
-        elif isinstance(module, nn.RNNBase):
-            torch_private.allow_rnn()
         return exchanged
 
     def adapt_stock_state(self, module: nn.Module, prefix: str, state: MutableMapping[str, Tensor]) -> None:
@@ -226,7 +245,7 @@ class LSTMKind(RecurrentKind):
     spellings = ("lstm",)
     switches = ("restart_states",)
     function_names = ("lstm", "lstm_cell")
-    graph_ops = (aten.lstm.input, aten.lstm.data, aten.lstm_cell.default)
+    graph_ops = dict.fromkeys((aten.lstm.input, aten.lstm.data, aten.lstm_cell.default), graphs)
 
 
 class GRUKind(RecurrentKind):
@@ -234,7 +253,7 @@ class GRUKind(RecurrentKind):
     layers = {nn.GRU: layers.GRU, nn.GRUCell: layers.GRUCell}
     spellings = ("gru",)
     function_names = ("gru", "gru_cell")
-    graph_ops = (aten.gru.input, aten.gru.data, aten.gru_cell.default)
+    graph_ops = dict.fromkeys((aten.gru.input, aten.gru.data, aten.gru_cell.default), graphs)
 
 
 class RNNKind(RecurrentKind):
@@ -243,9 +262,12 @@ class RNNKind(RecurrentKind):
     layers = {nn.RNN: layers.RNN, nn.RNNCell: layers.RNNCell}
     spellings = ("rnn",)
     function_names = ("rnn_tanh", "rnn_relu", "rnn_tanh_cell", "rnn_relu_cell")
-    graph_ops = (
-        *(aten.rnn_tanh.input, aten.rnn_tanh.data, aten.rnn_tanh_cell.default),
-        *(aten.rnn_relu.input, aten.rnn_relu.data, aten.rnn_relu_cell.default),
+    graph_ops = dict.fromkeys(
+        (
+            *(aten.rnn_tanh.input, aten.rnn_tanh.data, aten.rnn_tanh_cell.default),
+            *(aten.rnn_relu.input, aten.rnn_relu.data, aten.rnn_relu_cell.default),
+        ),
+        graphs,
     )
 
     def operands(self, formula: Formula) -> list[Operand]:
@@ -255,6 +277,3 @@ class RNNKind(RecurrentKind):
         relu = view.values[RELU] != 0  # one trace serves both; each layer's kernel keeps its own branch
         view.values["nonlinearity"] = lambda x: torch.where(relu, torch.relu(x), torch.tanh(x))
         return super().apply(view)
-
-
-KINDS = (LSTMKind(), GRUKind(), RNNKind())

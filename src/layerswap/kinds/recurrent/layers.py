@@ -13,20 +13,21 @@ import torch.nn.functional as F
 from torch import Tensor, fx, nn
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
-from layerswap import torch_private
 from layerswap.backends import STOCK
+from layerswap.engine.directions import paired
+from layerswap.engine.geometry import BATCH_SIZES
 from layerswap.errors import LayerSwapError
 from layerswap.formula import Formula
-from layerswap.kinds.recurrent.directions import paired
-from layerswap.kinds.recurrent.geometry import BATCH_SIZES
 from layerswap.kinds.recurrent.state import State
 from layerswap.layers.base import Swapped, autocast_dtype, empty_result, settings_of
 from layerswap.layers.extras import Extra
-from layerswap.layers.side_inputs import Value, fit, keep_alive, with_keywords
+from layerswap.layers.side_inputs import SideValue, fit, with_keywords
+from layerswap.programs.call import Tensors
 from layerswap.runtime import Binding, run
 from layerswap.runtime.binding import members_of
-from layerswap.runtime.call import Tensors
 from layerswap.runtime.overrides import count, overrides
+from layerswap.torch_private.compiling import constant_when_compiled
+from layerswap.torch_private.modes import is_exporting, is_traced_or_transformed, jit_tracing
 
 
 def suffixes(layer: nn.Module) -> list[str]:
@@ -123,19 +124,18 @@ class _Recurrent(Swapped):
 
     def _counted_as_stock(self, x: Tensor) -> bool:
         """Whether this call is left to the stock kernel. A compiler, an exporter or a check gets ours."""
-        if not x.is_cuda or torch.compiler.is_compiling() or torch_private.is_traced_or_transformed():
+        if not x.is_cuda or torch.compiler.is_compiling() or is_traced_or_transformed():
             return False
         if overrides().backend or overrides().interceptor or not self._yields_to_stock(x):
             return False
         count(self._layerswap.binding, STOCK, len(suffixes(self)))
         return True
 
-    def _given(self, fed: dict[str, Value], keywords: dict[str, Any]) -> dict[str, Value]:
-        return with_keywords(self._layerswap.binding.formula, fed, keywords) if keywords else fed
-
-    def _fed(self, x: Tensor) -> dict[str, Value]:
-        inputs = self._layerswap.binding.formula.inputs
-        return self._layerswap.fed.read(inputs, x.device) if inputs else {}
+    def _given(self, x: Tensor, keywords: dict[str, Any]) -> dict[str, SideValue]:
+        """The side inputs that have been fed, and those that came by keyword."""
+        formula = self._layerswap.binding.formula
+        fed = self._layerswap.fed.read(formula.inputs, x.device) if formula.inputs else {}
+        return with_keywords(formula, fed, keywords) if keywords else fed
 
 
 class _WithCellState(_Recurrent):
@@ -212,8 +212,7 @@ class _Sequence(_Recurrent):
             start = [tensor.unsqueeze(1) for tensor in start]
         elif packed and hx is not None and input.sorted_indices is not None:
             start = [tensor.index_select(1, input.sorted_indices) for tensor in start]
-        fed = self._fed(x)
-        more.update({name: self._side(name, value, input) for name, value in self._given(fed, sides).items()})
+        more.update({name: self._side(name, value, input) for name, value in self._given(x, sides).items()})
 
         finals, endings = [], suffixes(self)
         for first in range(0, len(endings), directions):
@@ -223,7 +222,7 @@ class _Sequence(_Recurrent):
                 self._operands(endings[at], x, [tensor[at] for tensor in start], self.proj_size > 0)
                 for at in range(first, first + directions)
             ]
-            x, ends = self._layer(each, more, fed)
+            x, ends = self._layer(each, more)
             finals += ends
 
         end = [torch.stack(tensors) for tensors in zip(*finals, strict=True)]
@@ -238,9 +237,7 @@ class _Sequence(_Recurrent):
 
     _run = forward
 
-    def _layer(
-        self, each: Sequence[Tensors], more: Tensors, fed: dict[str, Value]
-    ) -> tuple[Tensor, list[Sequence[Tensor]]]:
+    def _layer(self, each: Sequence[Tensors], more: Tensors) -> tuple[Tensor, list[Sequence[Tensor]]]:
         """From the operands of `each` direction: the output of them all, and the final states of each."""
         if _may_pair(each):
             sweeps = [self._sweep(paired(*each), more)]
@@ -248,13 +245,11 @@ class _Sequence(_Recurrent):
         else:
             results = sweeps = [self._sweep(own, more, reverse=at > 0) for at, own in enumerate(each)]
         ys = [one[0] for one in sweeps]
-        for y in ys:
-            keep_alive(fed, y)
         if self.proj_size:
             ys = [F.linear(one[0], own["weight_hr"]) for one, own in zip(results, each, strict=True)]
         return ys[0] if len(ys) == 1 else torch.cat(ys, 1), [one[1:] for one in results]
 
-    def _side(self, name: str, value: Value, input: Tensor | PackedSequence) -> Tensor:
+    def _side(self, name: str, value: SideValue, input: Tensor | PackedSequence) -> Tensor:
         """A side input in one of the `SIDE_FORMS`, with time-major rows."""
         packed, own = isinstance(input, PackedSequence), None
         if packed and isinstance(value, PackedSequence):  # its samples may be sorted in another order
@@ -300,10 +295,6 @@ class _Sequence(_Recurrent):
         if settings_of(self) and isinstance(weight, Tensor) and self._yields_to_stock(weight):
             super().flatten_parameters()  # type: ignore[misc]
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        torch_private.allow_rnn()
-
 
 class _Cell(_Recurrent):
     def forward(self, input: Tensor, hx: Any = None, **sides: Any) -> Any:
@@ -322,15 +313,13 @@ class _Cell(_Recurrent):
             raise self._stock_error(x, hx) or error from None
         if not batch:
             x, start = x[None], [tensor[None] for tensor in start]
-        fed = self._fed(x)
         side = {}
-        for name, given in self._given(fed, sides).items():
+        for name, given in self._given(x, sides).items():
             value, units = _with_units(given, input.dim(), self.hidden_size)
             side[name] = fit(
                 name, value, (*batch, *units), "one value per sample, or for each unit too"
             ).reshape(-1, *units)
         final = self._sweep(self._operands("", x, start), side, single_step=True)[1:]
-        keep_alive(fed, final[0])
         return self._finish(final if batch else [tensor[0] for tensor in final])
 
     _run = forward
@@ -400,9 +389,9 @@ class RNNCell(_Cell, nn.RNNCell):
 def _may_pair(each: Sequence[Tensors]) -> bool:
     """Only a GPU gains by it, and an exported graph may be meant for any device."""
     x = each[0]["x"]
-    if len(each) == 1 or not x.is_cuda or torch_private.exporting():
+    if len(each) == 1 or not x.is_cuda or is_exporting():
         return False
-    if not torch.compiler.is_dynamo_compiling() and torch_private.jit_tracing():
+    if not torch.compiler.is_dynamo_compiling() and jit_tracing():
         return False
     return x.shape[0] > 0 and all(tensor.dtype == each[1][name].dtype for name, tensor in each[0].items())
 
@@ -415,7 +404,7 @@ def _reads(binding: Binding, noise: str, training: bool) -> bool:
     return program.trace is None or noise in program.reads
 
 
-@torch_private.constant_when_compiled
+@constant_when_compiled
 def _group_reads(program_group: str, stamp: str, noise: str, training: bool) -> bool:
     return _reads(members_of(program_group, stamp)[0], noise, training)
 
@@ -430,7 +419,7 @@ def _checked(name: str, state: Tensor, shape: tuple[int, ...], x: Tensor) -> Ten
     return state.to(x.dtype)
 
 
-def _with_units(value: Value, rank: int, hidden: int) -> tuple[Value, tuple[int, ...]]:
+def _with_units(value: SideValue, rank: int, hidden: int) -> tuple[SideValue, tuple[int, ...]]:
     """A side input with the input's `rank` ends in an axis for the units, or in one of size 1, which goes."""
     if not isinstance(value, Tensor) or value.dim() != rank:
         return value, ()

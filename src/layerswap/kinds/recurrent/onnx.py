@@ -2,38 +2,40 @@
 
 from __future__ import annotations
 
-from functools import cached_property
+from collections.abc import Sequence
 from typing import Any
 
 from onnx import TensorProto
 
-from layerswap.ir import REDUCTIONS, Node, Ref, Role, walk
+from layerswap.engine.geometry import BATCH_SIZES
+from layerswap.engine.onnx import Scan
+from layerswap.engine.step import Buffer, Per, Use, masked
+from layerswap.ir import Node, Ref, option, walk
 from layerswap.kinds.recurrent.decorator import STOCK_GATES
-from layerswap.kinds.recurrent.geometry import BATCH_SIZES
 from layerswap.kinds.recurrent.operands import (
     BIASES,
     RELU,
     TERMS,
     hidden_size,
     separate_gate_terms,
-    side_form,
 )
-from layerswap.onnx.algebra import forward_of, is_input, reached
-from layerswap.onnx.body import REDUCE_OPS, Body, Emitter
-from layerswap.onnx.custom_op import LENGTHS, AddNode, CustomOp
+from layerswap.kinds.recurrent.wiring import wired
+from layerswap.onnx.algebra import forward_of
+from layerswap.onnx.custom_op import LENGTHS, AddNode, FormulaOp
 from layerswap.onnx.packing import Packing
-from layerswap.runtime.call import Call, Tensors
+from layerswap.programs.call import Tensors
+from layerswap.programs.formulas import FormulaCall
 
 _GATE_ORDERS = {"lstm": (0, 3, 1, 2), "gru": (1, 0, 2), "rnn": (0,)}  # ONNX's, in terms of PyTorch's
 
 
-class Op(CustomOp):
+class Op(FormulaOp):
     """`x`, side inputs and noise for each step are `[T, B, ...]` here, and not rows."""
 
     stock = ("weight_ih", "weight_hh", "bias", *BIASES, "weight_hr")
 
     @staticmethod
-    def export(call: Call, add_node: AddNode, packing: Packing) -> Tensors:
+    def export(call: FormulaCall, add_node: AddNode, packing: Packing) -> Tensors:
         formula, tensors = call.program.formula, dict(call.tensors)
         batch, hidden = tensors["h"].shape[0], hidden_size(tensors)
         if "bias_ih" in tensors and call.program.reads.isdisjoint(BIASES):
@@ -51,7 +53,7 @@ class Op(CustomOp):
         outputs = add_node(call._replace(tensors=tensors), shapes)
         return outputs | {"y": layout.pack(outputs["y"]) if layout else outputs["y"].flatten(0, 1)}
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: FormulaCall) -> None:
         self.direction = "reverse" if call.geometry.reverse else "forward"
         super().__init__(call, {"direction": self.direction})
         self.formula = call.program.formula
@@ -67,7 +69,6 @@ class Op(CustomOp):
         self.new = {name: done[node] for name, node in self.new.items()}
         self.hidden = int(hidden_size(call.tensors))
         self.biases = [name for name in ("bias", *BIASES) if name in self.inputs]
-        self.outside = Emitter(self.body, self._outside)
 
     def outputs(self) -> dict[str, str]:
         return self._stock() if self._is_stock() else self._scanned()
@@ -88,7 +89,7 @@ class Op(CustomOp):
             summed = graph(
                 "add", graph("add", term("from_input", at), term("from_hidden", at)), term("bias", at)
             )
-            return summed if separate_gate_terms(self.call.program) else term("gates", at)
+            return summed if separate_gate_terms(self.call.program.ir) else term("gates", at)
 
         # A graph holds each expression once, so equal maths is the same node.
         if kind == "rnn":
@@ -112,7 +113,8 @@ class Op(CustomOp):
         body, kind = self.body, self.formula.kind
 
         def reordered(name: str) -> str:
-            gates = self._gates(body, self.read(name), axis=0)
+            count = len(self.formula.gates)
+            gates = body.several("Split", count, self.read(name), axis=0, num_outputs=count)
             return body("Unsqueeze", body("Concat", *(gates[at] for at in _GATE_ORDERS[kind]), axis=0), [0])
 
         biases, lengths = [*map(reordered, self.biases)], ""
@@ -131,103 +133,33 @@ class Op(CustomOp):
         return {"y": body("Squeeze", y, [1]), **squeezed}
 
     def _scanned(self) -> dict[str, str]:
-        body, formula, roots = self.body, self.formula, self.new.values()
-        step = Body(body.dtype, body)
-        old = {name: step.name() for name in self.states}
-        scanned: dict[str, str] = {}  # the name of each sequence's slice inside the step
-        types = dict.fromkeys(old.values(), body.type)
+        body, call = self.body, self.call
+        names = {"bias": "bias_ih"}  # the sum of the biases takes the place of one
+        tensors = {names.get(name, name): tensor for name, tensor in call.tensors.items()}
+        step = wired(call._replace(tensors=tensors, geometry=call.geometry._replace(single_step=False))).step
+        live = Buffer(Use.INPUT, LENGTHS, 1, Per.ROW)
 
-        def sliced(sequence: str, boolean: bool = False) -> str:
-            name = scanned.setdefault(sequence, step.name())
-            types[name] = TensorProto.BOOL if boolean else body.type
-            return name
+        def read(buffer: Buffer) -> str:
+            if buffer == live:
+                steps = body("Range", 0, body("Gather", body("Shape", "x"), 0), 1)
+                return body.number(
+                    body("Less", body("Unsqueeze", steps, [1, 2]), body("Unsqueeze", LENGTHS, [1]))
+                )
+            if buffer.per is Per.NUMBER:
+                return self.read(option(buffer.name))
+            value = self.read(buffer.name if buffer.name in call.tensors else "bias")
+            rank = tensors[buffer.name].dim()
+            if buffer.per is Per.ROW:
+                return value if rank == 3 else body("Unsqueeze", value, [2])
+            return (
+                value
+                if rank == 2 and buffer.per is not Per.CALL
+                else body("Reshape", value, [-1, buffer.width])
+            )
 
-        # What depends on no state is computed before the loop, for all steps at once.
-        carried = reached(roots, is_input("gates", "from_hidden", *self.states))
-        per_step = [name for name, noise in formula.noise.items() if noise.per == "step"]
-        per_step += [name for name in formula.inputs if side_form(self.call.program, name) != "static"]
-        timed = reached(roots, is_input("from_input", *per_step))
-        summed = not separate_gate_terms(self.call.program)
-        bias = [self.read("bias")] if summed and "bias" in self.inputs else []
-        product = step("Gemm", old["h"], self.read("weight_hh"), *bias, transB=1)
-        gates = self._gates(step, step("Add", product, sliced(self._wx)) if summed else product)
+        def weight(name: str) -> tuple[str, Sequence[int]]:
+            return self.read(name), tensors[name].shape
 
-        def leaf(node: Node) -> str:
-            if node not in carried:
-                return sliced(self.outside(node), node.boolean) if node in timed else self.outside(node)
-            if node.op in REDUCTIONS:
-                return step(REDUCE_OPS[node.op], inside(node.args[0]), [-1])
-            return old.get(node.attr.name) or gates[node.attr.at]
-
-        inside = Emitter(step, leaf, lambda node: node not in carried)
-        whole = reached(roots, is_input("gates", "from_input", "from_hidden", *self.states), pointwise=True)
-        new = {
-            name: inside(node)
-            if node in whole
-            else step("Expand", inside(node), step("Shape", old[self.states[-1]]))
-            for name, node in self.new.items()
-        }
-        if "weight_hr" in self.inputs:
-            new["h"] = step("Gemm", new["h"], self.read("weight_hr"), transB=1)
-        if not scanned:  # a Scan takes its length from an input
-            sliced(self.read("x"))
-        if LENGTHS in self.inputs:
-            live = sliced(self._live, boolean=True)
-            new |= {name: step("Where", live, new[name], old[name]) for name in self.states}
-
-        backwards = int(self.call.geometry.reverse)
-        *final, y = body.several(
-            "Scan",
-            len(self.states) + 1,
-            *map(self.read, self.states),
-            *scanned,
-            body=step.graph(types, [new[name] for name in (*self.states, "y")]),
-            num_scan_inputs=len(scanned),
-            scan_input_directions=[backwards] * len(scanned),
-            scan_output_directions=[backwards],
-        )
-        y = body("Where", self._live, y, 0.0) if LENGTHS in self.inputs else y
-        return {"y": y, **dict(zip(self.states, final, strict=True))}
-
-    def _outside(self, node: Node) -> str:
-        body = self.body
-        if node.op in REDUCTIONS:
-            return body(REDUCE_OPS[node.op], self.outside(node.args[0]), [-1])
-        if node.op == "size":
-            return body.number(body("Div", body("Shape", "weight_hh", end=1), len(self.formula.gates)))
-        ref: Ref = node.attr
-        name, at, role = ref
-        if role is Role.OPTION:
-            return self.read(ref)
-        if name == "from_input":
-            return self._from_input[at]
-        if name in self.formula.inputs:
-            form = side_form(self.call.program, name)
-            if form == "number":
-                return body("Unsqueeze", self.read(name), [2])
-            return body("Squeeze", self.read(name), [0]) if form == "static" else self.read(name)
-        if name in self.biases or name in self.formula.params:
-            entries = self.call.tensors[name].numel() // self.hidden
-            return body("Gather", body("Reshape", self.read(name), [int(entries), -1]), at)
-        return self.read(name)
-
-    def _gates(self, body: Body, joined: str, axis: int = -1) -> list[str]:
-        count = len(self.formula.gates)
-        return body.several("Split", count, joined, axis=axis, num_outputs=count) if count > 1 else [joined]
-
-    @cached_property
-    def _wx(self) -> str:
-        return self.body(
-            "MatMul", self.read("x"), self.body("Transpose", self.read("weight_ih"), perm=[1, 0])
-        )
-
-    @cached_property
-    def _from_input(self) -> list[str]:
-        return self._gates(self.body, self._wx)
-
-    @cached_property
-    def _live(self) -> str:
-        """`[T, B, 1]`: whether each step lies within its sample's length."""
-        body = self.body
-        steps = body("Range", 0, body("Gather", body("Shape", "x"), 0), 1)
-        return body("Less", body("Unsqueeze", steps, [1, 2]), body("Unsqueeze", LENGTHS, [1]))
+        scan = Scan(body, masked(step, live) if LENGTHS in self.inputs else step, read, weight)
+        found = scan.outputs(call.geometry.reverse)
+        return {name: found[name] for name in ("y", *self.states)}

@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
 
+from layerswap.backends.probes import Draws
+from layerswap.engine.blas import uses_tf32
+from layerswap.engine.directions import calls_of, operand_names, twin
+from layerswap.engine.geometry import BATCH_SIZES
 from layerswap.kinds.recurrent.decorator import STOCK_GATES
-from layerswap.kinds.recurrent.directions import calls_of, operand_names, twin
-from layerswap.kinds.recurrent.engine.blas import uses_tf32
-from layerswap.kinds.recurrent.geometry import BATCH_SIZES
 from layerswap.kinds.recurrent.operands import BIASES, WEIGHTS, hidden_size
-from layerswap.kinds.samples import Draws, Samples
-from layerswap.runtime.call import Call, Tensors
-
-if TYPE_CHECKING:
-    from layerswap.checks.samples import Sample
+from layerswap.kinds.samples import Samples, Sizing
+from layerswap.programs.call import Call, Tensors
+from layerswap.programs.formulas import FormulaCall
 
 _TIMED_ROWS = 8192  # enough for the loop to outweigh its launches
 
@@ -34,26 +32,26 @@ class RecurrentSamples(Samples):
     def __init__(self, kind: str, stock: type[nn.Module]) -> None:
         self.stock_formula, self.stock, self.gates = f"stock_{kind}", stock, STOCK_GATES[kind]  # type: ignore[misc]
 
-    def stock_layer(self, sample: Sample) -> nn.Module:
+    def stock_layer(self, sample: Sizing) -> nn.Module:
         return self.stock(sample.shape[2], sample.shape[2])
 
-    def describe(self, sample: Sample) -> list[str]:
+    def describe(self, sample: Sizing) -> list[str]:
         return ["T{} B{} H{}".format(*sample.shape), *super().describe(sample)[1:]]
 
     def side_shape(self, shape: Sequence[int]) -> Sequence[int]:
         return shape[:2]
 
-    def probes(self, call: Call, draws: Draws) -> list[Call]:
+    def probes(self, call: FormulaCall, draws: Draws) -> list[FormulaCall]:
         if call.geometry.single_step:
             return [_made_up(call, draws, [19])]
         # More than one tile of the batch; once plain, and once packed and backwards.
         return [_made_up(call, draws, [19] * 3), _made_up(call, draws, [19, 17, 4], reverse=True)]
 
-    def workload(self, call: Call) -> Call:
+    def workload(self, call: FormulaCall) -> FormulaCall:
         batch = min(max(len(call.tensors["h"]), 16), 1024)
         return _made_up(call, Draws(call.x.device, 0), [batch] * (_TIMED_ROWS // batch))
 
-    def as_stock(self, call: Call) -> Call | None:
+    def as_stock(self, call: FormulaCall) -> FormulaCall | None:
         gates, stock = call.program.formula.gates, {}
         if not set(self.gates) <= set(gates):
             return None
@@ -63,12 +61,12 @@ class RecurrentSamples(Samples):
             stock[name] = torch.cat([blocks[gate] for gate in self.gates])
         return call.with_tensors(stock)
 
-    def precision(self, call: Call, backend: str) -> torch.dtype:
+    def precision(self, call: FormulaCall, backend: str) -> torch.dtype:
         # Products round their operands at each step, and TF32 has the digits of float16.
         return torch.float16 if backend == "triton" and uses_tf32(call) else call.x.dtype
 
 
-def _made_up(call: Call, draws: Draws, sizes: Sequence[int], reverse: bool = False) -> Call:
+def _made_up(call: FormulaCall, draws: Draws, sizes: Sequence[int], reverse: bool = False) -> FormulaCall:
     """A call of the same cell with `sizes` rows at each step."""
     tensors: Tensors = {}
     for own, names in zip(calls_of(call), operand_names(call), strict=True):
@@ -78,7 +76,7 @@ def _made_up(call: Call, draws: Draws, sizes: Sequence[int], reverse: bool = Fal
     return Call(call.program, tensors, call.numbers, call.geometry._replace(reverse=reverse))
 
 
-def _operands(call: Call, draws: Draws, sizes: Sequence[int]) -> Tensors:
+def _operands(call: FormulaCall, draws: Draws, sizes: Sequence[int]) -> Tensors:
     formula, real = call.program.formula, call.tensors
     rows, batch, hidden = sum(sizes), sizes[0], hidden_size(real)
     made = {"x": draws.normal((rows, real["x"].shape[1]))}

@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from layerswap.ir import REDUCTIONS, Node, Ref, Role, Trace, walk
-from layerswap.ir.rewrite import invert_divisors
-from layerswap.kinds.recurrent.engine.recurrence import Extent, Recurrence
-from layerswap.kinds.recurrent.engine.step import (
+from layerswap.engine.geometry import BATCH_SIZES
+from layerswap.engine.recurrence import Extent, Recurrence
+from layerswap.engine.step import (
     Block,
     Buffer,
     OuterSum,
@@ -23,10 +22,11 @@ from layerswap.kinds.recurrent.engine.step import (
     Use,
     Vector,
 )
-from layerswap.kinds.recurrent.geometry import BATCH_SIZES
+from layerswap.ir import REDUCTIONS, Node, Ref, Role, Trace, walk
+from layerswap.ir.rewrite import invert_divisors
 from layerswap.kinds.recurrent.operands import BIASES, RELU, hidden_size, side_form
-from layerswap.runtime.call import Call
-from layerswap.trace.program import Program, per_program
+from layerswap.programs.call import Call
+from layerswap.programs.formulas import FormulaCall, FormulaProgram, per_program
 
 
 class _Layer(NamedTuple):
@@ -51,16 +51,14 @@ class _Cell(Recurrence):
         return not call.geometry.single_step
 
 
-def wired(call: Call) -> Recurrence:
+def wired(call: FormulaCall) -> Recurrence:
     program, tensors, dtype = call.program, call.tensors, call.x.dtype
     layer = _Layer(
         int(tensors["weight_ih"].shape[1]),
         int(tensors["weight_hh"].shape[1]),
         int(hidden_size(tensors)),
         dtype,
-        tuple(
-            (n, t.dtype == dtype != program.signature.dtype) for n, t in tensors.items() if n != BATCH_SIZES
-        ),
+        tuple((n, t.dtype == dtype != program.dtype) for n, t in tensors.items() if n != BATCH_SIZES),
         call.geometry.single_step,
         call.geometry.relu,
     )
@@ -70,12 +68,12 @@ def wired(call: Call) -> Recurrence:
 
 
 @per_program
-def _rewritten(program: Program) -> Trace:
+def _rewritten(program: FormulaProgram) -> Trace:
     return invert_divisors(program.ir, "H")
 
 
 class _Wiring:
-    def __init__(self, program: Program, layer: _Layer) -> None:
+    def __init__(self, program: FormulaProgram, layer: _Layer) -> None:
         self.program, self.layer, self.trace, self.graph = program, layer, _rewritten(program), StepGraph()
         self.narrow, self.states = dict(layer.operands), program.differentiable[1:]
         self.gates = range(len(program.formula.gates))
@@ -191,6 +189,6 @@ class _Wiring:
                 for name, v in grads.items()
             },
             matrices,
-            self.program.signature.dtype,
+            self.program.dtype,
             self.layer.dtype,
         )

@@ -194,7 +194,7 @@ def sweep(x, tables, inputs, place, live, slots, SWEEP: tl.constexpr):
             )
             updated = ()
             for r in tl.static_range(len(slots)):
-                taken = terms(uniform[r], (xs[r // STRIP][j * STRIP + r % STRIP],) + weights, SWEEP)
+                taken = terms(uniform[r], (xs[r // STRIP][(j - r // STRIP) * STRIP + r],) + weights, SWEEP)
                 reductions = ()
                 for i in tl.static_range(len(taken)):
                     value = combine(running[r][i], taken[i], REDUCTIONS[OPENS[SWEEP] + i])

@@ -1,0 +1,20 @@
+"""Every kind. Importing this registers their ops."""
+
+from layerswap.kinds.depthwise.kind import DepthwiseKind
+from layerswap.kinds.norm.kind import (
+    BatchNormKind,
+    GroupNormKind,
+    InstanceNormKind,
+    LayerNormKind,
+    RMSNormKind,
+)
+from layerswap.kinds.recurrent.kind import GRUKind, LSTMKind, RNNKind
+from layerswap.runtime import library
+from layerswap.unrolling.kind import UnrollKind
+
+KINDS = (
+    *(BatchNormKind(), LSTMKind(), DepthwiseKind()),
+    *(GroupNormKind(), InstanceNormKind(), LayerNormKind(), RMSNormKind()),
+    *(GRUKind(), RNNKind(), UnrollKind()),
+)
+library.register([kind.name for kind in KINDS])

@@ -1,0 +1,24 @@
+"""What the ONNX exporter needs beyond its public arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+
+def assume_size(condition: Any) -> None:
+    """Tell the exporter a fact about sizes that it cannot derive."""
+    torch._check(condition)
+
+
+@contextmanager
+def closing_transforms() -> Iterator[None]:
+    """A traced graph opens and closes `vmap` in separate nodes, so an error between them leaves it open."""
+    depth = torch._C._functorch.get_dynamic_layer_stack_depth()
+    try:
+        yield
+    finally:
+        torch._C._functorch.pop_dynamic_layer_stack_and_undo_to_depth(depth)

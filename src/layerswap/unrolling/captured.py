@@ -1,0 +1,205 @@
+"""A step's graph of torch calls, which holds none of its modules or tensors.
+
+It can be replayed in any dtype and on any device. It keeps each `autograd.Function` whole, so its derivatives
+are the step's own.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+from torch.fx.node import map_aggregate
+
+from layerswap.frames import is_library
+from layerswap.torch_private import dynamo
+from layerswap.torch_private.tracing import modes_restored
+from layerswap.trace.arrays import Unsupported
+from layerswap.unrolling import swapped
+from layerswap.unrolling.messages import innermost_line
+from layerswap.unrolling.noise import Drawing, Noise
+from layerswap.unrolling.stock import SPELLED_OUT
+
+_CASTS = {"to", "type", "type_as", "half", "bfloat16", "float", "double", "cpu", "cuda"}
+# From a node, and its arguments in the new graph, to what takes its place there.
+Rule = Callable[[fx.Graph, fx.Node, Any, Any], Any]
+
+
+class Size(NamedTuple):
+    """Stands for a size of one of the graph's inputs."""
+
+    input: int
+    dim: int
+
+
+@dataclass(frozen=True, eq=False)
+class Captured:
+    """`module` takes the xs, the state, then the tensors that the step reads. It gives ys and the state."""
+
+    module: fx.GraphModule
+    given: int  # how many of its inputs are xs or state
+    dtypes: Sequence[torch.dtype]  # of its results
+    leaves_autocast: bool
+    floats: Collection[torch.dtype] = ()  # those that a replay replaces with its own
+    noise: Sequence[Noise] = ()
+    _copies: dict[Any, fx.GraphModule] = field(default_factory=dict, init=False)
+
+    @cached_property
+    def text(self) -> str:
+        """Equal for equal graphs."""
+        return repr([[part.code for part in self.module.modules()], self.dtypes, self.leaves_autocast])
+
+    @cached_property
+    def uses_autograd(self) -> bool:
+        """Whether it can be replayed only on tensors that need a gradient."""
+        return any(node.target is torch.autograd.grad for node in self.module.graph.nodes)
+
+    def on(self, dtype: torch.dtype, device: torch.device) -> fx.GraphModule:
+        def actual(value: Any) -> Any:
+            if isinstance(value, torch.dtype):
+                return dtype if value in self.floats else value
+            return device if isinstance(value, torch.device) else value
+
+        def rule(graph: fx.Graph, node: fx.Node, args: Any, kwargs: Any) -> fx.Node:
+            return graph.create_node(node.op, node.target, *map_aggregate((args, kwargs), actual))
+
+        if (dtype, device) not in self._copies:
+            self._copies[dtype, device] = rewritten(self.module, rule)
+        return self._copies[dtype, device]
+
+    def replay(
+        self, inputs: Sequence[Tensor], noise: Sequence[Tensor], dtype: torch.dtype, marking: bool = False
+    ) -> list[Tensor]:
+        """`marking` gives each traced operation the user's line."""
+        module, draws = self.on(dtype, inputs[0].device), zip(self.noise, noise, strict=True)
+
+        def draw(function: str, shape: Sequence[Any]) -> Tensor:
+            wanted, drawn = next(draws)
+            return wanted.placed(drawn, shape)
+
+        # The graph may switch gradients on, and may change its input or its state in place.
+        inputs = inputs if torch.is_grad_enabled() else [tensor.detach() for tensor in inputs]
+        inputs = [*(tensor.clone() for tensor in inputs[: self.given]), *inputs[self.given :]]
+        with modes_restored(), Drawing(draw) if noise else nullcontext():
+            return list(Interpreter(module).run(*inputs) if marking else module(*inputs))
+
+
+class Interpreter(fx.Interpreter):
+    def __init__(self, module: fx.GraphModule) -> None:
+        super().__init__(module, garbage_collect_values=False)
+        self.extra_traceback = False  # it would add the graph's text to an error's
+
+
+def line_of(node: fx.Node) -> str | None:
+    """The user's line, for a node of a `Captured` graph or of one traced from it."""
+    return node.meta.get("stack_trace")
+
+
+def rewritten(module: fx.GraphModule, rule: Rule) -> fx.GraphModule:
+    """A copy in which `rule` has replaced each call, also in the bodies of Functions and hooks."""
+    graph, copies = fx.Graph(), dict[fx.Node, Any]()
+    bodies = _copy(module, module.graph.nodes, graph, copies, rule)
+    return fx.GraphModule(bodies, graph)
+
+
+def _copy(
+    module: fx.GraphModule, nodes: Iterable[fx.Node], graph: fx.Graph, copies: dict[fx.Node, Any], rule: Rule
+) -> dict[str, Any]:
+    bodies: dict[str, Any] = {}
+    for node in nodes:
+        args, kwargs = fx.map_arg((node.args, node.kwargs), copies.__getitem__)
+        last = next(iter(reversed(graph.nodes)), None)
+        if node.op == "get_attr":
+            body = getattr(module, str(node.target))
+            if not isinstance(body, fx.GraphModule):
+                raise Unsupported("it uses a tensor that is not in its module, its closure or its constants")
+            bodies[name := f"body{len(bodies)}"] = rewritten(dynamo.differentiable_again(body), rule)
+            copies[node] = graph.get_attr(name)
+        elif node.op in ("placeholder", "output"):
+            copies[node] = graph.placeholder(f"input{len(copies)}") if not args else graph.output(args[0])
+        else:
+            copies[node] = rule(graph, node, args, kwargs)
+        where = innermost_line(dynamo.stack_of(node)) if "example_value" in node.meta else line_of(node)
+        while last and (last := last.next).op != "root":
+            last.meta["stack_trace"] = where
+    return bodies
+
+
+def from_dynamo(
+    module: fx.GraphModule,
+    calls: Sequence[fx.Node],
+    inputs: Sequence[fx.Node | None],
+    given: int,
+    numbers: Mapping[fx.Node, Any],
+    results: Sequence[fx.Node],
+    portable: bool = True,
+) -> Captured:
+    """The `calls` of Dynamo's graph. Each of the `numbers` that they read is a constant or a `Size`.
+
+    A graph that need not be `portable` keeps the calls as they are, and runs only as it was captured.
+    """
+    graph, switches = fx.Graph(), list[fx.Node]()
+    placeholders = [graph.placeholder(f"input{at}") for at in range(len(inputs))]
+    copies: dict[Any, Any] = dict(zip(inputs, placeholders, strict=True))
+    for node, number in numbers.items():
+        is_size = isinstance(number, Size)
+        copies[node] = (
+            graph.call_method("size", (placeholders[number.input], number.dim)) if is_size else number
+        )
+
+    def rule(graph: fx.Graph, node: fx.Node, args: Any, kwargs: Any) -> Any:
+        if getattr(node.target, "__name__", "") == "register_hook":
+            return graph.call_function(_hooked, args)
+        if not portable:
+            return graph.create_node(node.op, node.target, args, kwargs)
+        if dynamo.switches_autocast(node):  # a replay has one dtype throughout
+            switches.append(node)
+            return None
+        return _portable(graph, node, args, kwargs)
+
+    bodies = _copy(module, calls, graph, copies, rule)
+    graph.output([copies[node] for node in results])
+    dtypes = [dynamo.example(node).dtype for node in results]
+    return Captured(fx.GraphModule(bodies, graph), given, dtypes, bool(switches))
+
+
+def _portable(graph: fx.Graph, node: fx.Node, args: Any, kwargs: Any) -> Any:
+    """The call, with each dtype and device that it implies named as an argument."""
+    example, target = dynamo.example(node), node.target
+    name = target if isinstance(target, str) else getattr(target, "__name__", "")
+    if name.startswith("as_strided"):
+        text = "it uses as_strided, which depends on how a tensor lies in memory; use unfold"
+        raise Unsupported(text, innermost_line(dynamo.stack_of(node)))
+    if node.op == "call_method" and name in _CASTS and isinstance(example, Tensor):
+        is_copy = example is not dynamo.example(node.all_input_nodes[0])
+        return graph.call_method("to", (args[0], example.device, example.dtype), {"copy": is_copy})
+    if swapped.is_call(target):
+        return graph.call_function(swapped.run_formula, swapped.arguments(*args))
+    home = getattr(target, "__module__", None) or "torch"
+    if not (is_library(home) or home.startswith("einops")):
+        text = f"it calls {name}, which PyTorch is told not to read; remove its allow_in_graph"
+        raise Unsupported(text, innermost_line(dynamo.stack_of(node)))
+    if kwargs.get("device") is not None:
+        kwargs = {**kwargs, "device": torch.device(kwargs["device"])}
+    call = graph.create_node(node.op, SPELLED_OUT.get(target, target), args, kwargs)
+    reads_tensors = any(isinstance(dynamo.example(arg), Tensor) for arg in node.all_input_nodes)
+    if isinstance(example, Tensor) and not reads_tensors:  # such as `torch.ones(4)`
+        return graph.call_method("to", (call, example.device, example.dtype))
+    return call
+
+
+def _hooked(tensor: Tensor, hook: Any, *captured: Any) -> Tensor:
+    """In a replay the first step's state may need no gradient after all."""
+    if tensor.requires_grad:
+        tensor.register_hook(lambda grad: hook(grad, *captured))
+    return tensor
+
+
+def has_own_backward(node: fx.Node) -> bool:
+    """Whether it is an `autograd.Function` or a hook."""
+    return any(arg.op == "get_attr" for arg in node.all_input_nodes)
