@@ -10,6 +10,7 @@ def slow_clock(monkeypatch):
     ticks = iter(range(0, 100, 2))
     monkeypatch.setattr(progress, "perf_counter", lambda: next(ticks))
     monkeypatch.setattr(progress, "_tally", progress._Tally())
+    monkeypatch.setattr(progress, "_told", set())
 
 
 def left_on_screen(written):
@@ -23,9 +24,9 @@ def compile_all(*names):
 
 
 def test_a_log_gets_a_line_for_each_formula_and_for_each_long_stretch(capsys):
-    compile_all("a", "b", "a", "a", "a", "a")
+    compile_all("a", "b", "a", "a", "b", "a", "a", "a")
     assert list(progress.counted("xy", "timing")) == ["x", "y"]
-    lines = ["a in 2.0 s", "a, b (2 kernels) in 4.0 s", "a, b (5 kernels) in 10.0 s"]
+    lines = ["a in 2.0 s", "b in 2.0 s", "a, b (5 kernels) in 10.0 s"]
     assert capsys.readouterr() == ("", "".join(f"layerswap: compiled {line}\n" for line in lines))
 
 

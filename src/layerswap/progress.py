@@ -14,7 +14,7 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-from layerswap.text import printable
+from layerswap.text import first_few, printable
 
 T = TypeVar("T")
 _LOG_EVERY = 10.0  # seconds of compiling between two lines in a log
@@ -22,17 +22,18 @@ _LOG_EVERY = 10.0  # seconds of compiling between two lines in a log
 
 @dataclass
 class _Tally:
-    """What has been compiled so far."""
+    """What has been compiled since the last line."""
 
     kernels: list[str] = field(default_factory=list)  # by the names of their formulas
     seconds: float = 0.0
 
-    def __str__(self) -> str:
+    def line(self) -> str:
         count = f" ({len(self.kernels)} kernels)" * (len(self.kernels) > 1)
-        return f"compiled {', '.join(dict.fromkeys(self.kernels))}{count} in {self.seconds:.1f} s"
+        return f"layerswap: compiled {first_few(dict.fromkeys(self.kernels))}{count} in {self.seconds:.1f} s"
 
 
 _tally = _Tally()
+_told: set[str] = set()  # the formulas that a line has named
 
 
 def _busy(doing: str) -> AbstractContextManager[object]:
@@ -57,15 +58,15 @@ def compiling(formula: str, at: int = 0, count: int = 1) -> Iterator[None]:
 
     A formula's first kernels leave a line behind, and so does each long stretch of more.
     """
-    name, start, tally = printable(formula), perf_counter(), _tally
+    name, start = printable(formula), perf_counter()
     with _busy(f"compiling {name}" + f", kernel {at + 1} of {count}" * (count > 1)):
         yield
-        before = tally.seconds
-        tally.kernels.append(name)
-        tally.seconds += perf_counter() - start
-    is_first = tally.kernels.count(name) == count == at + 1
-    if is_first or before // _LOG_EVERY < tally.seconds // _LOG_EVERY:
-        print(f"layerswap: {tally}", file=sys.stderr, flush=True)
+    _tally.kernels.append(name)
+    _tally.seconds += perf_counter() - start
+    if (at + 1 == count and name not in _told) or _tally.seconds >= _LOG_EVERY:
+        print(_tally.line(), file=sys.stderr, flush=True)
+        _told.add(name)
+        _tally.kernels, _tally.seconds = [], 0.0
 
 
 def counted(items: Sequence[T], doing: str) -> Iterator[T]:

@@ -44,6 +44,22 @@ class Unrolled(nn.Module):
         return ls.unroll(spiking, ys, h, 0.9, {"input": self.cell.weight_hh[:6]}, strict=True)[1]
 
 
+class Listed(nn.Module):
+    """A step whose weights have several names, of which version 2 chose by its own rule."""
+
+    def __init__(self):
+        super().__init__()
+        self.first = self.second = nn.Parameter(torch.randn(6, 6))
+        self.listed = nn.ParameterList([self.first, torch.randn(6)])
+        self.gain = self.listed[1]
+
+    def step(self, x, h):
+        return torch.tanh(x * self.gain + h @ self.listed[0] + x @ self.second)
+
+    def forward(self, x):
+        return ls.unroll(self.step, x[0], x.new_zeros(5, 6), strict=True)[1]
+
+
 class Subclassed(ls.layer_class(nn.BatchNorm2d, "l1_norm")):
     """A pickle names it once it has been restored."""
 
@@ -68,4 +84,5 @@ EXPORTED = {
     "layers": layers,
     "cells": lambda: ls.swap_layers(Cells().double(), ["peephole", "layer_norm_gru", "stock_rnn"]),
     "unrolled": lambda: Unrolled().double(),
+    "listed": lambda: Listed().double(),
 }

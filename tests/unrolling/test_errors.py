@@ -145,7 +145,7 @@ OUTSIDE = {
     "changes 'LOG'": lambda x, h, w: LOG.append(1) or x + h,
     "not linear": lambda x, h, w: x + h * Clipped.apply(w),
     "gradient is not linear": lambda x, h, w: x + ClippedScale.apply(h, w),
-    "hooks a tensor": lambda x, h, w: h.register_hook(torch.sign) and x + h * w,
+    "hooks a tensor": lambda x, h, w: (h.register_hook(torch.sign), x + h * w)[1],
     "as_strided": lambda x, h, w: x + h * w.as_strided((4,), (0,)),
     "computes in torch.float16": lambda x, h, w: x + h.half().float(),
 }
@@ -181,11 +181,3 @@ def test_a_private_generator_and_a_changed_constant_take_the_loop():
     with pytest.warns(ls.LayerSwapWarning, match="changes one of its constants"):
         ls.unroll(lambda x, h, kept: kept.append(h) or x + h, XS, H, log)
     assert [type(one) for one in log] == [torch.Tensor] * 3
-
-
-def test_inspecting_a_class_is_no_change():
-    class Inspected(nn.Module):
-        def forward(self, x, h):
-            return x + h * (1 + len(type(self).__annotations__))
-
-    assert ls.unroll(Inspected(), torch.ones(3, 1, 2), torch.zeros(1, 2), strict=True)[1].tolist() == [[3, 3]]

@@ -106,6 +106,15 @@ def test_one_step_of_an_nn_lstm(formula):
     check_unroll(Decoder(lstm), randn(4, 3, 5), (randn(3, 6), randn(3, 6)))
 
 
+def test_a_deep_nn_lstm_over_a_few_frames_of_each_step():
+    def step(x, state, lstm):
+        y, new = lstm(x, tuple(tensor.transpose(0, 1) for tensor in state))
+        return y, tuple(tensor.transpose(0, 1) for tensor in new)
+
+    lstm = nn.LSTM(3, 5, 2, batch_first=True, bidirectional=True, proj_size=2)
+    check_unroll(step, randn(3, 3, 2, 3), (randn(3, 4, 2), randn(3, 4, 5)), lstm)
+
+
 def test_distributions_with_their_default_arguments():
     def step(x, h):
         prior, posterior = distributions.Normal(h, 1.0), distributions.Normal(0.5 * h + x, x.sigmoid())

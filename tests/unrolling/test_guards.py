@@ -192,9 +192,7 @@ READS = {
     "itemgetter": lambda _: reading({"k": 0.5}, operator.itemgetter("k"), set_item),
     "an enum's attribute": lambda _: reading(with_k(enum.Enum("E", "A").A), lambda member: member.k),
     "a function's attribute": lambda _: reading(with_k(lambda: 0), lambda function: function.k),
-    "a module by name": lambda _: reading(
-        with_k(settings), lambda _: importlib.import_module(settings.__name__).k
-    ),
+    "a module by name": lambda _: reading(with_k(settings), lambda _: importlib.import_module("settings").k),
     "a builtin": lambda _: reading(with_k(builtins), lambda _: k),  # noqa: F821
     "a file": from_a_file,
     "the environment": lambda _: reading(

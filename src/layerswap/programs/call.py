@@ -73,13 +73,21 @@ class Program(ABC):
         """The operands that the maths reads."""
         return frozenset(ref.name for ref in self.ir.inputs if ref.role is Role.OPERAND)
 
+    def register_with(self, operands: Sequence[str]) -> None:
+        """Register the same maths with these names for its operands, if an earlier version named them so."""
+        return
+
 
 def register(program: Program) -> None:
     """An exported graph may ask for it, even after its layers are gone."""
     _PROGRAMS.setdefault(program.key, program)
 
 
-def program_for(key: str) -> Program:
+def program_for(key: str, operands: Sequence[str] = ()) -> Program:
+    """`operands` are the names that a stored graph gives them."""
+    if key not in _PROGRAMS and operands:
+        for known in [known for known in _PROGRAMS.values() if known.name == key.rpartition(".")[0]]:
+            known.register_with(operands)
     if key not in _PROGRAMS:
         raise LayerSwapError(
             f"this graph calls the formula {key}, which this process does not know. First swap the same "

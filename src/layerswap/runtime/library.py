@@ -47,11 +47,11 @@ class Operation(NamedTuple):
     options: list[int]
 
     def call(self, real: bool = True) -> Call:
-        program = program_for(self.program)
+        program = program_for(self.program, names := self.names.split(","))
         numbers = dict(zip(map(Ref, program.kind.numbers), self.numbers, strict=False))
         if real:
             numbers |= dict(zip(map(option, program.runtime), map(from_bits, self.options), strict=True))
-        tensors = dict(zip(self.names.split(","), self.tensors, strict=True))
+        tensors = dict(zip(names, self.tensors, strict=True))
         return Call(program, tensors, numbers, program.kind.unflatten(self.geometry))
 
     def runner(self) -> Runner | None:

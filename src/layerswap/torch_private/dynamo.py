@@ -144,6 +144,8 @@ def read(
         )
         if output.random_calls:
             raise Unreadable("random", (), False)
+        if any("importlib" in code.co_filename for code in output.tracing_context.traced_code):
+            raise Unreadable("it imports a module by its name", (), False)  # whose values would get no guards
         outputs: Any = module.graph.output_node().args[0]
         results = [_without_data(example(node)) for node in outputs]
         seen["nodes"] = {
@@ -237,6 +239,7 @@ def _reading(varying: Collection[str], substitutes: Mapping[Any, Callable[..., A
         quiet_fake_tensors(),
         warnings.catch_warnings(),
     ):
+        warnings.filterwarnings("ignore", module=r"torch\._dynamo")  # the caller gives the one that counts
         warnings.filterwarnings("ignore", ".*side effects")
         yield
 

@@ -21,4 +21,5 @@ def closing_transforms() -> Iterator[None]:
     try:
         yield
     finally:
-        torch._C._functorch.pop_dynamic_layer_stack_and_undo_to_depth(depth)
+        for _ in range(torch._C._functorch.get_dynamic_layer_stack_depth() - depth):
+            torch._C._functorch._vmap_decrement_nesting()

@@ -143,8 +143,8 @@ def make_entry(request: Request, guards: bool) -> Entry:
     """Raises `Unsupported` if Dynamo's reading already rules a kernel out."""
     try:
         read = capture(request, guards)
-    except Fails:
-        if torch.is_grad_enabled():
+    except Unsupported as error:
+        if torch.is_grad_enabled() or not (isinstance(error, Fails) or "grad" in str(error)):
             raise
         # A step that calls `autograd.grad` must also run in checks and exports, which have no gradients.
         read = _with_gradients(capture)(request, guards)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx, nn
 
+from layerswap.errors import FormulaError
 from layerswap.frames import is_library
 from layerswap.runtime.library import Operation
 from layerswap.torch_private import dynamo
@@ -147,7 +148,10 @@ def _read(
             if varies(size) and not size.node.has_hint():
                 raise Unsupported(_A_NUMBER, innermost_line(dynamo.stack_of(node)))
     who = f"{definition_of(request.step)}: {name_of(request.step)}"
-    return reading, *nests.split_result(reading.result, stand_ins[1], who)
+    try:
+        return reading, *nests.split_result(reading.result, stand_ins[1], who)
+    except FormulaError as error:  # which the loop will raise too, unless Dynamo has misread a shape
+        raise Fails("PyTorch misreads the shapes of its results") from error
 
 
 def _explained(error: Unreadable) -> Unsupported:

@@ -14,6 +14,7 @@ from layerswap.engine.step import Per
 from layerswap.trace.decompose import decompositions
 from layerswap.trace.tracer import behind, record
 from layerswap.unrolling import choices
+from layerswap.unrolling.batch import varies
 from layerswap.unrolling.captured import Captured
 
 aten = torch.ops.aten
@@ -66,10 +67,17 @@ def _decompositions() -> dict[Any, Callable[..., Any]]:
 
         return rule
 
+    def stacked(tensors: Sequence[Tensor], dim: int = 0) -> Any:
+        """torch's own rule joins the new axis to the next, which may be the batch axis."""
+        if dim < 0 or dim >= tensors[0].dim() or not varies(tensors[0].shape[dim]):
+            return table[aten.stack.default](tensors, dim)
+        return torch.cat([tensor.unsqueeze(dim) for tensor in tensors], dim)
+
     return (
         table
         | choices.RULES
         | {
+            aten.stack.default: stacked,
             aten.addmm.default: added(torch.mm),
             aten.baddbmm.default: added(torch.bmm),
             aten.mv.default: lambda a, b: torch.mm(a, b[:, None])[:, 0],

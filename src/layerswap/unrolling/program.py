@@ -16,7 +16,7 @@ from layerswap.engine.step import Buffer, Per, Use, masked
 from layerswap.ir import Ref, Trace
 from layerswap.programs.call import Call, CallKind, Program, register
 from layerswap.programs.stages import Stages, Value
-from layerswap.unrolling.tracing import Traced
+from layerswap.unrolling.tracing import Traced, renamed
 
 KIND = "unroll"
 LIVE = "live"  # [T, B]: 1 within a sample's length, and 0 beyond it
@@ -134,6 +134,12 @@ class UnrolledProgram(Program):
     @cached_property
     def learns(self) -> frozenset[str]:
         return frozenset(self.reads & {*self.recurrence.results, *self.recurrence.sources})
+
+    def register_with(self, operands: Sequence[str]) -> None:
+        """Version 2 named the tensors that a step reads by other paths, and those names are in the key."""
+        own = [*(leaf.name for leaf in self.traced.inputs), *self.noise, *[LIVE] * self.has_lengths]
+        if [name.rpartition(".")[2] for name in own] == [name.rpartition(".")[2] for name in operands]:
+            program_of(renamed(self.traced, operands), self.name, self.has_lengths)
 
     def widened(self, dtype: torch.dtype) -> Self:
         return replace(self, dtype=dtype)

@@ -160,6 +160,9 @@ def fall_back(refusal: Refusal, request: Request, settings: Settings) -> Results
         runner.fall_back(error)
     try:
         results = python_loop(request, settings)
+    except FormulaError:
+        cache.forget(refusal)
+        raise
     except (RuntimeError, ValueError, TypeError, IndexError) as cause:
         if not refusal.fails:
             raise

@@ -38,6 +38,26 @@ def _relu_cell(x: Tensor, h: Tensor, w_ih: Tensor, w_hh: Tensor, b_ih: Any = Non
     return torch.relu(F.linear(x, w_ih, b_ih) + F.linear(h, w_hh, b_hh))
 
 
+def _lstm(x: Tensor, *arguments: Any) -> Any:
+    """`torch.lstm`, which `nn.LSTM` calls. It goes to oneDNN or cuDNN."""
+    if isinstance(arguments[0], Tensor):  # the batch sizes of packed input
+        return torch.lstm(x, *arguments)
+    hx, weights, has_bias, layers, dropout, training, bidirectional, batch_first = arguments
+    steps, directions, ends = [*x.unbind(int(batch_first))], 1 + bidirectional, list[Any]()
+    each = len(weights) // (layers * directions)
+    for layer in range(layers):
+        steps, outputs = [F.dropout(x, dropout, training) for x in steps] if layer else steps, []
+        for order in (1, -1)[:directions]:
+            own, h, c, ys = weights[len(ends) * each :][:each], hx[0][len(ends)], hx[1][len(ends)], []
+            for x in steps[::order]:
+                h, c = _lstm_cell(x, (h, c), *own[: 4 if has_bias else 2])
+                ys.append(h := F.linear(h, own[-1]) if each % 2 else h)  # an odd weight projects
+            ends.append((h, c))
+            outputs.append(ys[::order])
+        steps = [torch.cat(both, -1) for both in zip(*outputs, strict=True)]
+    return torch.stack(steps, int(batch_first)), *map(torch.stack, zip(*ends, strict=True))
+
+
 def _batch_norm(
     input: Tensor, running_mean: Any, running_var: Any, weight: Any = None, bias: Any = None,
     training: bool = False, momentum: float = 0.1, eps: float = 1e-5,
@@ -49,6 +69,7 @@ def _batch_norm(
 
 # Dynamo reads these in the place of torch's, which fix the batch size and on CUDA take no fake tensors.
 CELLS: dict[Any, Callable[..., Any]] = {
+    torch.lstm: _lstm,
     torch.lstm_cell: _lstm_cell,
     torch.gru_cell: _gru_cell,
     torch.rnn_tanh_cell: _tanh_cell,

@@ -100,6 +100,13 @@ def without_gradients(traced: Traced, unused: Collection[str]) -> Traced:
     return isolated(lambda: _lowered(traced.survey, traced.outputs, dtypes, unused))
 
 
+def renamed(traced: Traced, names: Sequence[str]) -> Traced:
+    """With other names for its inputs."""
+    inputs = [leaf._replace(name=name) for leaf, name in zip(traced.inputs, names, strict=False)]
+    dtypes = traced.lowered.step.real, traced.lowered.step.narrow
+    return isolated(lambda: _lowered(traced.survey._replace(inputs=inputs), traced.outputs, dtypes, ()))
+
+
 @contextmanager
 def _symbolic_batch() -> Iterator[Any]:
     mode, symbols = symbolic_sizes({"B": _STAND_IN_BATCH})
