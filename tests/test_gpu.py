@@ -263,7 +263,7 @@ def test_a_captured_step_replays_with_the_options_that_it_was_captured_with():
 
 
 @pytest.mark.parametrize("mode", ["reduce-overhead", pytest.param("max-autotune", marks=full)])
-def test_a_compiled_model_is_one_cuda_graph_and_follows_its_options(mode):
+def test_a_compiled_model_is_one_cuda_graph_and_follows_its_options(mode, allow_rnn):
     torch.compiler.reset()
     model, reference = twins()
     compiled, counters = torch.compile(model, mode=mode, fullgraph=True), torch._dynamo.utils.counters

@@ -87,11 +87,11 @@ class Kernel:
 
     def forward(self, stages: Stages, save: bool) -> tuple[dict[str, Value], dict[Ref, Value]]:
         call = stages.call
-        specs, rows = call.program.kind.outputs(call), self.recurrence.extent(call).rows
+        specs, extent = call.program.kind.outputs(call), self.recurrence.extent(call)
         outputs = {
             name: large(stages, spec._replace(dtype=self._native(spec.dtype))) for name, spec in specs.items()
         }
-        kept = {ref: large(stages, spec) for ref, spec in self.recurrence.saved_specs(rows).items() if save}
+        kept = {ref: large(stages, spec) for ref, spec in self.recurrence.saved_specs(extent).items() if save}
         narrow = {name for name, spec in specs.items() if self._native(spec.dtype) != self.step.real}
         self._launch(stages, self.recurrence.scheduled(False, False), outputs, narrow, kept)
         return {

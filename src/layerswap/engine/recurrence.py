@@ -33,17 +33,10 @@ class Extent(NamedTuple):
     packed: bool = False
 
 
-class Recurrence(ABC):
-    """It holds no tensor, batch size or length."""
+class Loop(ABC):
+    """A step over time, and the way from a call's tensors to its buffers. It holds no tensor or length."""
 
-    def __init__(self, step: Step) -> None:
-        self.step = step = sum_products(step)
-        products = [node for node in walk(nodes_of(step.forward.values())) if node.op == "product"]
-        read = [arg.attr.buffer for node in products for arg in node.args if arg.op == "input"]
-        # A 16-bit state that a product takes is carried in 16 bits, and needs no copy.
-        self._narrow_states = frozenset(buffer.name for buffer in read if is_carry(buffer) and buffer.narrow)
-        self.saved = choose_saved(step, self._narrow_states)
-        self._passes: dict[tuple[object, bool], Pass] = {}
+    step: Step
 
     @cached_property
     def exact(self) -> set[Node]:
@@ -56,34 +49,12 @@ class Recurrence(ABC):
         text = repr([walk(step.roots), step.forward, step.backward, step.matrices, step.real, step.narrow])
         return hashlib.sha256(text.encode()).hexdigest()
 
-    def scheduled(self, backward: bool, on_gpu: bool) -> Pass:
-        if (backward, on_gpu) not in self._passes:
-            step = self.step
-            self._passes[backward, on_gpu] = (
-                schedule(step, step.backward, step.matrices, self.saved.places, (), on_gpu)
-                if backward
-                else schedule(
-                    step, {**step.forward, **self.saved.buffers}, {}, {}, self._narrow_states, on_gpu
-                )
-            )
-        return self._passes[backward, on_gpu]
+    @abstractmethod
+    def saved_specs(self, extent: Extent) -> dict[Ref, Spec]: ...
 
-    def backward_for(self, results: frozenset[str], on_gpu: bool) -> Pass:
-        if (results, on_gpu) not in self._passes:
-            self._passes[results, on_gpu] = self.scheduled(True, on_gpu).only(results)
-        return self._passes[results, on_gpu]
-
-    def saved_specs(self, rows: int) -> dict[Ref, Spec]:
-        return {saved(b.name): Spec((rows, b.width), self.step.dtype(b)) for b in self.saved.buffers}
-
+    @abstractmethod
     def flops(self, rows: int, backward: Collection[str] | None = None) -> int:
         """Of the products in the forward, or in the backward for these results."""
-        plan = (
-            self.scheduled(False, False) if backward is None else self.scheduled(True, False).only(backward)
-        )
-        return (
-            2 * rows * (weights_of(plan.stages) + sum(o.result.depth * o.result.width for o in plan.outers))
-        )
 
     def result_specs(self, call: Call) -> dict[str, Spec]:
         """Of the backward's results. Each has the shape of the operand of its name, if there is one."""
@@ -130,6 +101,47 @@ class Recurrence(ABC):
     def extent(self, call: Call) -> Extent: ...
 
 
+class Recurrence(Loop):
+    """A loop over vectors and their products with shared weights, scheduled in stages."""
+
+    def __init__(self, step: Step) -> None:
+        self.step = step = sum_products(step)
+        products = [node for node in walk(nodes_of(step.forward.values())) if node.op == "product"]
+        read = [arg.attr.buffer for node in products for arg in node.args if arg.op == "input"]
+        # A 16-bit state that a product takes is carried in 16 bits, and needs no copy.
+        self._narrow_states = frozenset(buffer.name for buffer in read if is_carry(buffer) and buffer.narrow)
+        self.saved = choose_saved(step, self._narrow_states)
+        self._passes: dict[tuple[object, bool], Pass] = {}
+
+    def scheduled(self, backward: bool, on_gpu: bool) -> Pass:
+        if (backward, on_gpu) not in self._passes:
+            step = self.step
+            self._passes[backward, on_gpu] = (
+                schedule(step, step.backward, step.matrices, self.saved.places, (), on_gpu)
+                if backward
+                else schedule(
+                    step, {**step.forward, **self.saved.buffers}, {}, {}, self._narrow_states, on_gpu
+                )
+            )
+        return self._passes[backward, on_gpu]
+
+    def backward_for(self, results: frozenset[str], on_gpu: bool) -> Pass:
+        if (results, on_gpu) not in self._passes:
+            self._passes[results, on_gpu] = self.scheduled(True, on_gpu).only(results)
+        return self._passes[results, on_gpu]
+
+    def saved_specs(self, extent: Extent) -> dict[Ref, Spec]:
+        return {saved(b.name): Spec((extent.rows, b.width), self.step.dtype(b)) for b in self.saved.buffers}
+
+    def flops(self, rows: int, backward: Collection[str] | None = None) -> int:
+        plan = (
+            self.scheduled(False, False) if backward is None else self.scheduled(True, False).only(backward)
+        )
+        return (
+            2 * rows * (weights_of(plan.stages) + sum(o.result.depth * o.result.width for o in plan.outers))
+        )
+
+
 def equal_sums(
     stages: Stages, plan: Pass, specs: Mapping[str, Spec], found: Mapping[str, Value]
 ) -> dict[str, Value]:
@@ -147,10 +159,16 @@ class RecurrenceKind(CallKind[P]):
     """What the engine asks of a kind."""
 
     @abstractmethod
-    def recurrence(self, call: Call[P]) -> Recurrence: ...
+    def recurrence(self, call: Call[P]) -> Loop: ...
 
 
-def recurrence_of(call: Call) -> Recurrence:
+def loop_of(call: Call) -> Loop:
     kind = call.program.kind
     assert isinstance(kind, RecurrenceKind)
     return kind.recurrence(call)
+
+
+def recurrence_of(call: Call) -> Recurrence:
+    loop = loop_of(call)
+    assert isinstance(loop, Recurrence)
+    return loop

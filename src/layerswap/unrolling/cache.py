@@ -17,7 +17,7 @@ from layerswap.trace.arrays import Unsupported
 from layerswap.unrolling import nests
 from layerswap.unrolling.capture import Capture, Fails, Request, arguments_of, capture
 from layerswap.unrolling.messages import definition_of, function_of, name_of
-from layerswap.unrolling.tracing import Traced, operands_of, trace
+from layerswap.unrolling.tracing import Split, Traced, operands_of, trace
 
 T = TypeVar("T")
 _MOST_SITES = 256
@@ -42,7 +42,7 @@ def refusal_of(error: Unsupported, step: Any) -> Refusal:
 
 class Entry(NamedTuple):
     capture: Capture
-    outcome: Traced | Refusal
+    outcome: Traced | Split | Refusal
     batched: frozenset[int]  # which of the tensors that it reads start with the batch axis
     shapes: dict[int, tuple[int, ...]]  # that Dynamo's guards leave to us, without that axis
 
@@ -166,16 +166,17 @@ def _with_gradients(function: Callable[..., T]) -> Callable[..., T]:
     return torch.inference_mode(False)(torch.enable_grad()(function))
 
 
-def _traced(read: Capture, request: Request) -> Traced:
+def _traced(read: Capture, request: Request) -> Traced | Split:
     tensors = dict(zip(read.names, read.tensors(arguments_of(request)), strict=True))
     xs, state = nests.leaves(request.xs), nests.leaves(request.state)
     return trace(read.graph, operands_of(xs, state, tensors, read.fixed_batch, request.autocast))
 
 
-def _with_backward(read: Capture, traced: Traced, request: Request) -> Traced:
+def _with_backward(read: Capture, traced: Traced | Split, request: Request) -> Traced | Split:
     """Without gradients Dynamo drops a Function's backward, which `verify` and an exported program need."""
 
-    def forward(traced: Traced) -> str:
+    def forward(whole: Traced | Split) -> str:
+        traced = whole.core if isinstance(whole, Split) else whole
         step, once = traced.lowered.step, traced.lowered.once
         nodes = walk(nodes_of(step.forward.values()))
         read = [node.attr.buffer.name for node in nodes if node.op == "input"]

@@ -21,9 +21,9 @@ from layerswap.torch_private.tracing import is_subclass, size_hint
 from layerswap.trace.arrays import Unsupported
 from layerswap.unrolling import nests, swapped
 from layerswap.unrolling.batch import varies
-from layerswap.unrolling.captured import Captured, Size, from_dynamo
+from layerswap.unrolling.captured import Captured, Size, ancestors, from_dynamo
 from layerswap.unrolling.messages import definition_of, innermost_line, name_of
-from layerswap.unrolling.stock import CELLS
+from layerswap.unrolling.stock import SUBSTITUTES
 
 _STAND_INS = "stand_ins"
 _LAYER_ID = ".layer_id_input"
@@ -128,7 +128,7 @@ def _read(
             {"step": request.step, _STAND_INS: stand_ins, "constants": request.constants},
             unguarded=[_STAND_INS],
             varying=varying,
-            substitutes=CELLS,
+            substitutes=SUBSTITUTES,
             enters_torch=function is _call_on_copies,
             guards=guards,
         )
@@ -213,7 +213,7 @@ def _check_effects(reading: Reading, request: Request) -> None:
         if (
             effect.value
             and isinstance(owner, nn.Module)
-            and not _ancestors([effect.value]) & {*_stand_ins(reading)}
+            and not ancestors([effect.value]) & {*_stand_ins(reading)}
         ):
             replaced = getattr(owner, str(effect.attribute), None)
             read = reading.getter([reading.sources[node] for node in _tensors_read(reading)])(arguments)
@@ -231,15 +231,6 @@ def _check_effects(reading: Reading, request: Request) -> None:
             raise Unsupported(
                 f"it calls {cached.__name__}, whose cache no guard can see; pass the value as a constant"
             )
-
-
-def _ancestors(nodes: Sequence[fx.Node]) -> set[fx.Node]:
-    found, waiting = set(nodes), list(nodes)
-    while waiting:
-        earlier = set(waiting.pop().all_input_nodes) - found
-        found |= earlier
-        waiting += earlier
-    return found
 
 
 def arguments_of(request: Request) -> dynamo.Arguments:
@@ -309,7 +300,7 @@ def _storing(
     reading: Reading, read: Sequence[fx.Node], numbers: Mapping[fx.Node, Any]
 ) -> Callable[[Arguments, Sequence[Tensor]], None]:
     values = [effect.value for effect in reading.effects if effect.value]
-    needed = _ancestors(values)
+    needed = ancestors(values)
     calls = [node for node in reading.module.graph.nodes if node in needed and node.op != "placeholder"]
     hints = {node: size_hint(example(node)) for node in numbers}
     weights = from_dynamo(reading.module, calls, read, 0, hints, values, portable=False).module

@@ -6,9 +6,10 @@ are the step's own.
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -21,9 +22,10 @@ from layerswap.torch_private import dynamo
 from layerswap.torch_private.tracing import modes_restored
 from layerswap.trace.arrays import Unsupported
 from layerswap.unrolling import swapped
+from layerswap.unrolling.batch import varies
 from layerswap.unrolling.messages import innermost_line
 from layerswap.unrolling.noise import Drawing, Noise
-from layerswap.unrolling.stock import SPELLED_OUT
+from layerswap.unrolling.stock import SPELLED_OUT, matmul_by_einsum
 
 _CASTS = {"to", "type", "type_as", "half", "bfloat16", "float", "double", "cpu", "cuda"}
 # From a node, and its arguments in the new graph, to what takes its place there.
@@ -35,6 +37,23 @@ class Size(NamedTuple):
 
     input: int
     dim: int
+
+
+class Example(NamedTuple):
+    """What Dynamo saw at a node, as its `meta["example"]`. A size that varies is given as its expression."""
+
+    shape: tuple[int | str, ...]  # of a tensor; or the value of a size, alone
+    dtype: torch.dtype | None = None
+
+
+def example_of(node: fx.Node) -> Example | None:
+    value = dynamo.example(node)
+    if not isinstance(value, Tensor | torch.SymInt):
+        return None
+    sizes = tuple(
+        str(size.node.expr) if varies(size) else int(size) for size in getattr(value, "shape", [value])
+    )
+    return Example(sizes, getattr(value, "dtype", None))
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,6 +90,27 @@ class Captured:
         if (dtype, device) not in self._copies:
             self._copies[dtype, device] = rewritten(self.module, rule)
         return self._copies[dtype, device]
+
+    def with_weights_in_place(self) -> Captured | None:
+        """The same step, if it has a product with a stack of weights that can be written without a copy."""
+
+        def is_stacked(node: fx.Node) -> bool:
+            if node.target not in (operator.matmul, torch.matmul, "matmul") or node.kwargs:
+                return False
+            examples = [arg.meta.get("example") or Example(()) for arg in node.all_input_nodes]
+            return any(
+                len(shape) > 2 and all(isinstance(size, int) for size in shape) for shape, _ in examples
+            )
+
+        def rule(graph: fx.Graph, node: fx.Node, args: Any, kwargs: Any) -> fx.Node:
+            call = ("call_function", matmul_by_einsum) if is_stacked(node) else (node.op, node.target)
+            return graph.create_node(*call, args, kwargs)
+
+        return (
+            replace(self, module=rewritten(self.module, rule))
+            if any(map(is_stacked, self.module.graph.nodes))
+            else None
+        )
 
     def replay(
         self, inputs: Sequence[Tensor], noise: Sequence[Tensor], dtype: torch.dtype, marking: bool = False
@@ -124,6 +164,8 @@ def _copy(
             copies[node] = graph.placeholder(f"input{len(copies)}") if not args else graph.output(args[0])
         else:
             copies[node] = rule(graph, node, args, kwargs)
+        if isinstance(copies[node], fx.Node) and "example_value" in node.meta:
+            copies[node].meta["example"] = example_of(node)
         where = innermost_line(dynamo.stack_of(node)) if "example_value" in node.meta else line_of(node)
         while last and (last := last.next).op != "root":
             last.meta["stack_trace"] = where
@@ -146,11 +188,15 @@ def from_dynamo(
     graph, switches = fx.Graph(), list[fx.Node]()
     placeholders = [graph.placeholder(f"input{at}") for at in range(len(inputs))]
     copies: dict[Any, Any] = dict(zip(inputs, placeholders, strict=True))
+    for node, placeholder in copies.items():
+        placeholder.meta["example"] = node and example_of(node)
     for node, number in numbers.items():
         is_size = isinstance(number, Size)
         copies[node] = (
             graph.call_method("size", (placeholders[number.input], number.dim)) if is_size else number
         )
+        if is_size:
+            copies[node].meta["example"] = example_of(node)
 
     def rule(graph: fx.Graph, node: fx.Node, args: Any, kwargs: Any) -> Any:
         if getattr(node.target, "__name__", "") == "register_hook":
@@ -198,6 +244,16 @@ def _hooked(tensor: Tensor, hook: Any, *captured: Any) -> Tensor:
     if tensor.requires_grad:
         tensor.register_hook(lambda grad: hook(grad, *captured))
     return tensor
+
+
+def ancestors(nodes: Iterable[fx.Node]) -> set[fx.Node]:
+    """They include `nodes`."""
+    found = set(waiting := list(nodes))
+    while waiting:
+        earlier = set(waiting.pop().all_input_nodes) - found
+        found |= earlier
+        waiting += earlier
+    return found
 
 
 def has_own_backward(node: fx.Node) -> bool:

@@ -33,7 +33,7 @@ from layerswap.unrolling.running import (
     runner_for,
     wants_loop,
 )
-from layerswap.unrolling.tracing import Operands, Traced, operands_of, trace
+from layerswap.unrolling.tracing import Operands, Split, Traced, operands_of, trace
 
 # Dynamo would give a float that it first meets in the step a node there, and then use that node outside.
 _FLOATS_AS_CONSTANTS = floats_as_constants()
@@ -108,7 +108,7 @@ class _MarkedStep:
         self.batch = example(nests.leaves(self.enter.args)[0]).shape[1]
         self.lengths = [n for n in outside if n not in self.tensors and str(example(n)) == str(self.batch)]
         self.numbers = [node for node in outside if node not in (*self.tensors, *self.lengths)]
-        self.known: dict[Hashable, tuple[Captured, Traced | Refusal]] = {}
+        self.known: dict[Hashable, tuple[Captured, Traced | Split | Refusal]] = {}
 
     def run(self, reverse: bool, backend: str, strict: bool, *arguments: Any) -> tuple[Tensor, ...]:
         values = dict(zip(self.body.graph.find_nodes(op="placeholder"), arguments, strict=True))
@@ -137,7 +137,7 @@ class _MarkedStep:
             results = [*run_traced(runner_for(outcome, step, settings), outcome, given, settings)]
         return tuple(results[node.args[1]] for node in self.body.graph.output_node().args[0])  # type: ignore[union-attr,index]
 
-    def _traced(self, operands: Operands, values: Sequence[Any]) -> tuple[Captured, Traced | Refusal]:
+    def _traced(self, operands: Operands, values: Sequence[Any]) -> tuple[Captured, Traced | Split | Refusal]:
         numbers = dict(zip(self.numbers, values, strict=True)) | dict.fromkeys(self.lengths, Size(0, 0))
         cut = partial(
             from_dynamo,
@@ -155,7 +155,7 @@ class _MarkedStep:
                 for n in self.calls
             ):
                 raise Unsupported(HOOKS_AN_INPUT)
-            outcome: Traced | Refusal = trace(cut(), operands)
+            outcome: Traced | Split | Refusal = trace(cut(), operands)
         except Unsupported as error:
             outcome = Refusal(f"{error.where or 'ls.unroll'}: step cannot run as a kernel: {error}")
         return cut(portable=False), outcome

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from layerswap.engine.recurrence import recurrence_of
+from layerswap.engine.recurrence import loop_of
 from layerswap.programs.call import Call
 
 
 def forward(call: Call) -> int:
-    recurrence = recurrence_of(call)
+    recurrence = loop_of(call)
     return recurrence.flops(recurrence.extent(call).rows)
 
 
 def backward(call: Call, needs: Collection[str]) -> int:
-    recurrence = recurrence_of(call)
+    recurrence = loop_of(call)
     return recurrence.flops(recurrence.extent(call).rows, recurrence.results_for(needs))

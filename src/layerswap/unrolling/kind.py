@@ -8,7 +8,7 @@ from typing import Any
 from layerswap.backends.kind import Flops
 from layerswap.backends.probes import Probes
 from layerswap.engine.kind import EngineKind
-from layerswap.engine.recurrence import Recurrence
+from layerswap.engine.recurrence import Loop
 from layerswap.engine.step import Per
 from layerswap.onnx.kind import OnnxKind
 from layerswap.programs.call import Differentiate, Tensors
@@ -24,7 +24,7 @@ class UnrollKind(EngineKind[UnrolledProgram], OnnxKind):
     name = KIND
     skips_unused_outputs = True
 
-    def recurrence(self, call: StepCall) -> Recurrence:
+    def recurrence(self, call: StepCall) -> Loop:
         return call.program.recurrence
 
     def unflatten(self, fields: Sequence[int]) -> Geometry:

@@ -18,26 +18,29 @@ def loop(
 ) -> tuple[list[Tensor], Sequence[Tensor]]:
     """`live` is `[T, B]`. Where it is false, a sample keeps its state and gives zeros."""
     if live is not None:
-        # Padding may hold NaN, and zeros may give some, which would reach the weights' gradients.
-        xs = [_where(live, x, _real_rows(x[0].detach(), live[0])) for x in xs]
+        xs = [without_padding(live, x) for x in xs]
     steps, outputs = list(enumerate(zip(*(x.unbind() for x in xs), strict=True))), []
     # A step may work in place, as in `h += x`, so whatever is needed afterwards is copied.
     state = cloned(state)
     for time, x in reversed(steps) if reverse else steps:
         y, new = step(cloned(x), state if live is None else cloned(state))
         if live is not None:
-            y = [_where(live[time], one, one.new_zeros(())) for one in y]
-            new = [_where(live[time], one, old.to(one.dtype)) for one, old in zip(new, state, strict=True)]
+            y = [where(live[time], one, one.new_zeros(())) for one in y]
+            new = [where(live[time], one, old.to(one.dtype)) for one, old in zip(new, state, strict=True)]
         outputs.append(cloned(y))
         state = new
     return [torch.stack(ys[::-1] if reverse else ys) for ys in zip(*outputs, strict=True)], state
 
 
-def _real_rows(first: Tensor, live: Tensor) -> Tensor:
-    """The first step's inputs. A sample without steps borrows those of the first that has some."""
-    lender = _where(live & (live.cumsum(0) == 1), first, first.new_zeros(()))
-    return _where(live, first, lender.sum(0, dtype=first.dtype))
+def without_padding(live: Tensor, xs: Tensor) -> Tensor:
+    """Padding may hold NaN, and zeros may give some, which would reach the weights' gradients.
+
+    So a sample's first step takes its place. A sample without steps borrows that of the first that has some.
+    """
+    first, has_steps = xs[0].detach(), live[0]
+    lender = where(has_steps & (has_steps.cumsum(0) == 1), first, first.new_zeros(()))
+    return where(live, xs, where(has_steps, first, lender.sum(0, dtype=first.dtype)))
 
 
-def _where(live: Tensor, value: Tensor, other: Tensor) -> Tensor:
+def where(live: Tensor, value: Tensor, other: Tensor) -> Tensor:
     return torch.where(live.reshape(*live.shape, *[1] * (value.dim() - live.dim())), value, other)

@@ -8,18 +8,20 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from layerswap.engine.onnx import Scan
-from layerswap.engine.recurrence import recurrence_of
+from layerswap.engine.recurrence import loop_of
 from layerswap.engine.step import (
     Buffer,
     Per,
     nodes_of,
     terms,
 )
+from layerswap.engine.tiled.onnx import scan
+from layerswap.engine.tiled.recurrence import TiledRecurrence
 from layerswap.ir import walk
 from layerswap.onnx.custom_op import AddNode, CustomOp
 from layerswap.onnx.packing import Packing
 from layerswap.programs.call import Tensors
-from layerswap.unrolling.program import StepCall, UnrolledProgram
+from layerswap.unrolling.program import LIVE, StepCall, UnrolledProgram
 
 
 class Op(CustomOp[UnrolledProgram]):
@@ -28,10 +30,11 @@ class Op(CustomOp[UnrolledProgram]):
     @staticmethod
     def export(call: StepCall, add_node: AddNode, packing: Packing) -> Tensors:
         traced, real = call.program.traced, call.program.dtype
-        nodes = walk(nodes_of(recurrence_of(call).step.forward.values()))
+        nodes = walk(nodes_of(loop_of(call).step.forward.values()))
         names = ["x", *(leaf.name for leaf in traced.outputs if leaf.per is Per.CARRY)]
         names += [node.attr.buffer.name for node in nodes if node.op == "input"]
         names += [weight.name for node in nodes if node.op == "product" for _, weight in terms(node)]
+        names += [LIVE] * call.program.has_lengths
         given = {name: t.to(real) if t.is_floating_point() else t for name, t in call.tensors.items()}
         derived, once = sorted(set(names) - given.keys()), traced.lowered.once
         given |= zip(
@@ -56,7 +59,10 @@ class Op(CustomOp[UnrolledProgram]):
         def weight(name: str) -> tuple[str, Sequence[int]]:
             return _input(name), call.tensors[_input(name)].shape
 
-        found = Scan(body, recurrence_of(call).step, read, weight).outputs(call.geometry.reverse)
+        if isinstance(loop := loop_of(call), TiledRecurrence):
+            found = scan(body, loop, _input, call.geometry.reverse)
+        else:
+            found = Scan(body, loop.step, read, weight).outputs(call.geometry.reverse)
         return {
             leaf.name: body("Reshape", found[leaf.name], [*[0] * (1 + (leaf.per is Per.ROW)), *leaf.shape])
             for leaf in call.program.traced.outputs

@@ -11,6 +11,7 @@ from torch import Tensor
 from layerswap.backends.probes import Draws, Probes
 from layerswap.engine.blas import uses_tf32
 from layerswap.engine.step import Per
+from layerswap.engine.tiled.recurrence import CHUNK, TiledRecurrence
 from layerswap.unrolling.program import LIVE, Geometry, StepCall, UnrolledProgram
 
 _TIMED_ROWS = 8192
@@ -20,8 +21,9 @@ class StepProbes(Probes[UnrolledProgram]):
     roundings = 3  # it rounds at each step
 
     def probes(self, call: StepCall, draws: Draws) -> list[StepCall]:
-        # More than one tile of the batch, and more steps than the carries have slots.
-        return [_resized(call, draws, 4, 19)._replace(geometry=Geometry(not call.geometry.reverse))]
+        # More than one tile of the batch, and more steps than the carries have slots or than one chunk has.
+        steps, batch = (CHUNK + 2, 2) if _is_tiled(call) else (4, 19)
+        return [_resized(call, draws, steps, batch)._replace(geometry=Geometry(not call.geometry.reverse))]
 
     def workload(self, call: StepCall) -> StepCall:
         batch = min(max(call.x.shape[1], 16), 1024)
@@ -30,9 +32,13 @@ class StepProbes(Probes[UnrolledProgram]):
     def precision(self, call: StepCall, backend: str) -> torch.dtype:
         return (
             torch.float16
-            if backend == "triton" and uses_tf32(call)
+            if backend == "triton" and not _is_tiled(call) and uses_tf32(call)
             else call.program.traced.lowered.step.narrow
         )
+
+
+def _is_tiled(call: StepCall) -> bool:
+    return isinstance(call.program.recurrence, TiledRecurrence)
 
 
 def _resized(call: StepCall, draws: Draws, steps: int, batch: int) -> StepCall:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple, Self
@@ -11,12 +12,15 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from layerswap.engine.recurrence import Extent, Recurrence
+from layerswap.engine.recurrence import Extent, Loop, Recurrence
 from layerswap.engine.step import Buffer, Per, Use, masked
+from layerswap.engine.tiled.recurrence import TiledRecurrence
+from layerswap.engine.tiled.step import TiledStep
 from layerswap.ir import Ref, Trace
 from layerswap.programs.call import Call, CallKind, Program, register
 from layerswap.programs.stages import Stages, Value
-from layerswap.unrolling.tracing import Traced, renamed
+from layerswap.trace.arrays import Unsupported
+from layerswap.unrolling.tracing import Traced, as_in_version_2
 
 KIND = "unroll"
 LIVE = "live"  # [T, B]: 1 within a sample's length, and 0 beyond it
@@ -26,10 +30,11 @@ class Geometry(NamedTuple):
     reverse: bool = False
 
 
-class _Unrolled(Recurrence):
-    def __init__(self, traced: Traced, has_lengths: bool) -> None:
+class _Unrolled(Loop):
+    """The way from a step's own tensors to the engine's buffers, through the work that runs once a call."""
+
+    def bind(self, traced: Traced) -> None:
         step, self.once, self.sources = traced.lowered
-        super().__init__(masked(step, Buffer(Use.INPUT, LIVE, 1, Per.ROW)) if has_lengths else step)
         self.floats = {leaf.name for leaf in traced.inputs if leaf.dtype.is_floating_point}
         self.results = {buffer.name for buffer in step.backward} | step.matrices.keys()
         self.shapes = {leaf.name: leaf.shape for leaf in traced.inputs}
@@ -102,6 +107,25 @@ class _Unrolled(Recurrence):
         return grads
 
 
+class _InRows(_Unrolled, Recurrence):
+    pass
+
+
+class _InTiles(_Unrolled, TiledRecurrence):
+    pass
+
+
+def _loop_of(traced: Traced, has_lengths: bool) -> _Unrolled:
+    step, live = traced.lowered.step, Buffer(Use.INPUT, LIVE, 1, Per.ROW)
+    loop: _Unrolled = (
+        _InTiles(step, LIVE if has_lengths else None)
+        if isinstance(step, TiledStep)
+        else _InRows(masked(step, live) if has_lengths else step)
+    )
+    loop.bind(traced)
+    return loop
+
+
 def _unaliased(grads: Sequence[Tensor]) -> list[Tensor]:
     starts = [grad.untyped_storage().data_ptr() for grad in grads]
     return [
@@ -139,7 +163,8 @@ class UnrolledProgram(Program):
         """Version 2 named the tensors that a step reads by other paths, and those names are in the key."""
         own = [*(leaf.name for leaf in self.traced.inputs), *self.noise, *[LIVE] * self.has_lengths]
         if [name.rpartition(".")[2] for name in own] == [name.rpartition(".")[2] for name in operands]:
-            program_of(renamed(self.traced, operands), self.name, self.has_lengths)
+            with suppress(Unsupported):
+                program_of(as_in_version_2(self.traced, operands), self.name, self.has_lengths)
 
     def widened(self, dtype: torch.dtype) -> Self:
         return replace(self, dtype=dtype)
@@ -150,7 +175,7 @@ StepCall = Call[UnrolledProgram]
 
 def program_of(traced: Traced, name: str, has_lengths: bool) -> UnrolledProgram:
     if (name, has_lengths) not in traced.programs:
-        recurrence = _Unrolled(traced, has_lengths)
+        recurrence = _loop_of(traced, has_lengths)
         step = recurrence.step
         program = traced.programs[name, has_lengths] = UnrolledProgram(
             name=name,

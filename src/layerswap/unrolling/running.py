@@ -7,9 +7,10 @@ from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from layerswap.backends.plan import PLAIN
+from layerswap.engine.step import Per
 from layerswap.errors import FormulaError
 from layerswap.programs.call import Call, CallKind
 from layerswap.runtime.dispatch import run_call
@@ -28,10 +29,10 @@ from layerswap.trace.arrays import Unsupported
 from layerswap.unrolling import cache, nests
 from layerswap.unrolling.cache import Refusal, refusal_of
 from layerswap.unrolling.capture import Request, arguments_of
-from layerswap.unrolling.loop import loop
+from layerswap.unrolling.loop import loop, where, without_padding
 from layerswap.unrolling.messages import definition_of, name_of, users_line
 from layerswap.unrolling.program import KIND, LIVE, Geometry, program_of
-from layerswap.unrolling.tracing import Traced
+from layerswap.unrolling.tracing import Split, Traced
 
 Results = tuple[Any, Sequence[Tensor]]  # the outputs, and the tensors of the last state
 
@@ -94,14 +95,14 @@ def _for_export(request: Request, x: Tensor) -> tuple[cache.Entry, Sequence[Tens
     with outside_of_tracers():
         entry = cache.make_entry(request, guards=False)
     tensors = entry.capture.tensors(arguments_of(request))
-    if isinstance(entry.outcome, Traced):
+    if not isinstance(entry.outcome, Refusal):
         fix_widths(entry.outcome, [*nests.leaves((request.xs, request.state)), *tensors])
         if not all(entry.capture.allows(batch, entry.batched) for batch in (2, 3, 2**20)):
             int(x.shape[1])  # which tells the exporter that the batch size is fixed
     return entry, tensors
 
 
-def fix_widths(traced: Traced, tensors: Sequence[Tensor]) -> None:
+def fix_widths(traced: Traced | Split, tensors: Sequence[Tensor]) -> None:
     """A compiler may have made any size symbolic. Reading one as a number makes it guard that size."""
     for leaf, tensor in zip(traced.inputs, tensors, strict=True):
         for size in tensor.shape[tensor.dim() - len(leaf.shape) :]:
@@ -116,9 +117,11 @@ def runner_for(outcome: Hashable, step: Any, settings: Settings) -> StepRunner:
 
 
 def run_traced(
-    runner: StepRunner, traced: Traced, given: Sequence[Tensor], settings: Settings
+    runner: StepRunner, traced: Traced | Split, given: Sequence[Tensor], settings: Settings
 ) -> Sequence[Tensor]:
     """`given` are the xs, the state, then the tensors that the step reads."""
+    if isinstance(traced, Split):
+        return _run_split(runner, traced, given, settings)
     x, real, live = given[0], traced.lowered.step.real, settings.live
     device = x.device
     # torch lets a number on the CPU meet any tensor, and a step may move what it reads.
@@ -148,6 +151,26 @@ def run_traced(
         result.detach().to(dtype) if not dtype.is_floating_point else result
         for result, dtype in zip(results, traced.graph.dtypes, strict=True)
     ]
+
+
+def _run_split(
+    runner: StepRunner, split: Split, given: Sequence[Tensor], settings: Settings
+) -> Sequence[Tensor]:
+    parts, live, count = split.parts, settings.live, sum(leaf.per is Per.ROW for leaf in split.inputs)
+    states, width = split.survey.graph.given - count, len(parts.xs)
+    xs, rest = given[:count], given[count:]
+
+    def at_all_steps(
+        part: fx.GraphModule, rows: Sequence[Tensor], dtypes: Sequence[torch.dtype]
+    ) -> list[Tensor]:
+        rows = rows if live is None else [without_padding(live, row) for row in rows]
+        results = torch.vmap(lambda *row: tuple(part(*row, *rest[states:])), randomness="different")(*rows)
+        return [result.to(dtype) for result, dtype in zip(results, dtypes, strict=False)]
+
+    early = at_all_steps(parts.before, xs, parts.before_dtypes)
+    results = run_traced(runner, split.core, [*early[:width], *rest], settings)
+    ys = at_all_steps(parts.after, [*results[:-states], *early[width:]], split.survey.graph.dtypes)
+    return [*(ys if live is None else [where(live, y, y.new_zeros(())) for y in ys]), *results[-states:]]
 
 
 def fall_back(refusal: Refusal, request: Request, settings: Settings) -> Results:

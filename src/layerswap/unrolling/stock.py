@@ -58,6 +58,19 @@ def _lstm(x: Tensor, *arguments: Any) -> Any:
     return torch.stack(steps, int(batch_first)), *map(torch.stack, zip(*ends, strict=True))
 
 
+def _einsum(equation: Any, *operands: Any) -> Any:
+    """From left to right. To choose an order among three operands, torch would need the batch size."""
+    tensors = operands[0] if len(operands) == 1 and isinstance(operands[0], list | tuple) else operands
+    if isinstance(equation, str) and len(tensors) > 2:
+        return torch.ops.aten.einsum(equation, tensors)
+    return torch.einsum(equation, *operands)
+
+
+def matmul_by_einsum(a: Tensor, b: Tensor) -> Tensor:
+    """`@` copies a stack of weights for each sample, where `einsum` moves the samples into the rows."""
+    return torch.einsum("...ij,...jk->...ik", a, b) if min(a.dim(), b.dim()) > 2 else a @ b
+
+
 def _batch_norm(
     input: Tensor, running_mean: Any, running_var: Any, weight: Any = None, bias: Any = None,
     training: bool = False, momentum: float = 0.1, eps: float = 1e-5,
@@ -67,12 +80,13 @@ def _batch_norm(
     return normalised(input, running_mean, running_var, weight, bias, eps)
 
 
-# Dynamo reads these in the place of torch's, which fix the batch size and on CUDA take no fake tensors.
-CELLS: dict[Any, Callable[..., Any]] = {
+# Dynamo reads these in the place of torch's, which fix the batch size or take no fake tensors.
+SUBSTITUTES: dict[Any, Callable[..., Any]] = {
+    torch.einsum: _einsum,
     torch.lstm: _lstm,
     torch.lstm_cell: _lstm_cell,
     torch.gru_cell: _gru_cell,
     torch.rnn_tanh_cell: _tanh_cell,
     torch.rnn_relu_cell: _relu_cell,
 }
-SPELLED_OUT: dict[Any, Any] = CELLS | {F.group_norm: group_norm, F.batch_norm: _batch_norm}
+SPELLED_OUT: dict[Any, Any] = SUBSTITUTES | {F.group_norm: group_norm, F.batch_norm: _batch_norm}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from layerswap.engine.step import Per
+from layerswap.engine.tiled.step import TiledStep
 from layerswap.torch_private.tracing import (
     forget_symbolic_sizes,
     isolated,
@@ -24,12 +26,15 @@ from layerswap.trace.arrays import Unsupported
 from layerswap.trace.tracer import check_guards, start_autograd
 from layerswap.unrolling.captured import Captured
 from layerswap.unrolling.joint import Leaf, Reach, joint
-from layerswap.unrolling.lower import Lowered, check_operations, lower
+from layerswap.unrolling.lower import Lowered, Lowering, check_operations
+from layerswap.unrolling.rows import RowLowering
+from layerswap.unrolling.split import Parts, split
 from layerswap.unrolling.survey import Survey, WrongGuess, guesses, survey
+from layerswap.unrolling.tiles import TileLowering
 
 _STAND_IN_BATCH = 1009
 _NARROW = (torch.float16, torch.bfloat16)
-_known: weakref.WeakValueDictionary[Hashable, Traced] = weakref.WeakValueDictionary()
+_known: weakref.WeakValueDictionary[Hashable, Traced | Split] = weakref.WeakValueDictionary()
 
 
 class Operands(NamedTuple):
@@ -64,6 +69,19 @@ class Traced:
         return self.survey.inputs
 
 
+@dataclass(frozen=True, eq=False)
+class Split:
+    """A step whose `core` runs in the loop, and whose other `parts` run around it."""
+
+    survey: Survey
+    parts: Parts
+    core: Traced
+
+    @property
+    def inputs(self) -> Sequence[Leaf]:
+        return self.survey.inputs
+
+
 def operands_of(
     xs: Sequence[Tensor],
     state: Sequence[Tensor],
@@ -88,7 +106,7 @@ def _name(stem: str, at: int) -> str:
     return stem + str(at or "")
 
 
-def trace(graph: Captured, operands: Operands) -> Traced:
+def trace(graph: Captured, operands: Operands) -> Traced | Split:
     """Raises `Unsupported` for a step outside the kernels' language."""
     key = (graph.text, operands)
     return _known.get(key) or _known.setdefault(key, isolated(lambda: _trace(graph, operands)))
@@ -97,14 +115,21 @@ def trace(graph: Captured, operands: Operands) -> Traced:
 def without_gradients(traced: Traced, unused: Collection[str]) -> Traced:
     """The same forward, with a backward that leaves the outputs `unused` out."""
     dtypes = traced.lowered.step.real, traced.lowered.step.narrow
-    return isolated(lambda: _lowered(traced.survey, traced.outputs, dtypes, unused))
+    return isolated(lambda: _lowered(traced.survey, traced.outputs, dtypes, unused, [_lowering_of(traced)]))
 
 
-def renamed(traced: Traced, names: Sequence[str]) -> Traced:
-    """With other names for its inputs."""
+def as_in_version_2(traced: Traced, names: Sequence[str]) -> Traced:
+    """With these names for its inputs, and in rows, as that version lowered every step."""
     inputs = [leaf._replace(name=name) for leaf, name in zip(traced.inputs, names, strict=False)]
-    dtypes = traced.lowered.step.real, traced.lowered.step.narrow
-    return isolated(lambda: _lowered(traced.survey._replace(inputs=inputs), traced.outputs, dtypes, ()))
+    surveyed, dtypes = (
+        traced.survey._replace(inputs=inputs),
+        (traced.lowered.step.real, traced.lowered.step.narrow),
+    )
+    return isolated(lambda: _lowered(surveyed, traced.outputs, dtypes, (), [RowLowering]))
+
+
+def _lowering_of(traced: Traced) -> type[Lowering]:
+    return TileLowering if isinstance(traced.lowered.step, TiledStep) else RowLowering
 
 
 @contextmanager
@@ -117,8 +142,68 @@ def _symbolic_batch() -> Iterator[Any]:
         forget_symbolic_sizes(mode.shape_env)
 
 
-def _trace(graph: Captured, operands: Operands) -> Traced:
+def _trace(graph: Captured, operands: Operands) -> Traced | Split:
+    """A matrix state is tiled, if need be without the work on vectors around it. All else goes in rows."""
     start_autograd()
+    whole = _prepared(graph, operands)
+    if not _has_matrix(whole.survey):
+        try:
+            return _lowered(*whole, (), [RowLowering, TileLowering])
+        except Unsupported:
+            if not (other := graph.with_weights_in_place()):
+                raise
+            return _trace(other, operands)
+    traced = None
+    try:
+        traced = _lowered(*whole, (), [TileLowering])
+        assert isinstance(traced.lowered.step, TiledStep)
+        if not traced.lowered.step.loses_grid:
+            return traced
+    except Unsupported as error:
+        refusal = error
+    try:
+        if found := _split(graph, operands, whole.survey):
+            return found
+    except Unsupported as error:
+        refusal = error
+    try:
+        return traced or _lowered(*whole, (), [RowLowering])
+    except Unsupported:
+        if other := graph.with_weights_in_place():
+            return _trace(other, operands)
+        raise refusal from None
+
+
+def _has_matrix(surveyed: Survey) -> bool:
+    """Whether a state has several axes, and is larger than some of the xs or of the outputs."""
+    states = [leaf.shape for leaf in surveyed.inputs if leaf.per is Per.CARRY]
+    rows = [*(leaf.shape for leaf in surveyed.inputs if leaf.per is Per.ROW), *surveyed.shapes]
+    return any(
+        sum(size > 1 for size in shape) > 1 and math.prod(shape) > min(map(math.prod, rows))
+        for shape in states
+    )
+
+
+def _split(graph: Captured, operands: Operands, surveyed: Survey) -> Split | None:
+    rest = [leaf for leaf in operands.leaves if leaf.per is not Per.ROW]
+    if not (parts := split(graph, sum(leaf.per is Per.CARRY for leaf in rest))):
+        return None
+    xs = [
+        Leaf(_name("x", at), Per.ROW, tuple(map(int, x.shape[1:])), x.dtype, x.dtype.is_floating_point)
+        for at, x in enumerate(parts.xs)
+        if x.dtype
+    ]
+    core = _prepared(parts.core, operands._replace(leaves=(*xs, *rest)))
+    return Split(surveyed, parts, _lowered(*core, (), [TileLowering]))
+
+
+class _Prepared(NamedTuple):
+    survey: Survey
+    outputs: Sequence[Leaf]
+    dtypes: tuple[torch.dtype, torch.dtype]  # of the maths, and of the products' operands
+
+
+def _prepared(graph: Captured, operands: Operands) -> _Prepared:
     inputs, autocast = operands.leaves, operands.autocast
     # A number in a tensor does not widen what it meets.
     shaped = [*(leaf.dtype for leaf in inputs if leaf.shape or leaf.per is not Per.CALL), *graph.dtypes]
@@ -145,7 +230,7 @@ def _trace(graph: Captured, operands: Operands) -> Traced:
             names, surveyed.shapes, graph.dtypes, surveyed.learning, strict=True
         )
     ]
-    return _lowered(surveyed, outputs, (real, narrow), ())
+    return _Prepared(surveyed, outputs, (real, narrow))
 
 
 def _surveyed(graph: Captured, operands: Operands, real: torch.dtype) -> Survey:
@@ -164,7 +249,9 @@ def _lowered(
     outputs: Sequence[Leaf],
     dtypes: tuple[torch.dtype, torch.dtype],
     unused: Collection[str],
+    lowerings: Sequence[type[Lowering]],
 ) -> Traced:
+    """By the first of `lowerings` that can."""
     real = dtypes[0]
     noise = {
         Leaf(f"noise{at}", Per.ROW, draw.shape, real): draw.function
@@ -185,5 +272,11 @@ def _lowered(
     # A state that the first step widens is carried wide.
     carried = {leaf.name: leaf.dtype for leaf in outputs if leaf.per is Per.CARRY}
     settled = [leaf._replace(dtype=carried.get(leaf.name, leaf.dtype)) for leaf in surveyed.inputs]
-    lowered = lower(both, [*settled, *noise], outputs, dtypes, surveyed.backward_on_weights)
-    return Traced(surveyed, noise, outputs, lowered, both.reach)
+    errors = []
+    for lowering in lowerings:
+        try:
+            lowered = lowering(dtypes, surveyed.backward_on_weights).run(both, [*settled, *noise], outputs)
+            return Traced(surveyed, noise, outputs, lowered, both.reach)
+        except Unsupported as error:
+            errors.append(error)
+    raise errors[0]

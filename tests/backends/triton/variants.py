@@ -12,7 +12,7 @@ from layerswap.checks.steps import step_of
 
 
 def offered(call):
-    return call.program.kind.part("triton").variants(call)
+    return call.program.kind.triton(call).variants(call)
 
 
 @contextmanager

@@ -13,12 +13,12 @@ __all__ = ["DIALECT", "kernel_for", "source"]
 
 def source(call: Call) -> str:
     """The complete source of the kernel for `call`."""
-    family = kernels_of(call.program).cpp()
+    family = kernels_of(call.program).cpp(call)
     return family.source(call.program, *family.specialisation(call))
 
 
 def kernel_for(call: Call) -> Kernel:
-    program, family = call.program, kernels_of(call.program).cpp()
+    program, family = call.program, kernels_of(call.program).cpp(call)
     key = ("cpp", specialisation := family.specialisation(call))
     if key not in program.kernels:
         library = build.load(program.name, source(call))

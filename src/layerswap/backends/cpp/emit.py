@@ -141,7 +141,7 @@ def emit_pass(
 
 
 @cache
-def _template(path: Path) -> str:
+def template(path: Path) -> str:
     return path.read_text(encoding="utf-8").replace("#pragma once\n", "")
 
 
@@ -149,7 +149,7 @@ def _included(path: Path, seen: set[str]) -> str:
     if path.name in seen:
         return ""
     seen.add(path.name)
-    parts = re.split(r'#include "(.+)"\n', _template(path))
+    parts = re.split(r'#include "(.+)"\n', template(path))
     places = (
         beside if (beside := path.with_name(name)).exists() else _TEMPLATES / name for name in parts[1::2]
     )
@@ -158,7 +158,7 @@ def _included(path: Path, seen: set[str]) -> str:
     )
 
 
-def assemble(template: Path, dtype: torch.dtype, structs: Iterable[Struct], *generated: str) -> str:
+def assemble(driver: Path, dtype: torch.dtype, structs: Iterable[Struct], *generated: str) -> str:
     """One self-contained file: the shared headers, the arguments, the generated maths, and the template."""
     real = "double" if dtype == torch.float64 else "float"
     seen: set[str] = set()
@@ -169,6 +169,6 @@ def assemble(template: Path, dtype: torch.dtype, structs: Iterable[Struct], *gen
             f"// ---- generated from the formula ----\nusing element = {_TYPES[dtype]};",
             *dict.fromkeys(text for struct in structs for text in struct.declarations()),
             *generated,
-            _included(template, seen),
+            _included(driver, seen),
         ]
     )

@@ -12,4 +12,4 @@ __all__ = ["DIALECT", "kernel_for", "source"]
 
 def source(call: Call) -> str:
     """The complete source of the variant that `call` tries first."""
-    return kernels_of(call.program).triton().variants(call)[0].source  # type: ignore[no-any-return]
+    return kernels_of(call.program).triton(call).variants(call)[0].source  # type: ignore[no-any-return]

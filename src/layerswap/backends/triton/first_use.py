@@ -45,7 +45,7 @@ def _effort() -> Effort:
 
 
 def kernel_for(call: Call) -> Choice:
-    family, chosen, effort = kernels_of(call.program).triton(), call.program.kernels, _effort()
+    family, chosen, effort = kernels_of(call.program).triton(call), call.program.kernels, _effort()
     # Triton compiles anew for each set of dtypes, and what it compiles must be checked.
     key = (
         [

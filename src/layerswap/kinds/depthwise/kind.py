@@ -98,12 +98,12 @@ class DepthwiseKind(LayerKind):
     def probes(self) -> Samples:
         return SAMPLES[self.name]
 
-    def cpp(self) -> CppKernels:
+    def cpp(self, call: FormulaCall) -> CppKernels:
         from layerswap.kinds.depthwise import cpp
 
         return cpp
 
-    def triton(self) -> TritonKernels:
+    def triton(self, call: FormulaCall) -> TritonKernels:
         from layerswap.kinds.depthwise import triton
 
         return triton

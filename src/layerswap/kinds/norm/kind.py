@@ -175,12 +175,12 @@ class NormKind(LayerKind):
     def probes(self) -> Samples:
         return SAMPLES[self.name]
 
-    def cpp(self) -> CppKernels:
+    def cpp(self, call: FormulaCall) -> CppKernels:
         from layerswap.kinds.norm import cpp
 
         return cpp
 
-    def triton(self) -> TritonKernels:
+    def triton(self, call: FormulaCall) -> TritonKernels:
         from layerswap.kinds.norm import triton
 
         return triton
