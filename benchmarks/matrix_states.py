@@ -1,4 +1,4 @@
-"""Steps with a matrix state through `ls.unroll`: forward plus backward in float32 at T256, beside their rivals.
+"""Steps with a matrix state through `ls.unroll`, beside their rivals: forward plus backward at T256.
 
     python benchmarks/matrix_states.py [words]
 

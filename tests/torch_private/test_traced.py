@@ -82,6 +82,7 @@ def test_a_function_mode_sees_a_fake_tensors_device_being_read():
 def test_atens_tables():
     graph = make_fx(lambda x: nn.functional.silu(x), tracing.core_decompositions())(X).graph
     assert aten.sigmoid.default in {node.target for node in graph.nodes}
+    assert tracing.named_arguments(graph.call_function(aten.sort.default, (1,)))["dim"] == -1
     assert tracing.mutates(aten.add_.Tensor) and not tracing.mutates(aten.add.Tensor)
     assert compiling.stock_flops(aten.mm, [(2, 3), (3, 4)], (2, 4)) == 48
     assert issubclass(compiling.functional_mode(), tracing.TorchDispatchMode)

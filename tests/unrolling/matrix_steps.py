@@ -111,7 +111,7 @@ class DeltaLayer(nn.Module):
         super().__init__()
         self.heads, self.sizes = heads, [k, k, v, 1]
         self.project, self.gate = nn.Linear(width, heads * sum(self.sizes)), nn.Linear(width, heads * v)
-        self.norm, self.out = nn.RMSNorm(v, eps=1e-3), nn.Linear(heads * v, width)
+        self.norm, self.out = nn.LayerNorm(v, eps=1e-3), nn.Linear(heads * v, width)
 
     def forward(self, x, s):
         q, k, v, beta = self.project(x).view(x.shape[0], self.heads, -1).split(self.sizes, -1)

@@ -279,6 +279,19 @@ def test_what_another_thread_does_meanwhile_is_kept(uncompiled):
     assert len(holder.buffer) == len(appended) > 0
 
 
+@pytest.mark.filterwarnings("ignore:.*runs eagerly instead")
+@pytest.mark.parametrize("read", [lambda c: c, lambda c: c.item(), lambda c: 2 if c.item() > 1 else 3])
+def test_a_float64_number_in_a_tensor_is_read_anew(read, uncompiled):
+    for value in (0.5, 1.5):
+        arguments = (
+            lambda x, h, c: x + h * read(c),
+            randn(3, 2, 4),
+            randn(2, 4),
+            torch.tensor(value).double(),
+        )
+        assert_close(ls.unroll(*arguments), loop(*arguments))
+
+
 def test_a_branch_on_the_batch_size_is_taken_anew(uncompiled):
     def step(x, h):
         return x + h if x.shape[0] > 2 else x - h

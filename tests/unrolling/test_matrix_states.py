@@ -242,13 +242,36 @@ def test_a_stack_of_weights_by_matmul():
 
 
 def test_work_around_the_matrix_may_be_anything():
-    def step(x, s, table):
+    def step(x, s, table, context):
         tokens, v = x
         k = F.embedding(tokens, table).cumsum(-1)
-        s = 0.9 * s + outer(k, v - v.mean(0))
+        s = 0.9 * s + outer(k, v + context.cumsum(1))
         return read(k, s).sort(-1)[0], s
 
-    check_unroll(step, (torch.randint(7, (5, 3)), randn(5, 3, 6)), randn(3, 4, 6), randn(7, 4))
+    check_unroll(step, (torch.randint(7, (5, 3)), randn(5, 3, 6)), randn(3, 4, 6), randn(7, 4), randn(3, 6))
+
+
+@pytest.mark.parametrize(
+    "mixed",
+    [
+        lambda v: v - v.mean(0),
+        lambda v: v.flip(0),
+        lambda v: v.cumsum(0),
+        lambda v: v.softmax(0),
+        lambda v: v / v.shape[0],
+        lambda v: v + torch.arange(v.shape[0])[:, None],
+        lambda v: v[v[:, 0].argsort()],
+        lambda v: v @ v.T @ v,
+    ],
+)
+@pytest.mark.sample(3)
+def test_work_around_the_matrix_that_mixes_samples_takes_the_loop(mixed):
+    def step(x, s, u):
+        return read(x[0], s), 0.9 * s + outer(x[0], mixed(x[1] @ u))
+
+    arguments = (step, (randn(4, 3, 5), randn(4, 3, 6)), randn(3, 5, 6), weight(6, 6))
+    with pytest.warns(ls.LayerSwapWarning, match="mixes the samples|batch size as a number"):
+        assert_close(ls.unroll(*arguments), loop(*arguments))
 
 
 def random_step(seed):
@@ -281,7 +304,7 @@ def random_step(seed):
         return add(both, lambda u, v: f(aligned(u, first, both), aligned(v, second, both)), a, b)
 
     def reduced(f, a, axis):
-        return add(layouts[a].replace(axis, ""), lambda u, dim=1 + layouts[a].index(axis): f(u, dim), a)
+        return add(layouts[a].replace(axis, ""), partial(f, dim=1 + layouts[a].index(axis)), a)
 
     def recent():
         return max(rng.randrange(len(layouts)), rng.randrange(len(layouts)))

@@ -140,6 +140,12 @@ def mutates(target: Any) -> bool:
     return isinstance(target, torch._ops.OpOverload) and target._schema.is_mutable
 
 
+def named_arguments(node: Any) -> dict[str, Any]:
+    """Those of a call of an ATen op in a graph, with the defaults of the rest."""
+    defaults = {argument.name: argument.default_value for argument in node.target._schema.arguments}
+    return {**defaults, **dict(zip(defaults, node.args, strict=False)), **node.kwargs}
+
+
 def size_hint(size: Any) -> int:
     """A symbolic size's value in the example, without fixing it. One that depends on data gets any."""
     hint = size if isinstance(size, int) else size.node.hint

@@ -317,7 +317,13 @@ def _storing(
 def _batch_sizes(
     reading: Reading, read: Sequence[str], arguments: Arguments
 ) -> Callable[[int, frozenset[int]], bool]:
-    conditions, sources = reading.conditions, reading.symbols
+    # Dynamo also has a symbol for the value of each float64 tensor without dimensions.
+    conditions, sources = (
+        reading.conditions,
+        {s: source for s, source in reading.symbols.items() if s.is_integer},
+    )
+    if any(condition.free_symbols - sources.keys() for condition in conditions):
+        raise Unsupported(_A_NUMBER)
     others = [symbol for symbol, source in sources.items() if _STAND_INS not in source]
     values = dict(
         zip(

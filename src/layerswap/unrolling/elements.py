@@ -19,7 +19,9 @@ from layerswap.trace.arrays import Unsupported
 Codes = NDArray[np.int64]
 PAIRWISE = {"sum": "add", "amax": "max", "amin": "min"}
 _MOST_PIECES = 256
-_SCATTERED = f"it takes its features in more than {_MOST_PIECES} runs; keep them in longer ones, as chunk, split and cat do"
+_SCATTERED = (
+    f"it takes its features in over {_MOST_PIECES} runs; keep them in longer ones, as chunk and cat do"
+)
 
 
 class Elements:

@@ -75,7 +75,7 @@ def no_operation(name: str, where: str | None = None) -> Unsupported:
 
 
 class Lowering(ABC):
-    """`dtypes` are those of the maths and of the products' operands. A tensor without a batch axis is `Whole`."""
+    """A tensor without a batch axis is `Whole`. `dtypes` are those of the maths and of products."""
 
     def __init__(self, dtypes: tuple[torch.dtype, torch.dtype], checks_linearity: bool) -> None:
         (self.real, self.narrow), self.checks_linearity = dtypes, checks_linearity

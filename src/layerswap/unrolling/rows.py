@@ -31,21 +31,15 @@ from layerswap.trace.pointwise import INTEGER_RULES
 from layerswap.unrolling.batch import (
     BATCH_AS_NUMBER,
     MIXES,
-    TRIAL_BATCH,
     batch_axis,
-    batch_multiple,
-    samples_of,
     shape_of,
 )
 from layerswap.unrolling.elements import PAIRWISE, Codes, Elements
 from layerswap.unrolling.joint import Joint, Leaf
 from layerswap.unrolling.lower import WIDE_INTEGERS, Lowered, Lowering
 from layerswap.unrolling.once import Named
-from layerswap.unrolling.unbatched import COPIES, MOVES, RESHAPES, Whole, whole
-
-_INTERLEAVES = (
-    "it merges the batch axis with one before it, as nn.MultiheadAttention does; keep the batch axis first"
-)
+from layerswap.unrolling.samples import check_move, moved
+from layerswap.unrolling.unbatched import MOVES, Whole, whole
 
 
 class _Rows(NamedTuple):
@@ -183,34 +177,16 @@ class RowLowering(Lowering):
         )
 
     def moved(self, node: Any, name: str) -> Any:
-        """The same operation on the codes, and on a trial batch, to see that no sample moves."""
+        """The same operation on the codes."""
+        check_move(node, name)
         fake = node.meta["val"]
-
-        def run(batch: int, tensor: Any, fill: int) -> list[Tensor]:
-            def argument(arg: fx.Node) -> Any:
-                own = arg.meta["val"]
-                return tensor(arg) if isinstance(own, Tensor) else batch * batch_multiple(own) or int(own)
-
-            args, kwargs = fx.map_arg((node.args, node.kwargs), argument)
-            if name in COPIES or name in RESHAPES or name == "squeeze":
-                return [args[0].reshape(shape_of(fake, batch))]
-            found = (
-                node.target(*args[:2], fill) if name == "constant_pad_nd" else node.target(*args, **kwargs)
-            )
-            return list(found) if isinstance(found, tuple | list) else [found]
-
-        fakes = fake if isinstance(fake, tuple | list) else [fake]
-        for found, own in zip(
-            run(TRIAL_BATCH, lambda arg: samples_of(arg.meta["val"]), -1), fakes, strict=True
-        ):
-            if (
-                found.shape != shape_of(own, TRIAL_BATCH)
-                or not ((found == samples_of(own)) | (found < 0)).all()
-            ):
-                raise Unsupported(_INTERLEAVES if name in RESHAPES else MIXES)
         fill = self.graph.const(node.args[2] if name == "constant_pad_nd" and len(node.args) > 2 else 0)
-        results = run(
-            1, lambda arg: torch.from_numpy(self.rows(arg).codes.copy()), int(self.elements.of(fill)[0])
+        results = moved(
+            node,
+            name,
+            1,
+            lambda arg: torch.from_numpy(self.rows(arg).codes.copy()),
+            int(self.elements.of(fill)[0]),
         )
         large = any(
             self.rows(arg).large for arg in node.all_input_nodes if isinstance(arg.meta["val"], Tensor)

@@ -164,8 +164,18 @@ def _run_split(
         part: fx.GraphModule, rows: Sequence[Tensor], dtypes: Sequence[torch.dtype]
     ) -> list[Tensor]:
         rows = rows if live is None else [without_padding(live, row) for row in rows]
-        results = torch.vmap(lambda *row: tuple(part(*row, *rest[states:])), randomness="different")(*rows)
-        return [result.to(dtype) for result, dtype in zip(results, dtypes, strict=False)]
+        inputs = part.graph.find_nodes(op="placeholder")[len(rows) :]
+        read = [
+            tensor.expand(xs[0].shape[0], *tensor.shape).flatten(0, 1)
+            if leaf.per is Per.SAMPLE and node.users
+            else tensor
+            for tensor, leaf, node in zip(rest[states:], split.inputs[count + states :], inputs, strict=True)
+        ]
+        results = part(*(row.flatten(0, 1) for row in rows), *read)
+        return [
+            result.unflatten(0, xs[0].shape[:2]).to(dtype)
+            for result, dtype in zip(results, dtypes, strict=False)
+        ]
 
     early = at_all_steps(parts.before, xs, parts.before_dtypes)
     results = run_traced(runner, split.core, [*early[:width], *rest], settings)

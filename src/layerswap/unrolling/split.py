@@ -1,7 +1,7 @@
 """Cut a step with a matrix state into the part that touches the matrix, and the work on vectors around it.
 
 Projections of the input need no state, and a norm or a projection of the output feeds none. They run before
-and after the loop, for all steps at once, as the user's own torch calls under `vmap`.
+and after the loop, as the user's own torch calls on the rows of all steps at once.
 """
 
 from __future__ import annotations
@@ -104,7 +104,7 @@ def split(graph: Captured, states: int) -> Parts | None:
 
     into, out = crossing(before, core, new), crossing({*core, *old}, after, ys)
     past = crossing(before, after, ys)
-    if not (into and out) or not all(_example(node).dtype for node in past):
+    if not (into and out) or not all(map(starts_with_batch, past)):
         return None
 
     def part(given: Sequence[fx.Node], wanted: Sequence[fx.Node]) -> fx.GraphModule:

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -28,6 +28,7 @@ from layerswap.unrolling.captured import Captured
 from layerswap.unrolling.joint import Leaf, Reach, joint
 from layerswap.unrolling.lower import Lowered, Lowering, check_operations
 from layerswap.unrolling.rows import RowLowering
+from layerswap.unrolling.samples import check_apart
 from layerswap.unrolling.split import Parts, split
 from layerswap.unrolling.survey import Survey, WrongGuess, guesses, survey
 from layerswap.unrolling.tiles import TileLowering
@@ -114,22 +115,23 @@ def trace(graph: Captured, operands: Operands) -> Traced | Split:
 
 def without_gradients(traced: Traced, unused: Collection[str]) -> Traced:
     """The same forward, with a backward that leaves the outputs `unused` out."""
-    dtypes = traced.lowered.step.real, traced.lowered.step.narrow
-    return isolated(lambda: _lowered(traced.survey, traced.outputs, dtypes, unused, [_lowering_of(traced)]))
+    step = traced.lowered.step
+    prepared = _Prepared(traced.survey, traced.outputs, (step.real, step.narrow))
+    return isolated(
+        lambda: _Joined(prepared, unused).lowered(
+            TileLowering if isinstance(step, TiledStep) else RowLowering
+        )
+    )
 
 
 def as_in_version_2(traced: Traced, names: Sequence[str]) -> Traced:
     """With these names for its inputs, and in rows, as that version lowered every step."""
-    inputs = [leaf._replace(name=name) for leaf, name in zip(traced.inputs, names, strict=False)]
-    surveyed, dtypes = (
-        traced.survey._replace(inputs=inputs),
-        (traced.lowered.step.real, traced.lowered.step.narrow),
+    step, inputs = (
+        traced.lowered.step,
+        [leaf._replace(name=name) for leaf, name in zip(traced.inputs, names, strict=False)],
     )
-    return isolated(lambda: _lowered(surveyed, traced.outputs, dtypes, (), [RowLowering]))
-
-
-def _lowering_of(traced: Traced) -> type[Lowering]:
-    return TileLowering if isinstance(traced.lowered.step, TiledStep) else RowLowering
+    prepared = _Prepared(traced.survey._replace(inputs=inputs), traced.outputs, (step.real, step.narrow))
+    return isolated(lambda: _Joined(prepared).lowered(RowLowering))
 
 
 @contextmanager
@@ -145,33 +147,37 @@ def _symbolic_batch() -> Iterator[Any]:
 def _trace(graph: Captured, operands: Operands) -> Traced | Split:
     """A matrix state is tiled, if need be without the work on vectors around it. All else goes in rows."""
     start_autograd()
-    whole = _prepared(graph, operands)
-    if not _has_matrix(whole.survey):
+    whole = _Joined(_prepared(graph, operands))
+    rows, tiles = partial(whole.lowered, RowLowering), partial(whole.lowered, TileLowering)
+
+    def in_parts() -> Split:
+        return _split(graph, operands, whole)
+
+    def tiles_on_a_grid() -> Traced:
+        step = (traced := tiles()).lowered.step
+        if isinstance(step, TiledStep) and step.loses_grid:
+            raise _NotThisWay
+        return traced
+
+    def without_copies_of_weights() -> Traced | Split:
+        if not (other := graph.with_weights_in_place()):
+            raise _NotThisWay
+        return _trace(other, operands)
+
+    errors = []
+    ways = (tiles_on_a_grid, in_parts, tiles, rows) if _has_matrix(whole.survey) else (rows, tiles)
+    for way in (*ways, without_copies_of_weights):
         try:
-            return _lowered(*whole, (), [RowLowering, TileLowering])
-        except Unsupported:
-            if not (other := graph.with_weights_in_place()):
-                raise
-            return _trace(other, operands)
-    traced = None
-    try:
-        traced = _lowered(*whole, (), [TileLowering])
-        assert isinstance(traced.lowered.step, TiledStep)
-        if not traced.lowered.step.loses_grid:
-            return traced
-    except Unsupported as error:
-        refusal = error
-    try:
-        if found := _split(graph, operands, whole.survey):
-            return found
-    except Unsupported as error:
-        refusal = error
-    try:
-        return traced or _lowered(*whole, (), [RowLowering])
-    except Unsupported:
-        if other := graph.with_weights_in_place():
-            return _trace(other, operands)
-        raise refusal from None
+            return way()
+        except Unsupported as error:
+            errors.insert(0 if way is in_parts else len(errors), error)  # the core's trouble is the true one
+        except _NotThisWay:
+            pass
+    raise errors[0]
+
+
+class _NotThisWay(Exception):
+    pass
 
 
 def _has_matrix(surveyed: Survey) -> bool:
@@ -184,17 +190,19 @@ def _has_matrix(surveyed: Survey) -> bool:
     )
 
 
-def _split(graph: Captured, operands: Operands, surveyed: Survey) -> Split | None:
+def _split(graph: Captured, operands: Operands, whole: _Joined) -> Split:
     rest = [leaf for leaf in operands.leaves if leaf.per is not Per.ROW]
     if not (parts := split(graph, sum(leaf.per is Per.CARRY for leaf in rest))):
-        return None
+        raise _NotThisWay
+    check_apart(whole.joint, len(whole.outputs))
+    check_guards(whole.shape_env, whole.survey.first_decision)
     xs = [
         Leaf(_name("x", at), Per.ROW, tuple(map(int, x.shape[1:])), x.dtype, x.dtype.is_floating_point)
         for at, x in enumerate(parts.xs)
         if x.dtype
     ]
     core = _prepared(parts.core, operands._replace(leaves=(*xs, *rest)))
-    return Split(surveyed, parts, _lowered(*core, (), [TileLowering]))
+    return Split(whole.survey, parts, _Joined(core).lowered(TileLowering))
 
 
 class _Prepared(NamedTuple):
@@ -244,39 +252,37 @@ def _surveyed(graph: Captured, operands: Operands, real: torch.dtype) -> Survey:
     raise errors[0]
 
 
-def _lowered(
-    surveyed: Survey,
-    outputs: Sequence[Leaf],
-    dtypes: tuple[torch.dtype, torch.dtype],
-    unused: Collection[str],
-    lowerings: Sequence[type[Lowering]],
-) -> Traced:
-    """By the first of `lowerings` that can."""
-    real = dtypes[0]
-    noise = {
-        Leaf(f"noise{at}", Per.ROW, draw.shape, real): draw.function
-        for at, draw in enumerate(surveyed.graph.noise)
-    }
-    with _symbolic_batch() as symbol:
-        try:
-            both = joint(surveyed.graph, surveyed.inputs, list(noise), outputs, unused, symbol, real)
-        except Unsupported:
-            raise
-        except Exception as error:
-            text = f"{type(error).__name__}: {str(error).strip()[:200]}"
-            raise Unsupported(
-                f"its backward cannot be traced ({text}); write it with other operations"
-            ) from error
-    check_operations(both)  # first, as torch picks a convolution's algorithm by the batch size
-    check_guards(symbol.node.shape_env, surveyed.first_decision)
-    # A state that the first step widens is carried wide.
-    carried = {leaf.name: leaf.dtype for leaf in outputs if leaf.per is Per.CARRY}
-    settled = [leaf._replace(dtype=carried.get(leaf.name, leaf.dtype)) for leaf in surveyed.inputs]
-    errors = []
-    for lowering in lowerings:
-        try:
-            lowered = lowering(dtypes, surveyed.backward_on_weights).run(both, [*settled, *noise], outputs)
-            return Traced(surveyed, noise, outputs, lowered, both.reach)
-        except Unsupported as error:
-            errors.append(error)
-    raise errors[0]
+class _Joined:
+    """A step's joint graph, without gradients for the outputs `unused`."""
+
+    def __init__(self, prepared: _Prepared, unused: Collection[str] = ()) -> None:
+        self.survey, self.outputs, self.dtypes = prepared
+        graph, real = self.survey.graph, self.dtypes[0]
+        self.noise = {
+            Leaf(f"noise{at}", Per.ROW, draw.shape, real): draw.function
+            for at, draw in enumerate(graph.noise)
+        }
+        with _symbolic_batch() as symbol:
+            try:
+                self.joint = joint(
+                    graph, self.survey.inputs, list(self.noise), self.outputs, unused, symbol, real
+                )
+            except Unsupported:
+                raise
+            except Exception as error:
+                text = f"{type(error).__name__}: {str(error).strip()[:200]}"
+                raise Unsupported(
+                    f"its backward cannot be traced ({text}); write it with other operations"
+                ) from error
+        self.shape_env = symbol.node.shape_env
+
+    def lowered(self, lowering: type[Lowering]) -> Traced:
+        check_operations(self.joint)  # first, as torch picks a convolution's algorithm by the batch size
+        check_guards(self.shape_env, self.survey.first_decision)
+        # A state that the first step widens is carried wide.
+        carried = {leaf.name: leaf.dtype for leaf in self.outputs if leaf.per is Per.CARRY}
+        inputs = [leaf._replace(dtype=carried.get(leaf.name, leaf.dtype)) for leaf in self.survey.inputs]
+        lowered = lowering(self.dtypes, self.survey.backward_on_weights).run(
+            self.joint, [*inputs, *self.noise], self.outputs
+        )
+        return Traced(self.survey, self.noise, self.outputs, lowered, self.joint.reach)

@@ -30,7 +30,7 @@ _LEAST_WIDTH = 16
 
 
 def specialisation(call: Call) -> tuple[TiledRecurrence, int]:
-    """The widest tile of up to four vectors that fits the cache, and leaves one sample a tile for each thread."""
+    """The widest tile, of up to four vectors, that fits the cache and gives each thread one at batch 1."""
     loop = loop_of(call)
     assert isinstance(loop, TiledRecurrence)
     step, item = loop.step, loop.step.real.itemsize

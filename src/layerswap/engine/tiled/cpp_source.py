@@ -1,4 +1,4 @@
-"""The C++ of a tiled step: a table of its tensors and a function for each pass. templates/tiled.h runs them."""
+"""The C++ of a tiled step, for templates/tiled.h: a table of its tensors and a function for each pass."""
 
 from __future__ import annotations
 
@@ -170,7 +170,7 @@ class Direction:
         known: Mapping[Node, Array],
         homes: Mapping[Node, Array],
     ) -> None:
-        """`stores` says of each whether it adds to its array. Once stored, a value can be loaded from its home."""
+        """`stores` says whether each adds to its array. Once stored, a value is loaded from its home."""
         tiles, places = self.tiles, dict(known)
         homes = {node: array for node, array in homes.items() if node not in known}
         wanted = [
@@ -255,7 +255,7 @@ def _braces(items: Iterable[object]) -> str:
 
 
 class _Loops:
-    """The text of one sweep. `w` counts the vectors along its last axis, and `i0`, `i1`, ... the other axes."""
+    """The text of one sweep. `w` counts the vectors along its last axis, and `i0`, `i1`, ... the others."""
 
     def __init__(
         self,

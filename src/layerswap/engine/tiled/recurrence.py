@@ -35,7 +35,7 @@ class TiledRecurrence(Loop):
         used = {
             axis for _, layout in (*step.reads, *step.writes(False), *step.writes(True)) for axis in layout
         }
-        # A tile holds all of the axes that are not the grid's, and a stretch of the lanes' axis, which is last.
+        # A tile holds each axis that is not the grid's whole, and then a stretch of the lanes' axis.
         self.tile = (*sorted(used - {*step.grid, self.lane}), self.lane)
 
     def _suits_lanes(self, axis: str) -> tuple[int, ...]:

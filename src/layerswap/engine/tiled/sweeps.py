@@ -12,7 +12,7 @@ Space = frozenset[str]  # some of a tile's axes
 
 
 class Store(NamedTuple):
-    """A value that a sweep leaves in an array. `target` is the caller's key for it, or None for a temporary."""
+    """A value that a sweep leaves in an array. Later sweeps can load it, unless it has a `target`."""
 
     node: Node
     space: Space  # of the array

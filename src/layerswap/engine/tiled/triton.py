@@ -24,7 +24,7 @@ from layerswap.programs.stages import Stages, Value
 _EACH_THREAD = 16  # elements of one value, of which the backward holds about eight
 _WARPS = 8  # for a tile that could be narrower
 _MOST_WARPS = 16
-_LEAST_WIDTH = 8  # one sector of 32 bytes
+_LEAST_WIDTH, _MOST_WIDTH = 8, 64  # from one sector of 32 bytes, to where the vectors along it would spill
 _LARGEST = 1 << 16  # elements of one value. Far fewer already spill
 
 
@@ -45,7 +45,7 @@ def _width(call: Call) -> int:
         next_power_of_2(step.graph.sizes[axis]) for axis in step.matrix if axis in loop.tile[:-1]
     )
     width, room = (
-        next_power_of_2(step.graph.sizes[loop.lane]),
+        min(_MOST_WIDTH, next_power_of_2(step.graph.sizes[loop.lane])),
         _WARPS * 32 * _EACH_THREAD * 4 // step.real.itemsize,
     )
     while width > _LEAST_WIDTH and (depth * width > room or programs < width * limits(call.x).sms):
@@ -61,7 +61,8 @@ def variants(call: Call) -> list[Variant]:
     variant = Tiled(_tiled(call), _width(call))
     if variant.directions[1].elements > _LARGEST:
         raise BackendError(
-            f"one tile of the state of {call.program.name} has over {_LARGEST:,} elements, since the step reduces along its long axes"
+            f"one tile of the state of {call.program.name} has over {_LARGEST:,} elements, "
+            "since the step reduces along its long axes"
         )
     return [variant]
 

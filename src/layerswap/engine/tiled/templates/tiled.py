@@ -48,7 +48,7 @@ def locate(batch, present):
             place += tl.arange(0, BLOCKS[A]).reshape(
                 (1,) * (A - AXES + RANK) + (BLOCKS[A],) + (1,) * (AXES - 1 - A)
             )
-        rest, numbers, places = rest // COUNTS[A], (number,) + numbers, (place,) + places
+        rest, numbers, places = rest // COUNTS[A], (number,) + numbers, (place,) + places  # noqa: RUF005
     return Tile(rest.to(tl.int64), batch.to(tl.int64), numbers, places, present)
 
 
