@@ -20,7 +20,9 @@ from statistics import median
 import plain
 import torch
 from ledger import Ledger
+from matrix_steps import MATRIX_STEPS
 from torch import nn
+from torch.utils._pytree import tree_leaves, tree_map
 
 import layerswap as ls
 from layerswap.backends.timing import ratio, turns
@@ -120,6 +122,34 @@ class Unrolled:
         unrolled = partial(ls.unroll, cell, x, x.new_zeros(x.shape[1:]), strict=True)
         ways = {"stock": (stock, partial(stock, x)), "layerswap": (cell, unrolled)}
         return {way: step_of(run, [x, *layer.parameters()], True) for way, (layer, run) in ways.items()}
+
+
+@dataclass(frozen=True)
+class MatrixState:
+    """A step through `ls.unroll` in bfloat16. No stock layer has its maths, so its loop stands in for one."""
+
+    name: str
+    batch: int
+    small: bool
+    target = ""
+
+    def __str__(self):
+        return f"`ls.unroll` of {self.name}, " + " ".join(
+            f"{key[0].upper()}{n}" for key, n in self.sizes.items()
+        )
+
+    @property
+    def sizes(self):
+        widths = {"d": 1536, "n": 16} if self.name == "mamba" else {"heads": 16, "k": 128, "v": 128}
+        return {"t": 3, "b": self.batch} if self.small else {"t": 256, "b": self.batch, **widths}
+
+    def steps(self, compiled):
+        step, *given = MATRIX_STEPS[self.name](**self.sizes)
+        given = tree_map(lambda tensor: tensor.to("cuda", torch.bfloat16).requires_grad_(), given)
+        ways = {"stock": partial(ls.unroll, backend="eager"), "layerswap": partial(ls.unroll, strict=True)}
+        return {
+            way: step_of(partial(run, step, *given), tree_leaves(given), True) for way, run in ways.items()
+        }
 
 
 @dataclass(frozen=True)
@@ -238,6 +268,9 @@ def jobs(small, only):
         ]
     pairs = [*CHANGED.items(), *((name, "fast") for name in ("ResNet-50", "MobileNetV2", "EfficientNet-B0"))]
     layers = [*map(Layer, rows), *(Unrolled(cell, small) for cell in (ResetBefore, Heads))]
+    layers += [
+        MatrixState(name, batch, small) for name in ("mamba", "gated_delta", "rwkv7") for batch in (1, 8)
+    ]
     named = [
         {f"{case.sample.formula.name}, {case.sample}": partial(check, case) for case in checks},
         *({str(work): work for work in works} for works in ([Model(*pair, small) for pair in pairs], layers)),

@@ -8,19 +8,16 @@ Words on the command line keep the rows that mention them.
 import sys
 import time
 from functools import partial
-from pathlib import Path
 from statistics import median
 
 import steady  # noqa: F401
 import torch
+from matrix_steps import MATRIX_STEPS
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import layerswap as ls
 from layerswap.backends.timing import ratio, turns
 from layerswap.checks.steps import step_of
-
-sys.path.append(str(Path(__file__).parents[1]))
-from tests.unrolling.matrix_steps import MATRIX_STEPS
 
 HEADS = {"b": 2, "heads": 8, "k": 64, "v": 64}
 ROWS = [

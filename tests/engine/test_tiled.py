@@ -5,9 +5,9 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import layerswap as ls
+from benchmarks.matrix_steps import MATRIX_STEPS
 from tests.backends.triton.variants import kernels, offered, only, sampled
 from tests.mock_gpu import DEVICES
-from tests.unrolling.matrix_steps import MATRIX_STEPS
 
 pytestmark = [pytest.mark.gpu, pytest.mark.mock]
 

@@ -13,13 +13,14 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import layerswap as ls
+from benchmarks.matrix_steps import MATRIX_STEPS, gated_delta, mamba, mlstm, whole_layer
 from layerswap.checks.recording import recorded
 from layerswap.engine.tiled.recurrence import TiledRecurrence
+from layerswap.unrolling import stretches
 from tests.backends.agreement import DEVICES, assert_agrees
 from tests.backends.triton.variants import sampled
 from tests.onnx.running import assert_same
 from tests.unrolling.looping import both_backends, check_unroll, copied, loop, with_gradients
-from tests.unrolling.matrix_steps import MATRIX_STEPS, gated_delta, mamba, mlstm, whole_layer
 from tests.unrolling.steps import Spike, weight
 
 full = pytest.mark.full
@@ -230,6 +231,19 @@ def test_shared_weights_on_the_states_path_are_fused_in_rows_or_refused_for_that
     arguments = (step, (randn(3, 2, 300), randn(3, 2, 6)), randn(2, 300, 6), weight(6, 6))
     with pytest.warns(ls.LayerSwapWarning, match="product with shared weights"):
         assert_close(ls.unroll(*arguments), loop(*arguments))
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_long_sequence_in_rows_is_saved_a_stretch_at_a_time(reverse, monkeypatch):
+    def step(x, s, u):
+        return read(x[0], s), torch.tanh(s @ u + outer(*x))
+
+    monkeypatch.setattr(stretches, "_MOST_BYTES", 0)
+    arguments, sizes = (step, (randn(40, 2, 12), randn(40, 2, 16)), randn(2, 12, 16), weight(16, 16) / 2), []
+    check_unroll(*arguments, lengths=[40, 19], reverse=reverse, dtype=torch.float64)
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.numel()) or t, lambda t: t):
+        fused(*copied(arguments, torch.float32, device="cpu", dtype=torch.float64), lengths=[40, 19])
+    assert sum(sizes) < 40 * arguments[2].numel() / 2
 
 
 def test_a_stack_of_weights_by_matmul():

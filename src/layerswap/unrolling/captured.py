@@ -103,8 +103,9 @@ class Captured:
             )
 
         def rule(graph: fx.Graph, node: fx.Node, args: Any, kwargs: Any) -> fx.Node:
-            call = ("call_function", matmul_by_einsum) if is_stacked(node) else (node.op, node.target)
-            return graph.create_node(*call, args, kwargs)
+            if is_stacked(node):
+                return graph.call_function(matmul_by_einsum, args)
+            return graph.create_node(node.op, node.target, args, kwargs)
 
         return (
             replace(self, module=rewritten(self.module, rule))

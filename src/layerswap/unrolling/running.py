@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor, fx, nn
 from layerswap.backends.plan import PLAIN
 from layerswap.engine.step import Per
 from layerswap.errors import FormulaError
-from layerswap.programs.call import Call, CallKind
+from layerswap.programs.call import Call, CallKind, Tensors
 from layerswap.runtime.dispatch import run_call
 from layerswap.runtime.overrides import NO_OVERRIDES, count, overrides
 from layerswap.runtime.runner import RUNNERS
@@ -26,7 +27,7 @@ from layerswap.torch_private.modes import (
 )
 from layerswap.torch_private.tracing import is_fake, is_subclass
 from layerswap.trace.arrays import Unsupported
-from layerswap.unrolling import cache, nests
+from layerswap.unrolling import cache, nests, stretches
 from layerswap.unrolling.cache import Refusal, refusal_of
 from layerswap.unrolling.capture import Request, arguments_of
 from layerswap.unrolling.loop import loop, where, without_padding
@@ -134,7 +135,22 @@ def run_traced(
         tensors[leaf.name] = getattr(torch, draw)(*x.shape[:2], *leaf.shape, dtype=real, device=device)
     if live is not None:
         tensors[LIVE] = live.to(real)
+    if traced.saves_much and (stretch := stretches.length_for(traced, x)):
+        results = stretches.run(
+            partial(_run_kernel, runner, traced, settings), traced, tensors, stretch, settings.reverse
+        )
+    else:
+        results = _run_kernel(runner, traced, settings, tensors)
+    if traced.all_floats:
+        return results
+    return [
+        result.detach().to(dtype) if not dtype.is_floating_point else result
+        for result, dtype in zip(results, traced.graph.dtypes, strict=True)
+    ]
 
+
+def _run_kernel(runner: StepRunner, traced: Traced, settings: Settings, tensors: Tensors) -> Sequence[Tensor]:
+    x, live = tensors["x"], settings.live
     plain, operands = type(x) in PLAIN and not dispatch_modes(), tuple(tensors.values())
     key = plain and (settings.reverse, live is None, torch.is_grad_enabled(), x.shape)
     for plan in runner.plans.get(key, ()) if plain and overrides() is NO_OVERRIDES else ():
@@ -145,12 +161,7 @@ def run_traced(
     else:
         program = program_of(traced, runner.name, live is not None)
         results = run_call(runner, Call(program, tensors, {}, Geometry(settings.reverse)), key)
-    if traced.all_floats:
-        return results
-    return [
-        result.detach().to(dtype) if not dtype.is_floating_point else result
-        for result, dtype in zip(results, traced.graph.dtypes, strict=True)
-    ]
+    return results
 
 
 def _run_split(

@@ -62,6 +62,15 @@ class Traced:
         return self.survey.graph
 
     @cached_property
+    def saves_much(self) -> bool:
+        """Whether its kernel saves a state at each step, and that dwarfs the step's inputs and outputs."""
+        per_step, carried = (
+            sum(math.prod(leaf.shape) for leaf in (*self.inputs, *self.outputs) if leaf.per is per)
+            for per in (Per.ROW, Per.CARRY)
+        )
+        return carried > 8 * per_step and not isinstance(self.lowered.step, TiledStep)
+
+    @cached_property
     def all_floats(self) -> bool:
         return all(dtype.is_floating_point for dtype in self.graph.dtypes)
 
@@ -164,7 +173,7 @@ def _trace(graph: Captured, operands: Operands) -> Traced | Split:
             raise _NotThisWay
         return _trace(other, operands)
 
-    errors = []
+    errors: list[Unsupported] = []
     ways = (tiles_on_a_grid, in_parts, tiles, rows) if _has_matrix(whole.survey) else (rows, tiles)
     for way in (*ways, without_copies_of_weights):
         try:

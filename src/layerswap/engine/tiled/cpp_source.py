@@ -180,17 +180,15 @@ class Direction:
         parts = []
         for sweep in sweeps:
             targets = {node: self.array(node.axes) for node in sweep.reductions}
-            written = [
-                (node, *(target or (homes.get(node) or self.array(space), False)))  # type: ignore[misc]
-                for node, space, target in sweep.stores
-            ]
+            written: list[tuple[Node, Array, bool]] = []
+            for node, space, target in sweep.stores:
+                array, adds = target or (homes.get(node) or self.array(space), False)
+                written.append((node, array, adds))
             parts.append(_Loops(tiles, sweep, dict(places), targets, written))
             places |= targets
-            places |= {
-                s.node: w[1]
-                for s, w in zip(sweep.stores, written, strict=True)
-                if s.target is None and s.node not in places
-            }
+            for store, (node, array, _) in zip(sweep.stores, written, strict=True):
+                if store.target is None:
+                    places.setdefault(node, array)
         # A carry is overwritten in place, unless a later sweep still needs its old value.
         copies = []
         for at, part in enumerate(parts):

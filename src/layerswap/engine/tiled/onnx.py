@@ -21,7 +21,7 @@ def scan(
     writes, sizes = step.writes(backward=False), step.graph.sizes
     axes = [*dict.fromkeys([*step.matrix, *recurrence.tile])]
     old = {state: loop.name() for state in recurrence.states}
-    scanned, types = dict[str, str](), dict.fromkeys(old.values(), body.type)
+    scanned, types = dict[str, str](), dict.fromkeys(old.values(), int(body.type))
 
     def shape(layout: tuple[str, ...]) -> list[int]:
         return [sizes[axis] if axis in layout else 1 for axis in axes]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from layerswap.ir import REDUCTIONS, Node, walk
 
@@ -16,7 +16,7 @@ class Store(NamedTuple):
 
     node: Node
     space: Space  # of the array
-    target: object = None
+    target: Any = None
 
 
 @dataclass
