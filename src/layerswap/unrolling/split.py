@@ -6,6 +6,7 @@ and after the loop, as the user's own torch calls on the rows of all steps at on
 
 from __future__ import annotations
 
+import inspect
 import math
 import operator
 from collections.abc import Collection, Sequence
@@ -16,15 +17,9 @@ from torch import fx
 
 from layerswap.unrolling.captured import Captured, Example, ancestors, has_own_backward
 
-_IN_PLACE = {
-    operator.iadd,
-    operator.isub,
-    operator.imul,
-    operator.itruediv,
-    operator.ipow,
-    operator.imatmul,
-    operator.setitem,
-}
+_IN_PLACE = [
+    getattr(operator, name) for name in ("iadd", "isub", "imul", "itruediv", "ipow", "imatmul", "setitem")
+]
 
 
 class Parts(NamedTuple):
@@ -39,118 +34,114 @@ class Parts(NamedTuple):
 
 def split(graph: Captured, states: int) -> Parts | None:
     """None if there is no such cut."""
-    *nodes, last = graph.module.graph.nodes
-    inputs = [node for node in nodes if node.op == "placeholder"]
-    xs, old, read = (
-        inputs[: graph.given - states],
-        inputs[graph.given - states : graph.given],
-        inputs[graph.given :],
-    )
-    results: Any = last.args[0]
-    ys, new = results[:-states], results[-states:]
-    batch = _example(new[0]).shape[0]
-    if graph.leaves_autocast or isinstance(batch, int) or any(map(_has_effect, nodes)):
+    cut = _Cut(graph, states)
+    if graph.leaves_autocast or isinstance(cut.batch, int) or any(map(_has_effect, cut.nodes)):
         return None
-    lengths = {node for node in nodes if node.meta.get("example") == Example((batch,))}
+    core = cut.core()
+    inside = cut.following({*core, *cut.old})
+    before, after = {*cut.xs, *cut.calls} - inside, inside - core - {*cut.old}
+    into, out = cut.crossing(before, core, cut.new), cut.crossing({*core, *cut.old}, after, cut.ys)
+    past = cut.crossing(before, after, cut.ys)
+    if not (into and out and all(map(cut.has_rows, past))):
+        return None
+    middle = cut.part([*into, *cut.old], [*out, *cut.new])
+    return Parts(
+        cut.part(cut.xs, [*into, *past]),
+        Captured(middle, len(into) + states, _dtypes([*out, *cut.new]), False),
+        cut.part([*out, *past], cut.ys),
+        [*map(_example, into)],
+        _dtypes([*into, *past]),
+    )
 
-    def elements(node: fx.Node) -> int:
-        sizes = _example(node).shape if node not in lengths else ()
-        return math.prod(1 if size == batch else _per_sample(size) for size in sizes) * any(
-            isinstance(s, str) for s in sizes
-        )
 
-    def starts_with_batch(node: fx.Node) -> bool:
-        return _example(node).dtype is not None and _example(node).shape[:1] == (batch,)
+class _Cut:
+    def __init__(self, graph: Captured, states: int) -> None:
+        self.module, (*self.nodes, last) = graph.module, graph.module.graph.nodes
+        inputs, results = graph.module.graph.find_nodes(op="placeholder"), last.args[0]
+        self.xs, self.old = inputs[: graph.given - states], inputs[graph.given - states : graph.given]
+        self.read, self.ys, self.new = inputs[graph.given :], results[:-states], results[-states:]
+        self.batch = _example(self.new[0]).shape[0]
+        # Each part can ask its own input for the batch size.
+        self.lengths = {node for node in self.nodes if _example(node) == Example((self.batch,))}
+        batched = self.following({node for node in self.nodes if self.elements(node)})
+        self.calls = {node for node in batched if node.op != "placeholder"}
 
-    def arguments(node: fx.Node) -> list[fx.Node]:
-        return [] if node in lengths else node.all_input_nodes
+    def arguments(self, node: fx.Node) -> list[fx.Node]:
+        return [] if node in self.lengths else node.all_input_nodes
 
-    matrix, batched, stateful = max(map(elements, new)), set[fx.Node](), set(old)
-    for node in nodes:
-        batched |= {node} if elements(node) or not batched.isdisjoint(arguments(node)) else set()
-        stateful |= {node} if not stateful.isdisjoint(arguments(node)) else set()
-    calls = [node for node in nodes if node in batched and node.op != "placeholder"]
-    core = {
-        node
-        for node in calls
-        if has_own_backward(node) or max(map(elements, (node, *arguments(node)))) >= matrix
-    }
-    core |= {node for node in ancestors(new) if node in stateful and node in calls}
-    while True:
-        inside = {*core, *old}
-        for node in calls:  # what follows the core
-            inside |= {node} if not inside.isdisjoint(arguments(node)) else set()
-        more = (inside & ancestors([*core, *new])) - {*old}
-        # What crosses into the loop or out of it has a row for each sample.
-        more |= {
-            arg for node in core for arg in arguments(node) if arg in calls and not starts_with_batch(arg)
-        }
-        more |= {
+    def following(self, sources: Collection[fx.Node]) -> set[fx.Node]:
+        """They, and all that depends on them."""
+        found = set(sources)
+        for node in self.nodes:
+            if not found.isdisjoint(self.arguments(node)):
+                found.add(node)
+        return found
+
+    def elements(self, node: fx.Node) -> int:
+        """For each sample. It is 0 for what has no batch axis."""
+        shape, dtype = _example(node)
+        if dtype is None or all(isinstance(size, int) for size in shape):
+            return 0
+        factors = (factor for size in shape for factor in str(size).split("*"))  # as in "4*s0"
+        return math.prod(int(factor) for factor in factors if factor.isdigit())
+
+    def has_rows(self, node: fx.Node) -> bool:
+        return _example(node).dtype is not None and _example(node).shape[:1] == (self.batch,)
+
+    def core(self) -> set[fx.Node]:
+        """The calls that touch a tensor as large as the state, and the least that must go with them."""
+        matrix = max(map(self.elements, self.new))
+        core = {
             node
-            for node in calls
-            if any(arg in core and not starts_with_batch(arg) for arg in arguments(node))
+            for node in self.calls
+            if has_own_backward(node) or max(map(self.elements, (node, *self.arguments(node)))) >= matrix
         }
-        if more <= core:
-            break
-        core |= more
-    after = inside - core - {*old}
-    before = {*xs, *calls} - inside
+        while True:
+            more = self.following({*core, *self.old}) & ancestors([*core, *self.new])
+            # What crosses into the loop or out of it has a row for each sample.
+            for node in self.calls:
+                for arg in self.arguments(node):
+                    if (node in core or arg in core) and not self.has_rows(arg):
+                        more |= {node, arg}
+            if (more & self.calls) <= core:
+                return core
+            core |= more & self.calls
 
     def crossing(
-        source: Collection[fx.Node], users: Collection[fx.Node], also: Sequence[fx.Node]
+        self, source: Collection[fx.Node], users: Collection[fx.Node], results: Sequence[fx.Node]
     ) -> list[fx.Node]:
-        used = {*also, *(arg for node in users for arg in arguments(node))}
-        return [node for node in nodes if node in source and node in used]
+        used = {*results, *(arg for node in users for arg in self.arguments(node))}
+        return [node for node in self.nodes if node in source and node in used]
 
-    into, out = crossing(before, core, new), crossing({*core, *old}, after, ys)
-    past = crossing(before, after, ys)
-    if not (into and out) or not all(map(starts_with_batch, past)):
-        return None
-
-    def part(given: Sequence[fx.Node], wanted: Sequence[fx.Node]) -> fx.GraphModule:
-        new_graph = fx.Graph()
-        copies = {node: new_graph.placeholder(f"input{at}") for at, node in enumerate([*given, *read])}
-        first = next(copies[node] for node in given if node in xs or node in old or starts_with_batch(node))
-        copies |= dict.fromkeys(lengths, new_graph.call_method("size", (first, 0)))
+    def part(self, given: Sequence[fx.Node], wanted: Sequence[fx.Node]) -> fx.GraphModule:
+        graph = fx.Graph()
+        copies = {node: graph.placeholder(f"input{at}") for at, node in enumerate([*given, *self.read])}
+        copies |= dict.fromkeys(self.lengths, graph.call_method("size", (copies[given[0]], 0)))
         needed = set(wanted)
-        for node in reversed(nodes):
+        for node in reversed(self.nodes):
             needed.update(node.all_input_nodes if node in needed and node not in copies else ())
-        for node in nodes:
+        for node in self.nodes:
             if node in needed and node not in copies:
-                copies[node] = new_graph.node_copy(node, copies.__getitem__)
-        new_graph.output([copies[node] for node in wanted])
-        return fx.GraphModule(graph.module, new_graph)
-
-    dtypes: Any = [_example(node).dtype for node in (*out, *new, *into, *past)]
-    middle = Captured(
-        part([*into, *old], [*out, *new]), len(into) + states, dtypes[: len(out) + states], False
-    )
-    return Parts(
-        part(xs, [*into, *past]),
-        middle,
-        part([*out, *past], ys),
-        [*map(_example, into)],
-        dtypes[len(out) + states :],
-    )
+                copies[node] = graph.node_copy(node, copies.__getitem__)
+        graph.output([copies[node] for node in wanted])
+        return fx.GraphModule(self.module, graph)
 
 
 def _example(node: fx.Node) -> Example:
     return node.meta.get("example") or Example(())
 
 
-def _per_sample(size: int | str) -> int:
-    """Such as 4 for "4*s0"."""
-    return (
-        size
-        if isinstance(size, int)
-        else math.prod(int(factor) for factor in size.split("*") if factor.isdigit())
-    )
+def _dtypes(nodes: Sequence[fx.Node]) -> list[Any]:
+    return [_example(node).dtype for node in nodes]
 
 
 def _has_effect(node: fx.Node) -> bool:
     """Such a node would lose its place in the order."""
+    if not node.op.startswith("call") or node.target in (operator.and_, operator.or_):
+        return False
     name = node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
-    switches = name.endswith("_") or name.startswith(("_set", "_hooked")) or name == "grad"
-    return node.op.startswith("call") and bool(
-        switches or node.kwargs.get("inplace") or "out" in node.kwargs or node.target in _IN_PLACE
-    )
+    named = dict(node.kwargs)
+    if inspect.isfunction(node.target):
+        named |= dict(zip(inspect.signature(node.target).parameters, node.args, strict=False))
+    writes = name.endswith("_") or node.target in _IN_PLACE or named.get("inplace") or "out" in named
+    return bool(writes) or name.startswith(("_set", "_hooked")) or name == "grad"

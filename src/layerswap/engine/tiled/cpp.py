@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import math
 from collections.abc import Callable, Collection, Sequence
-from functools import cache
 from pathlib import Path
 
 import torch
@@ -17,7 +16,8 @@ from layerswap.backends.cpp.launch import POOL, large, launch, threads_for
 from layerswap.backends.cpp.structs import Array, Struct
 from layerswap.engine.recurrence import loop_of
 from layerswap.engine.step import Per
-from layerswap.engine.tiled.cpp_source import Tiles, definitions
+from layerswap.engine.tiled.cpp_source import Direction, constants
+from layerswap.engine.tiled.cpp_tiles import Tiles
 from layerswap.engine.tiled.recurrence import TiledRecurrence
 from layerswap.ir import Ref, saved
 from layerswap.programs.call import Call, Program
@@ -45,27 +45,27 @@ def specialisation(call: Call) -> tuple[TiledRecurrence, int]:
 
 def source(program: Program, loop: TiledRecurrence, width: int) -> str:
     tiles = Tiles(loop, width)
-    sizes, grid, *passes = definitions(tiles)
-    fields = emit.template(_TEMPLATES / "fields.h")
-    return emit.assemble(
-        _TEMPLATES / "tiled.h", program.dtype, [_arguments(tiles)], sizes, grid, fields, *passes
-    )
+    forward, backward = Direction(tiles, backward=False), Direction(tiles, backward=True)
+    generated = [
+        *constants(tiles),
+        emit.template(_TEMPLATES / "fields.h"),
+        forward.struct("Forward"),
+        backward.struct("Backward"),
+    ]
+    return emit.assemble(_TEMPLATES / "tiled.h", program.dtype, [_arguments(forward, backward)], *generated)
 
 
-def _arguments(tiles: Tiles) -> Struct:
-    return _struct(max(len(tiles.forward.fields), len(tiles.backward.fields)))
-
-
-@cache
-def _struct(fields: int) -> Struct:
+def _arguments(*directions: Direction) -> Struct:
     sizes = dict.fromkeys(("steps", "batch", "reverse", "splits"), "i64")
-    return Struct("Arguments", pool=POOL, **sizes, live="void*", tensors=Array(fields, "void*"))
+    tensors = Array(max(len(direction.fields) for direction in directions), "void*")
+    return Struct("Arguments", pool=POOL, **sizes, live="void*", tensors=tensors)
 
 
 class Kernel:
     def __init__(self, library: ctypes.CDLL, program: Program, loop: TiledRecurrence, width: int) -> None:
         self.library, self.loop, self.tiles = library, loop, Tiles(loop, width)
-        counts = self.tiles.counts
+        self.directions = [Direction(self.tiles, backward) for backward in (False, True)]
+        self.arguments, counts = _arguments(*self.directions), self.tiles.counts
         self.groups = math.prod(count for axis, count in counts.items() if axis in self.tiles.apart)
         self.group = math.prod(counts.values()) // self.groups  # tiles that add to the same gradients
 
@@ -79,7 +79,7 @@ class Kernel:
             else kept.get(saved(buffer.name))
             if role == "checkpoint"
             else outputs[buffer.name]
-            for (buffer, _), _, role in self.tiles.forward.fields
+            for (buffer, _), _, role in self.directions[0].fields
         ]
         self._launch(stages, self.library.forward, self._threads(stages), self.group, tensors)
         return loop.in_own_dtypes(stages, outputs), kept
@@ -90,7 +90,7 @@ class Kernel:
         # Each split has its own copy of the gradients, so groups are split only if threads would idle.
         splits = 1 if groups >= 8 * threads else min(self.group, threads // math.gcd(threads, groups))
         tensors, results, copies = list[Value | None](), dict[str, Value](), dict[str, int]()
-        for read, _, role in self.tiles.backward.fields:
+        for read, _, role in self.directions[1].fields:
             buffer, name = read.buffer, read.buffer.name
             if role not in ("output", "last"):
                 tensors.append(loop.find(stages, buffer))
@@ -124,4 +124,4 @@ class Kernel:
         loop, extent = self.loop, self.loop.extent(stages.call)
         live = stages.read(loop.live, loop.step.real) if loop.live else None
         sizes = {"steps": extent.steps, "batch": extent.batch, "reverse": extent.reverse, "splits": splits}
-        launch(stages, entry, _arguments(self.tiles), threads, **sizes, live=live, tensors=tensors)
+        launch(stages, entry, self.arguments, threads, **sizes, live=live, tensors=tensors)

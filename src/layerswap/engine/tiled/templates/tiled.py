@@ -114,6 +114,12 @@ def where_live(live, tile, time, new, old, ADDS: tl.constexpr):
 
 
 @triton.jit
+def put_outputs(tensors, live, tile, time, steps, outputs):
+    values = where_live(live, tile, time, outputs, zeros(tensors, tile, OUTPUTS), False)
+    put(tensors, tile, time, steps, values, OUTPUTS)
+
+
+@triton.jit
 def along(x, tile, A: tl.constexpr, REDUCTION: tl.constexpr):
     if SIZES[A] % BLOCKS[A]:
         x = tl.where(tile.places[A] < SIZES[A], x, neutral(REDUCTION))
@@ -139,14 +145,7 @@ def forward(tensors, live, steps, batch, reverse, present, SAVES: tl.constexpr):
             time = time_of(step, steps, reverse)
             coming = fetch(tensors, tile, time_of(step + 1, steps, reverse), steps, ROWS)
             new, outputs = advance(tile, rows, fixed, state)
-            put(
-                tensors,
-                tile,
-                time,
-                steps,
-                where_live(live, tile, time, outputs, zeros(tensors, tile, OUTPUTS), False),
-                OUTPUTS,
-            )
+            put_outputs(tensors, live, tile, time, steps, outputs)
             rows, state = coming, where_live(live, tile, time, new, state, False)
     put(tensors, tile, 0, 0, state, LAST)
 
@@ -174,14 +173,7 @@ def backward(tensors, live, steps, batch, reverse, present):
             time = time_of(first + at, steps, reverse)
             coming = fetch(tensors, tile, time_of(first + at - 1, steps, reverse), steps, ROWS)
             new, outputs, terms = retreat(tile, rows, fixed, state, carried)
-            put(
-                tensors,
-                tile,
-                time,
-                steps,
-                where_live(live, tile, time, outputs, zeros(tensors, tile, OUTPUTS), False),
-                OUTPUTS,
-            )
+            put_outputs(tensors, live, tile, time, steps, outputs)
             carried, sums = (
                 where_live(live, tile, time, new, carried, False),
                 where_live(live, tile, time, terms, sums, True),
