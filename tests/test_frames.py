@@ -53,6 +53,6 @@ def test_warnings_point_at_the_callers_line(monkeypatch):
         first = inspect.currentframe().f_lineno + 1
         ls.swap_layers(model, ordered)
         ls.swap_layers(model, ls.batch_norm(lambda x, layer: x * 1.0625))(torch.ones(2, 3))
-        model[0] = nn.Identity()
+        model[0] = None
     ours = [(w.filename, w.lineno - first) for w in caught if issubclass(w.category, ls.LayerSwapWarning)]
     assert ours == [(__file__, 0), (__file__, 1), (__file__, 2)]

@@ -16,7 +16,6 @@ import layerswap as ls
 REGISTERED = {
     "torch.nn.modules.module._global_module_registration_hooks",
     "torch.nn.modules.module._global_buffer_registration_hooks",
-    "torch.nn.modules.module.Module._load_from_state_dict",
 }
 
 

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from layerswap import compat as _compat
 from layerswap import kind as _kind
+from layerswap import pretrained as _pretrained
 from layerswap.errors import (
     BackendError,
     ExportError,
@@ -99,6 +100,7 @@ def _kinds() -> Any:
 
 _kind.provide(_kinds)
 _compat.keep_old_paths()
+_pretrained.adapt_when_imported()
 
 
 def __getattr__(name: str) -> Any:

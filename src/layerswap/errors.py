@@ -40,7 +40,7 @@ class LayerSwapWarning(UserWarning):
 
 
 class FormulaLostWarning(LayerSwapWarning):
-    """Other maths runs in a formula's place, so the results are not the formula's."""
+    """A formula was taken out of a model, or its weights were trained with another value of an option."""
 
 
 def warn(message: str, category: type[LayerSwapWarning] = LayerSwapWarning) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from importlib import import_module
 from typing import Any, ClassVar, Literal
-from weakref import WeakValueDictionary
+from weakref import WeakSet, WeakValueDictionary
 
 import cloudpickle
 import torch
@@ -161,6 +161,7 @@ class Formula:
         return _load_formula, (cloudpickle.dumps(state),)
 
 
+_DEFINED: WeakSet[Formula] = WeakSet()
 _OTHER_KINDS: WeakValueDictionary[tuple[int, str], Formula] = WeakValueDictionary()
 
 
@@ -242,6 +243,18 @@ def unfolded_name(formula: Formula) -> str:
     return formula.folded_from or formula.name
 
 
+def without_fold(formula: Formula) -> Formula:
+    """The formula from which that of a layer in a graph was composed, or else `formula` itself."""
+    if formula.folded_from is None:
+        return formula
+    return inspect.getclosurevars(formula.fn).nonlocals["formula"]  # type: ignore[no-any-return]
+
+
+def defined_formulas() -> list[Formula]:
+    """Those that the decorators have made in this process, and that are still in use."""
+    return list(_DEFINED)
+
+
 def define(kind: str, fn: Maths | None, tables: dict[str, Any], **settings: Any) -> Any:
     """What a kind's decorator returns. `tables` are its arguments that declare tensors by name."""
     for argument, table in tables.items():
@@ -259,6 +272,8 @@ def define(kind: str, fn: Maths | None, tables: dict[str, Any], **settings: Any)
             if "chunk_size" in defaults:
                 raise FormulaError(f"{_where(fn)}: chunk_size= makes that option itself; read x.shape[0]")
             defaults["chunk_size"] = settings["chunk_size"]
-        return Formula(kind, fn, getattr(fn, "__name__", type(fn).__name__), defaults, **declared, **settings)
+        name = getattr(fn, "__name__", type(fn).__name__)
+        _DEFINED.add(formula := Formula(kind, fn, name, defaults, **declared, **settings))
+        return formula
 
     return decorate if fn is None else decorate(fn)

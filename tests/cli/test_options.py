@@ -47,7 +47,7 @@ def test_weights_are_compared_with_the_maths_after_the_swap(tmp_path):
     torch.save(swapped().state_dict(), path := tmp_path / "trained.pt")
     flags = ["l1_norm", "--mode", "train", "--weights", str(path)]
     assert "Passed" in run("verify", "stock", *flags)
-    with pytest.warns(ls.FormulaLostWarning, match=r"has l1_norm\(scale=2.0\)"):
+    with pytest.warns(ls.FormulaLostWarning, match="l1_norm has scale=2.0"):
         run("verify", "stock", *flags, "--with", "scale=2")
 
 

@@ -9,6 +9,7 @@ import layerswap as ls
 from layerswap import LayerSwapError
 from layerswap.cli.targets import load_model, make_inputs, parse_args
 from layerswap.cli.weights import load_weights, swap_and_load
+from tests.layers.twins import shaken
 
 LINEAR = ("torch.nn:Linear", ["in_features=2", "out_features=3"])
 
@@ -65,7 +66,7 @@ def test_bad_weights(content, message, tmp_path):
 @pytest.mark.parametrize("swapped", [False, True])
 def test_weights_load_on_either_side_of_the_swap(swapped, tmp_path):
     saved, model = ls.swap_layers(nn.LSTM(2, 3), "peephole") if swapped else nn.LSTM(2, 3), nn.LSTM(2, 3)
-    torch.save(state := {name: torch.randn_like(t) for name, t in saved.state_dict().items()}, "w.pt")
+    torch.save(state := dict(shaken(saved).state_dict()), "w.pt")
     swap_and_load(model, "peephole", tmp_path / "w.pt")
     assert ls.report(model) and all(torch.equal(model.state_dict()[name], t) for name, t in state.items())
 

@@ -13,6 +13,7 @@ from torch.testing import assert_close
 import layerswap as ls
 from tests.compat import models
 from tests.compat.exported import EXPORTED
+from tests.layers.twins import unmarked
 
 V1, V2 = (Path(__file__).with_name(name) for name in ("v1", "v2"))
 FILES = sorted(V1.parent.glob("v*/*models.pt"))
@@ -32,7 +33,10 @@ def test_a_pickled_model_trains_as_it_did_and_can_be_saved_and_restored(name):
     model = load(data)
     torch.save(model, again := io.BytesIO())
     for each in (model, load(again.getvalue())):
-        assert_close(models.trained(each, INPUT), expected)
+        outputs, state = models.trained(each, INPUT)
+        assert_close((outputs, unmarked(state)), expected)
+        changed = [row for row in ls.report(each) if row.kind != "module" and "stock_" not in row.formula]
+        assert len(state) - len(expected[1]) == len(changed)  # its checkpoints now say what its maths is
         assert {row.backend for row in ls.report(each) if row.kind != "module"} == {"cpp"}
     if name != "graph through a swap":  # whose nodes name the swap itself
         ls.restore(model)(INPUT)

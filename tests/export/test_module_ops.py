@@ -138,6 +138,7 @@ def test_modules_become_ops_that_run_at_any_size(path):
     assert nodes[0].overload == nodes[1].overload != nodes[2].overload
     (block,) = (function for function in file.functions if function.name == "Block")
     own = [name for name, _ in (*model.block.named_parameters(), *model.block.named_buffers())]
+    own.remove("norm.formula_l1_norm")
     assert list(block.input) == ["x", "shift", *(f"self.{name}" for name in own)]
     assert {"l1_norm", "Swish", "LSTM"} <= {node.op_type for node in block.node}
 

@@ -386,6 +386,43 @@ def test_side_inputs_and_inference_mode():
     assert (formulas(model), notes(model)) == ({"1": "masked_norm+relu"}, {})
 
 
+class Embedding(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.BatchNorm2d(4)
+
+    def forward(self, x, shift=None):
+        y = self.norm(x)
+        if shift is not None:
+            x += shift
+        return F.relu(y) * x
+
+
+class Jittering(Embedding):
+    def __init__(self):
+        super().__init__()
+        self.shift = 0.0
+
+    def forward(self, x):
+        y = self.norm(x)
+        if self.shift > 0:
+            x += self.shift
+        return F.relu(y) * x
+
+
+def test_inference_mode_folds_only_where_no_other_path_could_change_the_input():
+    (embedding, stock), x = pair(Embedding().eval()), torch.randn(2, 4, 3, 3, dtype=torch.float64)
+    jittering, _ = pair(Jittering().eval())
+    jittering.load_state_dict(stock.state_dict())
+    with torch.inference_mode():
+        assert_close(embedding(x.clone(), 1.0), stock(x.clone(), 1.0))
+        assert_close(jittering(x.clone()), stock(x.clone()))
+        assert notes(jittering) == {}
+        jittering.shift = 1.0
+        assert_close(jittering(x.clone()), stock(x.clone(), 1.0))
+    assert "in inference mode" in notes(embedding)["norm"] and "in inference mode" in notes(jittering)["norm"]
+
+
 def test_threads_share_a_model():
     model, stock = pair(nn.Sequential(Residual(), separable()).eval())
     inputs = [image() for _ in range(8)]

@@ -7,7 +7,7 @@ from torch.testing import assert_close
 import layerswap as ls
 from layerswap import layers, runtime
 from layerswap.builtin import choice_lstm, coupled_lstm, evonorm_b0, funnel, l1_norm, peephole
-from tests.layers.twins import randn, shaken, swapped
+from tests.layers.twins import randn, shaken, swapped, unmarked
 
 
 def settings(formula, **options):
@@ -57,7 +57,7 @@ def test_converting_twice_replaces_the_formula_and_keeps_what_the_same_one_learn
 def test_gates_inherit_their_blocks_by_name():
     stock = nn.LSTM(3, 4, bidirectional=True)
     layer = swapped(stock, choice_lstm, straight_through=True)
-    assert list(layer.state_dict()) == list(stock.state_dict())
+    assert list(layer.state_dict()) == [*stock.state_dict(), "formula_choice_lstm"]
     for name, old in stock.named_parameters():
         new = getattr(layer, name)
         assert torch.equal(new[:16], old) and 0 < new[16:].abs().max() <= 0.5
@@ -77,7 +77,9 @@ def test_a_stock_checkpoint_is_adapted(formula):
     layers.adapt_stock_state(layer, "", state)
     layer.load_state_dict(state)
     rows = 4 * len(formula.gates)
-    assert_close(dict(layer.state_dict()), {name: value[-rows:] for name, value in stock.items()} | extras)
+    assert_close(
+        unmarked(layer.state_dict()), {name: value[-rows:] for name, value in stock.items()} | extras
+    )
 
 
 def test_a_swapped_checkpoint_is_not_taken_for_a_stock_one():

@@ -17,7 +17,7 @@ from torch.testing import assert_close
 
 import layerswap as ls
 from tests import mock_gpu
-from tests.layers.twins import Net, randn, reference_net, shaken, swapped_net
+from tests.layers.twins import Net, randn, reference_net, shaken, swapped_net, unmarked
 from tests.references.norms import REFERENCES
 
 CHECKS, MORE_FORMULAS = {}, {}
@@ -52,7 +52,7 @@ def synchronised_norm(name, first, make=nn.SyncBatchNorm, rule=None, **settings)
     grads = {key: summed(p.grad) for key, p in layer.named_parameters()}
     assert_close((y, mine.grad), (share(expected, first), share(x.grad, first)))
     assert_close(grads, {key: tensors[key].grad for key in grads})
-    assert_close(dict(layer.named_buffers()), buffers)
+    assert_close(unmarked(layer.named_buffers()), buffers)
 
 
 for name in ("stock_batch_norm", "l1_norm", "batch_renorm", "range_norm", "evonorm_b0", "masked_norm"):
@@ -196,6 +196,41 @@ def sharded(net):
 for name, wrap in {"DDP": nn.parallel.DistributedDataParallel, "FSDP2": sharded}.items():
     CHECKS[name] = lambda w=wrap: two_forwards_and_a_backward(w, swapped_net(), joined=False)
     CHECKS[f"{name}, synchronised"] = lambda w=wrap: two_forwards_and_a_backward(w, synchronised_net(), True)
+
+
+def sharded_checkpoints_say_what_their_maths_is():
+    from torch.distributed import checkpoint as dcp
+    from torch.distributed.checkpoint import state_dict as sharding
+
+    def fresh(rules=("funnel", "l1_norm", "hard_sigmoid_lstm")):
+        net = shaken(Net().double())
+        return ls.swap_layers(net, list(rules), backend="eager") if rules else net
+
+    whole, folder = sharding.StateDictOptions(full_state_dict=True), Path(sys.argv[1])
+    for source in (fresh(), fresh(rules=())):
+        expected, is_stock = copy.deepcopy(source.state_dict()), not ls.report(source)
+        dcp.save(sharding.get_model_state_dict(sharded(source)), checkpoint_id=folder / str(is_stock))
+        state = sharding.get_model_state_dict(net := sharded(fresh()))
+        planner = dcp.DefaultLoadPlanner(allow_partial_load=is_stock)
+        dcp.load(state, checkpoint_id=folder / str(is_stock), planner=planner)
+        sharding.set_model_state_dict(net, state)
+        gathered = sharding.get_model_state_dict(net, options=whole)
+        assert_close(unmarked(gathered) if is_stock else gathered, dict(expected))
+        broadcast = sharding.StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+        given = dict(expected) if dist.get_rank() == 0 else {}
+        sharding.set_model_state_dict(net := sharded(fresh()), given, options=broadcast)
+        assert_close(sharding.get_model_state_dict(net, options=whole), gathered)
+    other = sharding.get_model_state_dict(sharded(fresh(["mean_only_norm"])))
+    with pytest.raises(dcp.CheckpointException, match="formula_mean_only_norm"):
+        dcp.load(other, checkpoint_id=folder / "False")
+    with pytest.raises(RuntimeError, match="formula_l1_norm"):
+        sharding.set_model_state_dict(sharded(fresh(rules=())), gathered, options=whole)
+    wrapped = nn.parallel.DistributedDataParallel(fresh())
+    with pytest.raises(RuntimeError, match=r"module.norm.formula_l1_norm"):
+        nn.parallel.DistributedDataParallel(fresh(rules=())).load_state_dict(wrapped.state_dict())
+
+
+MORE_FORMULAS["sharded checkpoints"] = sharded_checkpoints_say_what_their_maths_is
 
 
 @check

@@ -51,8 +51,12 @@ def test_opacus_refuses_what_it_refuses_in_stock(make):
     validator = pytest.importorskip("opacus.validators").ModuleValidator
     model = nn.Sequential(make())
     assert len(validator.validate(model)) == 1
-    with pytest.warns(ls.FormulaLostWarning, match="Opacus replaces"):
-        assert validator.is_valid(validator.fix(model))
+    if ls.report(model)[0].formula == "l1_norm":
+        with pytest.raises(ls.LayerSwapError, match="instead of l1_norm"):
+            validator.fix(model)
+    else:
+        with pytest.warns(ls.FormulaLostWarning, match="Opacus replaces"):
+            assert validator.is_valid(validator.fix(model))
 
 
 @pytest.mark.filterwarnings("ignore:Full backward hook")

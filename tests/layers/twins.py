@@ -29,6 +29,11 @@ def shaken(model):
     return model
 
 
+def unmarked(state):
+    """A model's tensors by name, without the keys that name its formulas."""
+    return {key: value for key, value in dict(state).items() if ".formula_" not in f".{key}"}
+
+
 def tensors_in(value):
     if isinstance(value, PackedSequence):
         return [value.data]

@@ -154,7 +154,9 @@ def test_a_stock_checkpoint_loads_after_tensors_were_added():
     model, trained = swap(block(), shifted_norm), block()
     state = trained.state_dict()
     ls.load_stock_state(model, state)
-    assert_close(model.state_dict(), {**state, "1.shift": torch.ones(4)})
+    assert_close(
+        model.state_dict(), {**state, "1.shift": torch.ones(4), "1.formula_shifted_norm": torch.tensor(0)}
+    )
     assert "1.shift" not in state
 
 

@@ -204,6 +204,7 @@ def test_as_norm_layer(build):
     for name in norms:
         state[f"{name}.weight"] *= 0.5
         state[f"{name}.bias"] = state[f"{name}.bias"] * 0.5 + state.pop(f"{name}.shift")
+        del state[f"{name}.formula_flagged"]
     stock.load_state_dict(dict(state))
     x = randn(2, 3, 32, 32)
     assert_close(reloaded(model).double()(x), stock.double()(x), rtol=1e-4, atol=0)

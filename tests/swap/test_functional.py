@@ -153,16 +153,14 @@ def test_weight_standardisation_keeps_the_stock_norm():
     assert_close(swap(model, rules)(x), stock[1:](2 * stock[0](x)) + 1)
 
 
-def test_padding_done_before_the_call_is_kept_and_reported():
+def test_padding_done_before_the_call_is_kept():
     layers = pytest.importorskip("timm.layers")
     model, stock = twins(layers.Conv2dSame(4, 4, 3, stride=2, groups=4))
     x = image()
     assert_close(swap(model, doubled_conv)(x), 2 * stock(x))
-    with pytest.warns(ls.LayerSwapWarning, match="pad_value=-inf does not fill"):
+    with pytest.raises(ls.RuleError, match="pad_value=-inf of dilation would not fill"):
         swap(model, "dilation")
-    assert "pad_value" in ls.report(model)[0].reason
-    padded = nn.Sequential(nn.ZeroPad2d(1), nn.Conv2d(4, 4, 3, groups=4))
-    assert "does not fill" in ls.plan(padded, "dilation")[0].reason
+    assert_close(model(x), 2 * stock(x))
 
 
 class Checkpointed(Mixer):
@@ -190,17 +188,6 @@ def test_recomputation_runs_the_formula_or_is_refused(reentrant):
     model = swap(Checkpointed(reentrant, method=False), doubled_conv)
     with pytest.raises(ls.LayerSwapError, match="inside a checkpoint"):
         model(x)
-
-
-class Fused(Mixer):
-    def forward(self, x, fast=False):
-        return x * self.conv.weight.sum() if fast else super().forward(x)
-
-
-def test_weights_that_go_around_the_formula_are_warned_of():
-    model = swap(Fused(), doubled_conv)
-    with pytest.warns(ls.LayerSwapWarning, match="doubled_conv did not run"):
-        model(image(2, 4, 5), fast=True)
 
 
 def test_mamba_gets_the_formula_in_a_whole_pass_and_in_cached_steps():
@@ -256,39 +243,14 @@ def test_a_formulas_own_call_of_the_stock_function_is_left_alone():
 
 
 class Aliased(Mixer):
-    def forward(self, x, by_hand=False):
+    def forward(self, x):
         (conv,) = self.children()
-        return x * conv.weight.sum() if by_hand else convolve(x[: len(x)], conv.weight[:, 0], conv.bias)
-
-
-class ByHandOnImages(nn.BatchNorm2d):
-    def forward(self, x):
-        return x * self.weight[:, None, None] if x.shape[-1] > 1 else super().forward(x)
-
-
-class Cached(Mixer):
-    taps = None
-
-    def forward(self, x):
-        self.taps = self.conv.weight.detach()[:, 0] if self.taps is None else self.taps
-        return convolve(x, self.taps, None)
+        return convolve(x[: len(x)], conv.weight[:, 0], conv.bias)
 
 
 def test_a_child_under_a_local_name_gets_the_formula():
     (model, stock), x = twins(Aliased()), image(2, 4, 5)
     assert_close(swap(model, doubled_conv)(x), 2 * stock(x))
-
-
-def test_other_ways_around_the_formula_are_warned_of():
-    x, cached = image(2, 4, 5), swap(Cached(), doubled_conv)
-    cached(x)
-    for run in (
-        lambda: cached(x),
-        lambda: swap(Aliased(), doubled_conv)(x, by_hand=True),
-        lambda: swap(ByHandOnImages(4), shifted_norm)(image()),
-    ):
-        with pytest.warns(ls.LayerSwapWarning, match="did not run"):
-            run()
 
 
 class Stream(nn.Module):

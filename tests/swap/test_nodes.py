@@ -10,6 +10,7 @@ from torch import fx, nn
 from torch.testing import assert_close
 
 import layerswap as ls
+from tests.layers.twins import unmarked
 from tests.swap.models import (
     Functional,
     NormAct,
@@ -41,8 +42,9 @@ def test_a_graph_gets_what_the_model_would(how, training):
     keys = list(graph.state_dict())
     rules = [doubled_conv, "l1_norm"]
     assert_close(swap(graph, rules)(x), swap(model, rules)(x))
-    assert list(graph.state_dict()) == keys
-    assert_close(dict(graph.state_dict()), {key: model.state_dict()[key] for key in keys})
+    assert list(unmarked(graph.state_dict())) == keys
+    assert len(graph.state_dict()) == len(keys) + 5
+    assert_close(unmarked(graph.state_dict()), {key: model.state_dict()[key] for key in keys})
     assert [row.calls for row in ls.report(graph)] == [1] * 5
     assert_close(copy.deepcopy(graph)(x), model(x))
     ls.restore(graph).load_state_dict({key: stock.state_dict()[key] for key in keys})
@@ -132,10 +134,10 @@ def test_nothing_is_folded_where_the_value_between_is_read():
 
 
 @pytest.mark.parametrize("name", ["1", "2"])
-def test_a_hook_added_to_a_folded_graph_is_warned_of(name):
+def test_a_hook_added_to_a_folded_graph_is_an_error(name):
     graph = swap(fx.symbolic_trace(block()), FOLD)
     graph.get_submodule(name).register_forward_hook(lambda *args: None)
-    with pytest.warns(ls.LayerSwapWarning, match="Swap again"):
+    with pytest.raises(ls.LayerSwapError, match="Swap again"):
         graph(image())
     assert "+" not in ls.report(swap(graph, FOLD))[1].formula
 

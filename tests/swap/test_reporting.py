@@ -1,6 +1,7 @@
 import copy
 
 import pytest
+import torch
 from torch import nn
 from torch.nn.utils import fuse_conv_bn_eval
 
@@ -42,13 +43,20 @@ def test_a_later_convert_sync_batchnorm_is_no_loss():
     assert [(row.name, row.formula, row.lost) for row in ls.report(model)] == [("0.1", "shifted_norm", False)]
 
 
-def test_a_later_folding_of_the_norm_shows_as_a_loss():
-    model = swap(block(), [doubled_conv, shifted_norm]).eval()
-    with pytest.warns(ls.LayerSwapWarning):
+@pytest.mark.parametrize("rules", [doubled_conv, shifted_norm, [doubled_conv, shifted_norm]])
+def test_a_later_folding_of_the_norm_is_refused_if_either_has_changed_maths(rules):
+    model = swap(block(), rules).eval()
+    with pytest.raises(ls.LayerSwapError, match="Identity cannot take the place"):
         model[0], model[1] = fuse_conv_bn_eval(model[0], model[1]), nn.Identity()
-    conv, norm = ls.report(model)
-    assert "only for a linear formula" in conv.reason
-    assert norm.lost
+
+
+def test_with_the_stock_maths_it_is_right_and_shows_as_a_loss():
+    model, x = swap(block(), "stock").eval(), image()
+    expected = model(x)
+    with pytest.warns(ls.FormulaLostWarning):
+        model[0], model[1] = fuse_conv_bn_eval(model[0], model[1]), nn.Identity()
+    torch.testing.assert_close(model(x), expected)
+    assert [row.lost for row in ls.report(model)] == [False, True]
 
 
 def test_a_layer_that_was_moved_or_restored_is_not_lost():

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
-from layerswap.torch_private import cuda, folding, modes, modules, plans, recomputing, trees
+from layerswap.torch_private import compiling, cuda, folding, modes, modules, plans, recomputing, trees
 
 X = torch.ones(2, 3)
 
@@ -147,12 +147,24 @@ def test_the_layer_that_is_being_synchronised():
     assert set(seen) == {norm} and modules.norm_being_converted() is None
 
 
-def test_loading(monkeypatch):
-    monkeypatch.setattr(nn.Module, "_load_from_state_dict", nn.Module._load_from_state_dict)  # to be undone
-    model, seen = nn.Sequential(nn.BatchNorm1d(2)), []
-    modules.before_loading(lambda model, state: seen.append((model, modules.metadata_of(state)["0"])))
-    model.load_state_dict(model.state_dict())
-    assert seen == [(model, {"version": 2})]
+@pytest.mark.parametrize("assign", [False, True])
+def test_loading(assign):
+    norm, seen = nn.BatchNorm1d(2), []
+    norm.register_load_state_dict_pre_hook(lambda *args: seen.append(modules.is_assigning(args[3])))
+    state = nn.Sequential(norm).state_dict()
+    assert modules.metadata_of(state)["0"] == {"version": 2}
+    nn.Sequential(norm).load_state_dict(state, assign=assign)
+    assert seen == [assign]
+
+
+def test_each_part_of_a_broken_graph_is_another_trace():
+    def traces(x):
+        first, same = compiling.current_trace(), compiling.current_trace()
+        torch._dynamo.graph_break()
+        return x + 1, first, same, compiling.current_trace()
+
+    _, first, same, second = torch.compile(traces, backend="eager")(X)
+    assert first == same != second and "None" not in (first, second)
 
 
 def test_autocasts_rules_jagged_tensors_and_trees():

@@ -16,7 +16,8 @@ from layerswap.layers.classes import add_mixin
 
 _LAYERS = {1: (nn.Conv1d, nn.BatchNorm1d), 2: (nn.Conv2d, nn.BatchNorm2d), 3: (nn.Conv3d, nn.BatchNorm3d)}
 
-_ROUTE = Route("FReLU", ("norm",), (FoldStep("maximum"),), (Stop(("norm",), None, entered=False),))
+_STOP = Stop(("norm",), None, entered=False)
+_ROUTE = Route("FReLU", ("norm",), (FoldStep("maximum"),), (_STOP,), steering=())
 
 
 class FReLU(nn.Module):

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from layerswap.errors import FormulaLostWarning, LayerSwapError
+from layerswap.errors import LayerSwapError
 from layerswap.loading import describe, load_module
 from layerswap.text import printable
 
@@ -21,14 +20,12 @@ _STATE_KEYS = ("state_dict", "model_state_dict", "model", "module", "net")
 
 def swap_and_load(model: torch.nn.Module, rules: object, path: Path | None, example: object = None) -> None:
     """Apply `rules`, and load the weights on the side of the swap where they fit."""
-    from layerswap.layers.checkpoints import compare
     from layerswap.swap import swap_layers
 
     stock = None
     if path is not None and rules is not None:
-        # They may hold the formulas' own tensors. Whether their maths is the model's shows after the swap.
-        with suppress(LayerSwapError), warnings.catch_warnings(action="ignore", category=FormulaLostWarning):
-            state = load_weights(model, path)
+        with suppress(LayerSwapError):  # weights of changed maths fit only after the swap
+            load_weights(model, path)
             stock = dict(model.named_parameters())
     if rules is not None:
         swap_layers(model, rules, example_inputs=example)
@@ -39,8 +36,6 @@ def swap_and_load(model: torch.nn.Module, rules: object, path: Path | None, exam
             f"{printable(path)} fits both before and after the swap, which rearranges {printable(name)}; "
             "name a function that builds, swaps and loads in the right order"
         )
-    elif stock is not None:
-        compare(model, state)
 
 
 def _rearranged(before: Mapping[str, torch.Tensor], after: Mapping[str, torch.Tensor]) -> str | None:
@@ -52,8 +47,10 @@ def _rearranged(before: Mapping[str, torch.Tensor], after: Mapping[str, torch.Te
     )
 
 
-def load_weights(model: torch.nn.Module, path: Path) -> dict[str, Any]:
-    state = _read_state(path)
+def load_weights(model: torch.nn.Module, path: Path) -> None:
+    from layerswap.layers.checkpoints import with_markers
+
+    with_markers(state := _read_state(path))
     wanted = model.state_dict().keys()
     # DataParallel, torch.compile and Lightning each put a prefix on every key.
     while state and not state.keys() & wanted and len({key.partition(".")[0] for key in state}) == 1:
@@ -66,7 +63,6 @@ def load_weights(model: torch.nn.Module, path: Path) -> dict[str, Any]:
         reason = " ".join(str(error).partition("\n")[2].split())
         cut = reason if len(reason) <= 300 else f"{reason[:300]}..."
         raise LayerSwapError(printable(f"the weights in {path} do not fit the model: {cut}")) from None
-    return state
 
 
 def _read_state(path: Path) -> dict[str, Any]:

@@ -22,6 +22,7 @@ from torch import Tensor, nn
 from torch.export import Dim
 
 from layerswap.errors import ExportError, warn
+from layerswap.layers.checkpoints import is_marker
 from layerswap.onnx.custom_op import DOMAIN, VERSION, bare_node
 from layerswap.onnx.functions import cut_out
 from layerswap.torch_private.tracing import size_hint
@@ -98,7 +99,8 @@ class _Definition(nn.Module):
             for at, tensor in enumerate(_tensors(value)):
                 self.inputs[name if tensor is value else f"{name}.{at}"] = tensor
         self.arguments = len(self.inputs)
-        self.own = dict((*module.named_parameters("module"), *module.named_buffers("module")))
+        buffers = [pair for pair in module.named_buffers("module") if not is_marker(pair[0])]
+        self.own = dict((*module.named_parameters("module"), *buffers))
         self.inputs |= {name.replace("module", "self", 1): tensor for name, tensor in self.own.items()}
         self.outputs = 0
 

@@ -64,7 +64,8 @@ class Candidate:
             return holder.attributes[key]
         if key == "dtype" and isinstance(self.module, nn.Module):
             for tensor in (*self.module.parameters(), *self.module.buffers()):
-                return tensor.dtype
+                if tensor.is_floating_point():
+                    return tensor.dtype
         if key in getattr(self.module, "parametrizations", ()):
             return True  # computing it could advance a spectral norm
         if key in shown_options(self.module):  # a rule tests the layer, not its formula

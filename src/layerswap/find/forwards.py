@@ -12,6 +12,7 @@ from layerswap.find.candidate import Candidate
 from layerswap.find.inventory import Inventory
 from layerswap.find.trace import Trace, paths
 from layerswap.layers.calls import CALLABLE
+from layerswap.layers.extras import template_of
 from layerswap.layers.kind import LayerKind
 from layerswap.layers.reach import Reach, reach_of
 from layerswap.layers.site import CallSite
@@ -114,4 +115,4 @@ def _place(inventory: Inventory, host: Candidate, call: FunctionCall) -> None:
 
 def _may_call_without_tensors(module: nn.Module, kind: str) -> bool:
     calls = kind in (layers.kind_of(module), *reach_of(module).kinds) and not isinstance(module, CallSite)
-    return calls and CALLABLE[kind].may_lack_tensors and not [*module.parameters(), *module.buffers()]
+    return calls and CALLABLE[kind].may_lack_tensors and not template_of(module).numel()

@@ -21,6 +21,7 @@ class Neighbour(NamedTuple):
 
     name: str
     types: tuple[str, ...]
+    node: fx.Node | None = None  # if it is a function
 
 
 def function_name(node: fx.Node) -> str:
@@ -76,8 +77,8 @@ class Neighbours:
         # torch.export notes which layer a node came from.
         path, cls = [("", ""), *node.meta.get("nn_module_stack", {}).values()][-1]
         if str(cls).startswith("torch.nn.modules."):
-            return Neighbour(join(host, path), (cls.rpartition(".")[2], function))
-        return Neighbour(join(host, node.name), (function,))
+            return Neighbour(join(host, path), (cls.rpartition(".")[2], function), node)
+        return Neighbour(join(host, node.name), (function,), node)
 
 
 def _traces(module: nn.Module) -> list[Trace] | None:

@@ -13,6 +13,7 @@ from torch import nn
 
 from layerswap import layers
 from layerswap.find.dataflow import Edge, Flow, Frame, Op
+from layerswap.fold.branches import state_of, steering
 from layerswap.fold.routes import Route, Stop, is_hooked
 from layerswap.fold.spellings import FoldStep, step_of
 from layerswap.fold.traces import Traces
@@ -194,6 +195,12 @@ class _Search:
             )
             for frame, entered in _crossed(chain).items()
         ]
+        branches = {frame: steering(frame.module) for frame in (host, *_crossed(chain))}
+        states = tuple(
+            (below(frame), name, state_of(frame.module, name))
+            for frame, names in branches.items()
+            for name in names or ()
+        )
         route = Route(
             users_class(host.module).__name__,
             place(head),
@@ -203,6 +210,7 @@ class _Search:
                 (below(frame), *flag) for frame in (host, *_crossed(chain)) for flag in _flags(frame.module)
             ),
             place(rest[0]) if chain.steps[0].is_norm else None,
+            None if None in branches.values() else states,
         )
         return Finding(route, host.module)
 

@@ -126,6 +126,8 @@ class Fold:
             return f"a checkpoint holds only a part of {route.host}.forward"
         if obstacle := route.obstacle(scope.host):
             return obstacle
+        if torch.is_inference_mode_enabled() and not route.is_certain(scope.host):
+            return f"in inference mode, a branch of {route.host}.forward could change its input unseen"
         outline = self._outline(call)
         if outline.spec is None:
             return "the formula runs eagerly"

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from layerswap.fold.branches import state_of
 from layerswap.fold.spellings import FoldStep
 from layerswap.torch_private.modules import global_module_hooks
 
@@ -31,6 +32,14 @@ class Route(NamedTuple):
     stops: tuple[Stop, ...]
     flags: tuple[tuple[Path, str, bool | None], ...] = ()  # the attributes that may have chosen this path
     norm: Path | None = None  # of the layer that is the first step
+    # Each attribute on which a forward branches, and its state. None if they branch on anything else.
+    steering: tuple[tuple[Path, str, object], ...] | None = None
+
+    def is_certain(self, host: nn.Module) -> bool:
+        """Whether the forwards can take no other path than the plan's."""
+        return self.steering is not None and all(
+            state_of(module_at(host, path), name) == state for path, name, state in self.steering
+        )
 
     def obstacle(self, host: nn.Module) -> str | None:
         if any(_GLOBAL_HOOKS):

@@ -3,13 +3,12 @@
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from layerswap.importing import when_imported
-from layerswap.layers import checkpoints, displacement, opacus
+from layerswap.layers import displacement, opacus
 from layerswap.layers.attributes import shown_options
 from layerswap.layers.base import Settings, settings_of
 from layerswap.layers.classes import is_plain_forward
 from layerswap.layers.conversion import adapt_stock_state, check, convert, kind_of, overwritten, revert
 from layerswap.layers.feeding import feed
-from layerswap.torch_private.modules import before_loading
 
 __all__ = [
     "Settings",
@@ -27,5 +26,4 @@ __all__ = [
 
 # No swapped layer can exist, even from a pickle, before this has run.
 register_module_module_registration_hook(displacement.on_registration)
-before_loading(checkpoints.compare)
 when_imported("opacus.validators.module_validator", opacus.adapt)

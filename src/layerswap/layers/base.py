@@ -14,7 +14,7 @@ from layerswap.formula import Formula, Option
 from layerswap.layers import checkpoints
 from layerswap.layers.attributes import show_options, shown_options
 from layerswap.layers.classes import PREFIX, TORCH_PREFIXES
-from layerswap.layers.extras import Extra
+from layerswap.layers.extras import Extra, template_of
 from layerswap.layers.kind import LayerKind
 from layerswap.layers.side_inputs import SideInputs
 
@@ -48,7 +48,6 @@ class Swapped(nn.Module):
     """Base of the mixins that take the place of a stock layer's maths."""
 
     _layerswap: Settings
-    _is_call = False  # whether the stock model has no module in its place
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -77,8 +76,9 @@ class Swapped(nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        if settings_of(self):
+        if settings := settings_of(self):
             show_options(self)
+            checkpoints.mark(self, settings.binding.formula, template_of(self).device)  # for old pickles
 
     @property
     def options(self) -> MutableMapping[str, Option]:
@@ -100,15 +100,36 @@ class Swapped(nn.Module):
 
     def reset_parameters(self) -> None:
         super().reset_parameters()  # type: ignore[misc]
+        self._reset_added()
+
+    def _reset_added(self) -> None:
         for extra in self._own_extras():
             extra.fill(getattr(self, extra.name))
+        if marker := checkpoints.marker_of(self):
+            self.get_buffer(marker).zero_()
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        for key in (prefix + extra.name for extra in self._own_extras()):
+        added = (*(extra.name for extra in self._own_extras()), checkpoints.marker_of(self))
+        for key in (prefix + name for name in added if name):
             if key in destination:  # after the stock buffers too
                 destination[key] = destination.pop(key)
-        checkpoints.record(self._layerswap.binding, destination, prefix, self._is_call)
+        checkpoints.record(self._layerswap.binding, destination, prefix)
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        unexpected_keys += checkpoints.admit(self, state_dict, prefix, local_metadata)
+        super()._load_from_state_dict(
+            state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+        )
 
     def _record(self, input: fx.Proxy, *args: Any, **sides: Any) -> Any:
         """Note a call of `_run` in an fx graph.
@@ -118,7 +139,11 @@ class Swapped(nn.Module):
         tracer = input.tracer
         if getattr(tracer, "root", None) is self:
             raise LayerSwapError("torch.fx cannot trace a swapped layer alone; wrap it in nn.Sequential")
-        return tracer.create_proxy("call_method", "_run", (self, input, *args), sides)
+        # Feature extractors go by the names of nodes: make those that the stock code would.
+        for name in ("weight", "bias"):
+            getattr(self, name, None)
+        name = self._layerswap.kind.function_name(self)
+        return tracer.create_proxy("call_method", "_run", (self, input, *args), sides, name=name)
 
 
 def _is_plain(value: object) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Container, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -65,6 +65,8 @@ class Lineage:
         self.given: dict[Any, tuple[Hashable, ...]] = {}
         self.derived: dict[Any, tuple[Hashable, ...]] = {}
         self.used: set[Hashable] = set()  # the labels of those from which any tensor was computed
+        self.watched: Container[Hashable] = ()
+        self.mixed: dict[Any, tuple[Hashable, ...]] = {}  # the `watched` labels that went into activations
         self.weights: set[Any] = set()  # those that come from a weight; a buffer may hold a stream's input
         self._generated: set[Any] = set()  # what layers made of fresh data, such as a zero state or noise
 
@@ -84,6 +86,7 @@ class Lineage:
             return
         sources = [] if name in _FRESH else args[:1] if name in _RESHAPING else [*args, *kwargs.values()]
         labels: list[Hashable] = []
+        mixed: list[Hashable] = []
         from_input = from_weight = False
         generated = name in _PRODUCTS and any(self.origins(one) == () for one in tensors_in(args[:2]))
         for tensor in tensors_in(sources):
@@ -91,8 +94,12 @@ class Lineage:
             from_input, from_weight = from_input or origins is None, from_weight or tensor in self.weights
             generated = generated or tensor in self._generated
             labels += [label for label in origins or () if label not in labels]
+            mixed += [label for label in self.mixed.get(tensor, ()) if label not in mixed]
         self.used.update(labels)
+        mixed += [label for label in labels if label in self.watched and label not in mixed]
         for tensor in results:
+            if from_input and mixed:
+                self.mixed[tensor] = tuple(mixed)
             if not from_input:
                 self.derived[tensor] = tuple(labels)
                 if generated:

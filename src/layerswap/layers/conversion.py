@@ -11,6 +11,7 @@ from layerswap.errors import RuleError
 from layerswap.formula import Formula, unfolded_name
 from layerswap.layers.attributes import hide_options, show_options
 from layerswap.layers.base import Settings, Swapped, settings_of
+from layerswap.layers.checkpoints import mark
 from layerswap.layers.classes import add_mixin, remove_mixin
 from layerswap.layers.extras import Exchange, Extra, add_extras, check_extras, remove_extras, template_of
 from layerswap.layers.kind import LayerKind
@@ -49,7 +50,9 @@ def convert(module: nn.Module, settings: Settings, like: Tensor | None = None) -
     recipe = getattr(module, "_layerswap_recipe", None)
     if recipe and (recipe.formula.name, recipe.formula.defaults) != (formula.name, formula.defaults):
         remove_mixin(module, Swapped)  # its class stands for another formula
-    exchanged += add_extras(module, coming, template_of(module) if like is None else like)
+    like = template_of(module) if like is None else like
+    exchanged += add_extras(module, coming, like)
+    mark(module, formula, like.device)
     add_mixin(module, kind.mixin_for(type(module)))
     vars(module)["_layerswap"] = settings
     show_options(module)
@@ -92,6 +95,7 @@ def revert(module: Any) -> list[Exchange]:
         return []
     check_revert(module)
     exchanged = remove_extras(module, module._own_extras())
+    mark(module, None)
     hide_options(module)
     remove_mixin(module, Swapped)
     exchanged += settings.kind.convert(module, None)

@@ -6,10 +6,12 @@ from dataclasses import replace
 from typing import Any
 
 from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
-from layerswap.errors import FormulaLostWarning, RuleError, warn
+from layerswap.errors import FormulaLostWarning, LayerSwapError, RuleError, warn
 from layerswap.layers.attributes import show_options
 from layerswap.layers.base import settings_of
+from layerswap.layers.checkpoints import marker_of
 from layerswap.layers.classes import add_mixin
 from layerswap.text import printable
 
@@ -22,6 +24,8 @@ def on_registration(parent: nn.Module, name: str, new: nn.Module | None) -> None
     old = parent._modules[name] if name in parent._modules else None  # noqa: SIM401 (TorchScript's has no get)
     if old is None or old is new or (new is not None and hand_on(old, new)):
         return
+    if isinstance(new, nn.Identity):
+        _refuse_absorbed_norm(parent, name)
     swapped = {path: layer for path, layer in old.named_modules() if _formula_of(layer)}
     if not swapped:
         return
@@ -34,16 +38,38 @@ def on_registration(parent: nn.Module, name: str, new: nn.Module | None) -> None
         for path, layer in swapped.items()
         if kept.isdisjoint((id(layer), id(old))) and _formula_of(after.get(path)) != _formula_of(layer)
     ]
-    if lost:
-        formulas = ", ".join(dict.fromkeys(str(_formula_of(swapped[path])) for path in lost))
-        warn(
-            printable(
-                f"{'None' if new is None else type(new).__name__} takes the place of "
-                f"{type(parent).__name__}.{name}, so {formulas} no longer runs there. Make this change "
-                "before the swap, or call ls.restore on that part first if the formula is meant to go."
-            ),
-            FormulaLostWarning,
-        )
+    if not lost or any(new is part for part in old.modules() if _formula_of(part)):  # or it is unwrapped
+        return
+    unnoticed = [path for path in lost if _takes_over(after.get(path), swapped[path])]
+    formulas = ", ".join(dict.fromkeys(str(_formula_of(swapped[path])) for path in unnoticed or lost))
+    what, where = "None" if new is None else type(new).__name__, f"{type(parent).__name__}.{name}"
+    cure = "Make this change before the swap, or call ls.restore on that part first if the formula is to go."
+    if unnoticed and not any(new is sibling for sibling in siblings):  # which only reorders them
+        message = f"{what} cannot take the place of {where}: other maths would run instead of {formulas}."
+        raise LayerSwapError(printable(f"{message} {cure}"))
+    message = f"{what} takes the place of {where}, so {formulas} no longer runs there."
+    warn(printable(f"{message} {cure}"), FormulaLostWarning)
+
+
+def _takes_over(new: nn.Module | None, layer: nn.Module) -> bool:
+    """Whether other maths may come unawares. Whoever removes a layer, or gives another formula, means to."""
+    is_absorbed = isinstance(layer, _BatchNorm)  # by the layer before it
+    if new is None or (isinstance(new, nn.Identity) and not is_absorbed):
+        return False
+    return marker_of(layer) is not None and not any(map(marker_of, new.modules()))
+
+
+def _refuse_absorbed_norm(parent: nn.Module, name: str) -> None:
+    """Deployment tools fold a batch norm into the weights before it, and leave an Identity."""
+    for layer in parent.children():
+        if vars(layer).get(_RECORD, {}).get("norm") == name and marker_of(layer):
+            raise LayerSwapError(
+                printable(
+                    f"Identity cannot take the place of {type(parent).__name__}.{name}: a norm cannot be "
+                    f"folded into the weights of {_formula_of(layer)}. Use `fold: true` in the rules, or "
+                    "remove the norm before the swap."
+                )
+            )
 
 
 def _formula_of(module: nn.Module | None) -> str | None:
@@ -73,6 +99,9 @@ def hand_on(old: Any, new: nn.Module) -> bool:
         return False
     for extra in extras:
         (new.register_buffer if extra.is_buffer else new.register_parameter)(extra.name, own[extra.name])
+    if marker := marker_of(old):
+        vars(new).pop(marker, None)  # a conversion by hand may have copied it as a plain attribute
+        new.register_buffer(marker, own[marker])
     # Against `sync: false`, the conversion is the later wish.
     vars(new)["_layerswap"] = replace(settings, sync=None) if settings.sync is False else settings
     if _RECORD in vars(old):

@@ -3,23 +3,24 @@
 A subclass's `forward` that calls `F.batch_norm`, a parent that convolves with a child's weight, and a module
 that keeps its weights in plain parameters are one case: while their code runs, a call of a stock function
 with the weights of a swapped layer goes to that layer's formula. So does a subclass's call with weights that
-belong to no module, such as its own times a mask. Every other call is left alone.
+belong to no module, such as its own times a mask. Every other call is left alone. Code that takes a layer's
+weights and goes around its formula is an error.
 """
 
 from __future__ import annotations
 
 import functools
-import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import fx, nn
 from torch.overrides import TorchFunctionMode
 
 from layerswap.backends.vmap import in_formula
-from layerswap.errors import FormulaError, FormulaLostWarning, LayerSwapError, warn
-from layerswap.layers.base import Swapped
+from layerswap.errors import FormulaError, LayerSwapError, warn
+from layerswap.layers.base import Settings, Swapped
 from layerswap.layers.calls import (
     CALLABLE,
     STOCK_FUNCTIONS,
@@ -28,17 +29,27 @@ from layerswap.layers.calls import (
     name_arguments,
     tensors_in,
 )
+from layerswap.layers.checkpoints import marker_of
 from layerswap.layers.kind import LayerKind
 from layerswap.layers.reach import methods_that_call
 from layerswap.layers.site import CallSite, run_call
 from layerswap.runtime.overrides import overrides
-from layerswap.torch_private.compiling import constant_when_compiled
-from layerswap.torch_private.modes import dispatch_modes
+from layerswap.torch_private.compiling import current_trace
 from layerswap.torch_private.recomputing import recomputed_region
 
 _UNSWAPPED = -1  # the label of tensors that belong to no swapped layer
 _STOCK_CLASSES = {kind.name: tuple(kind.layers) for kind in LayerKind.all()}
 _WEIGHTS = ("weight", "bias", "running_mean", "running_var")
+_OUR_OPS = {f"{name}_forward" for name in (*CALLABLE, "uncaptured")}
+_AUDITED: WeakKeyDictionary[Settings, int] = WeakKeyDictionary()
+_STRAY = (
+    "the weight of a {} call is not computed from a layer's parameters and buffers alone, within this "
+    "forward. Call the layer"
+)
+_ELSEWHERE = (
+    "its weights went to code other than the layer and the stock function, such as a fused extension. "
+    "Turn that path off"
+)
 
 
 class Intercepting(nn.Module):
@@ -49,7 +60,7 @@ class Intercepting(nn.Module):
         base, mixin = vars(cls).get("_layerswap_parts", (None, None))
         if mixin is Intercepting:
             for name in {"forward", *methods_that_call(base)}:
-                setattr(cls, name, _intercepted(getattr(base, name), audit=name == "forward"))
+                setattr(cls, name, _intercepted(getattr(base, name), is_forward=name == "forward"))
 
     def __prepare_scriptable__(self) -> None:
         raise LayerSwapError(
@@ -58,16 +69,21 @@ class Intercepting(nn.Module):
         )
 
 
-def _intercepted(method: Callable[..., Any], audit: bool) -> Callable[..., Any]:
+def _intercepted(method: Callable[..., Any], is_forward: bool) -> Callable[..., Any]:
     @functools.wraps(method)
     def intercepted(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         inputs = tensors_in([*args, *kwargs.values()])
         proxies = [value for value in inputs if isinstance(value, fx.Proxy)]
         interceptor = _Interceptor(self, proxies[0].tracer if proxies else None)
+        trace = current_trace() if torch.compiler.is_dynamo_compiling() else None
+        before = None if trace else [_visits(layer) for layer in interceptor.layers]
         with interceptor:
             result = method(self, *args, **kwargs)
-        if audit and not (proxies or torch.compiler.is_compiling()) and all(x.numel() for x in inputs):
-            interceptor.warn_of_bypasses()
+        if proxies or all(x.numel() for x in inputs):
+            if trace == (current_trace() if torch.compiler.is_dynamo_compiling() else None):
+                interceptor.audit(is_forward, before)
+            else:
+                torch.compiler.disable(_audit_broken_graph)(interceptor, is_forward)
         return result
 
     return intercepted
@@ -79,27 +95,29 @@ class _Interceptor(TorchFunctionMode):
         self.host = host
         self.lineage = Lineage()
         self.layers: list[Any] = []
-        self.ran: list[int] = []
+        self.ran: list[Hashable] = []
         self.weightless: dict[str, int | None] = {}  # by kind, the layer that takes calls with no tensors
+        self.strays: list[str] = []  # the kinds of the stock calls whose weights came from nowhere known
         self.tracer = tracer  # of torch.fx, if it is tracing
-        self.followed = next(iter(reversed(tracer.graph.nodes))) if tracer else None
         self._enrol(host, None)
+        self.lineage.watched = list(range(len(self.layers)))
+        if tracer:
+            self.followed = next(iter(reversed(tracer.graph.nodes)))
+            for node in tracer.graph.find_nodes(op="get_attr"):  # it reads each parameter only once
+                self._follow_node(node)
         if not torch.compiler.is_compiling():
-            self.counts = [layer._layerswap.binding.calls for layer in self.layers]
             self.region = recomputed_region() if torch.is_grad_enabled() else None
 
     def _enrol(self, module: nn.Module, parent: nn.Module | None, label: int = _UNSWAPPED) -> None:
         """Label the tensors of `module`. This is done on every call, since weights get replaced."""
         is_layer = isinstance(module, Swapped)
         tensors = {**module._parameters, **module._buffers}
-        if self.tracer:  # it hands out proxies for attributes
-            tensors = {name: getattr(module, name) for name in tensors}
         if isinstance(module, CallSite):
             if parent is not self.host or module.function is not None:
                 return
             for path in module.anchors:
                 for tensor in _tensors_at(self.host, path):
-                    self.lineage.add(_key(tensor), len(self.layers))
+                    self.lineage.add(tensor, len(self.layers))
             if not module.anchors:
                 self.weightless[module.kind] = len(self.layers)
         elif is_layer:
@@ -115,7 +133,7 @@ class _Interceptor(TorchFunctionMode):
             label = len(self.layers)
             self.layers.append(module)
         for name, tensor in tensors.items():
-            self.lineage.add(_key(tensor), label, is_weight(module, name))
+            self.lineage.add(tensor, label, is_weight(module, name))
         for name, child in module._modules.items():
             if child is not None:
                 inherits = name == "parametrizations" or not is_layer
@@ -131,9 +149,12 @@ class _Interceptor(TorchFunctionMode):
             if label is not None:
                 self._refuse_recomputation(func)
                 self.ran.append(label)
-                return run_call(self.layers[label], kind, arguments)
+                return run_call(self.layers[label], kind, arguments, func.__name__)
         result = func(*args, **kwargs)
-        self.lineage.follow(func, args, kwargs, result)
+        if getattr(func, "__name__", "") in _OUR_OPS:  # all that Dynamo shows of a layer's own call
+            self.ran += [one for x in tensors_in(args) for one in self.lineage.origins(x) or ()]
+        elif torch.compiler.is_dynamo_compiling() or not in_formula():
+            self.lineage.follow(func, args, kwargs, result)
         return result
 
     def _label(self, kind: str, arguments: Mapping[str, Any]) -> int | None:
@@ -151,14 +172,11 @@ class _Interceptor(TorchFunctionMode):
         if not labels and isinstance(self.host, Swapped) and kinds[0] == kind:
             return 0
         if not labels and kind in kinds:
-            message = (
-                f"a formula did not run in a {kind} call of {type(self.host).__name__}, since its weight is "
-                "not computed from a layer's parameters and buffers alone, within this forward."
-            )
+            mixed = self.lineage.mixed.get(_key(own), ())
             for at, layer in enumerate(self.layers):
-                if kinds[at] == kind and layer._layerswap.binding.strict:
-                    raise FormulaError(f"{message} strict=True forbids the stock maths there.")
-            _warn_of_stray(message)
+                if kinds[at] == kind and (at in mixed or layer._layerswap.binding.strict):
+                    self._report(layer, _STRAY.format(kind))
+            self.strays.append(kind)
         for label in labels or ():
             if label not in (None, _UNSWAPPED) and kinds[label] == kind:
                 return label  # type: ignore[no-any-return]
@@ -168,11 +186,20 @@ class _Interceptor(TorchFunctionMode):
         """The methods of a proxy pass by this mode, so read from the graph what they did."""
         node: Any = self.followed
         while (node := node.next).op != "root":
-            sources = node.args
-            if node.op == "get_attr":
-                sources = [_key(operator.attrgetter(node.target)(self.tracer.root))]
-            self.lineage.follow(node.target, sources, node.kwargs, node)
+            self._follow_node(node)
             self.followed = node
+
+    def _follow_node(self, node: Any) -> None:
+        if node.op == "get_attr":
+            for tensor in filter(torch.is_tensor, _tensors_at(self.tracer.root, node.target)):
+                for label in self.lineage.origins(tensor) or ():
+                    self.lineage.add(node, label, tensor in self.lineage.weights)
+        elif node.op == "call_module" or node.target in ("_run", run_call):
+            path = node.target if node.op == "call_module" else node.args[0].target
+            inside = set(self.tracer.root.get_submodule(path).modules())
+            self.ran += [label for label, layer in enumerate(self.layers) if layer in inside]
+        if node.op != "get_attr" and node.target is not getattr:
+            self.lineage.follow(node.target, node.args, node.kwargs, node)
 
     def _refuse_recomputation(self, func: Any) -> None:
         # A compiled graph holds the formula for its recomputation too.
@@ -184,30 +211,50 @@ class _Interceptor(TorchFunctionMode):
             "reads the weights itself, as in checkpoint(self.block, x)."
         )
 
-    def warn_of_bypasses(self) -> None:
-        """Tell the user if a layer's weights were used while its formula did not run."""
+    def audit(self, is_forward: bool, before: list[int] | None) -> None:
+        """Report each layer that did not run, if other code seems to have done its work.
+
+        `before` has the layers' earlier counts of visits. Dynamo needs none, since it shows every op.
+        """
+        if self.tracer:
+            self._follow_graph()
+        for result, labels in self.lineage.mixed.items():
+            if isinstance(result, torch.Tensor) and not result.numel():  # a layer's own, for an empty batch
+                self.ran += labels
         for label, layer in enumerate(self.layers):
-            binding = layer._layerswap.binding
-            idle = label not in self.ran and binding.calls == self.counts[label]
-            if idle and label in self.lineage.used and overrides().counting and self._is_real():
-                name = next(name for name, module in self.host.named_modules() if module is layer)
-                message = (
-                    f"{type(self.host).__name__} used the weights of {name or 'its own layer'}, but "
-                    f"{binding.formula.name} did not run: they went to code other than the layer and the "
-                    "stock function, such as a fused extension. Turn that path off."
-                )
-                if binding.strict:
-                    raise FormulaError(message)
-                warn(message, FormulaLostWarning)
+            kind = layer._layerswap.binding.formula.kind
+            if label in self.ran or (before is not None and _visits(layer) != before[label]):
+                continue
+            if kind in self.strays:
+                self._report(layer, _STRAY.format(kind))
+            elif is_forward and label in self.lineage.used:
+                self._report(layer, _ELSEWHERE)
 
-    def _is_real(self) -> bool:
-        return not (dispatch_modes() or any(tensor.is_meta for tensor in self.lineage.given))
+    def _report(self, layer: Any, why: str) -> None:
+        """With the stock maths the results are right all the same."""
+        binding = layer._layerswap.binding
+        name = next(name for name, module in self.host.named_modules() if module is layer)
+        message = (
+            f"{binding.formula.name} did not run for {name or 'its own layer'} in "
+            f"{type(self.host).__name__}: {why}, or leave that layer stock with `use: keep`."
+        )
+        if binding.strict or marker_of(layer):
+            raise FormulaError(message)
+        if not torch.compiler.is_compiling() and overrides().counting:
+            warn(message)
 
 
-@constant_when_compiled
-def _warn_of_stray(message: str) -> None:
-    if overrides().counting:
-        warn(f"{message} The stock maths ran there.", FormulaLostWarning)
+def _audit_broken_graph(interceptor: _Interceptor, is_forward: bool) -> None:
+    """A layer may have run in the break, unseen. The counts of the last such audit stand in for those that
+    the compiled start of the call could not read.
+    """
+    interceptor.audit(is_forward, [_AUDITED.get(layer._layerswap, 0) for layer in interceptor.layers])
+    _AUDITED.update({layer._layerswap: _visits(layer) for layer in interceptor.layers})
+
+
+def _visits(layer: Any) -> int:
+    binding = layer._layerswap.binding
+    return binding.calls + binding.visits  # type: ignore[no-any-return]
 
 
 def _key(tensor: Any) -> Any:
@@ -215,10 +262,11 @@ def _key(tensor: Any) -> Any:
 
 
 def _tensors_at(module: nn.Module, path: str) -> list[Any]:
-    """The tensor at `path`, or those from which a parametrization computes it."""
+    """The tensor at `path`, or those from which a parametrization computes it. Never an fx proxy."""
     value: Any = module
     for name in path.split("."):
         if name in getattr(value, "parametrizations", ()):
             return list(value.parametrizations[name].parameters())
-        value = getattr(value, name, None)
+        own = getattr(value, "_parameters", {})
+        value = own[name] if name in own else getattr(value, name, None)
     return [value]

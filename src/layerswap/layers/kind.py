@@ -50,6 +50,10 @@ class LayerKind(BoundKind):
     def mixin_for(self, cls: type) -> Any:
         return next(mixin for stock, mixin in self.layers.items() if issubclass(cls, stock))
 
+    def function_name(self, module: Any) -> str:
+        """That of the function which the stock layer's `forward` calls."""
+        return self.function_names[0]
+
     def is_conversion(self, old: nn.Module, new: nn.Module) -> bool:
         """Whether `new` is `old` in another of the stock classes, so that it should get its formula."""
         return False

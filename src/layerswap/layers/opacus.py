@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
-from layerswap.errors import FormulaLostWarning, warn
+from torch import Tensor
+
+from layerswap.errors import FormulaLostWarning, LayerSwapError, warn
 from layerswap.layers.base import Swapped
+from layerswap.layers.checkpoints import marker_of
 
 
 class _ByStockClass(dict[type, Any]):
@@ -28,13 +32,23 @@ class _Fixers(_ByStockClass):
 
         def fix(layer: Swapped, **settings: Any) -> Any:
             formula = layer._layerswap.binding.formula.name
-            message = f"Opacus replaces a {cls.__name__}, so {formula} no longer runs there"
-            warn(message, FormulaLostWarning)
+            if marker_of(layer):
+                raise LayerSwapError(
+                    f"Opacus would replace a {cls.__name__}, and other maths would run instead of {formula}. "
+                    "Fix the model before the swap."
+                )
+            warn(f"Opacus replaces a {cls.__name__}, so {formula} no longer runs there", FormulaLostWarning)
             return stock_fix(layer, **settings)
 
         return fix
 
 
+def _buffers_with_data(layer: Swapped, recurse: bool = True) -> Iterator[Tensor]:
+    """Opacus refuses a layer with any buffer, which could leak the data. A formula's marker holds none."""
+    return (tensor for name, tensor in layer.named_buffers(recurse=recurse) if name != marker_of(layer))
+
+
 def adapt(module_validator: Any) -> None:
     validator = module_validator.ModuleValidator
     validator.VALIDATORS, validator.FIXERS = _ByStockClass(validator.VALIDATORS), _Fixers(validator.FIXERS)
+    Swapped.buffers = _buffers_with_data  # type: ignore[method-assign, assignment]

@@ -9,7 +9,7 @@ import dis
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from inspect import getattr_static
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
@@ -36,6 +36,7 @@ class Reach:
     names: set[str] = field(default_factory=set)  # attributes read from anything else, and "super"
     defined: bool = False  # whether there is any code but torch's own
     callees: list[FunctionType] = field(default_factory=list)
+    functions: set[FunctionType] = field(default_factory=set)  # all that were read
     held_kinds: set[str] = field(default_factory=set)  # those of `kinds` that attributes' functions call
 
 
@@ -58,8 +59,9 @@ def reach_of(module: nn.Module) -> Reach:
     extra = Reach()
     for value in held:
         _note(value, extra)
-    kinds = extra.kinds | _gather(cls, extra.callees).kinds
-    return Reach(reach.kinds | kinds, reach.attributes, reach.names, defined=True, held_kinds=kinds)
+    inner = _gather(cls, extra.callees)
+    kinds, functions = extra.kinds | inner.kinds, reach.functions | inner.functions
+    return replace(reach, kinds=reach.kinds | kinds, defined=True, functions=functions, held_kinds=kinds)
 
 
 @lru_cache(maxsize=4096)
@@ -92,6 +94,7 @@ def _gather(cls: type, functions: list[FunctionType]) -> Reach:
             found += [*reach.callees, *(f for method in called for f in _definitions(cls, method))]
         functions = list(set(found) - seen)
         seen.update(functions)
+    total.functions = seen
     return total
 
 

@@ -16,11 +16,13 @@ from layerswap.errors import FormulaError, RuleError
 from layerswap.formula import Formula
 from layerswap.layers.attributes import option_namespace
 from layerswap.layers.base import Settings, Swapped
+from layerswap.layers.checkpoints import keep_off_meta
 from layerswap.layers.classes import LayerClass, add_mixin, bases_for, restored_class, without
 from layerswap.layers.conversion import check, convert
 from layerswap.layers.extras import template_of
 from layerswap.layers.intercept import Intercepting
 from layerswap.layers.kind import LayerKind
+from layerswap.layers.padding import check_padding, minds_padding
 from layerswap.layers.routing import needs_interception
 from layerswap.programs.formulas import source_of
 from layerswap.runtime import Binding
@@ -121,9 +123,13 @@ def _build(layer: Any, cls: Any, signature: inspect.Signature, args: Any, kwargs
     super(cls, layer).__init__(*args, **kwargs)
     has_tensors = template_of(layer).numel()
     check(layer, settings)
+    if minds_padding(recipe.formula):
+        check_padding(recipe.formula, layer.padding, [layer])
     convert(layer, settings)
     if not has_tensors:  # from which the added ones would have taken these
         nn.Module.to(layer, device=given.get("device"), dtype=given.get("dtype"))
+    if given.get("device") is None:
+        keep_off_meta(layer)
     if intercepts:
         add_mixin(layer, Intercepting)
 

@@ -12,6 +12,7 @@ from layerswap.formula import Formula
 from layerswap.layers.attributes import hide_options, show_options
 from layerswap.layers.base import Settings, Swapped
 from layerswap.layers.calls import CALLABLE, STOCK_FUNCTIONS, name_arguments, tensors_in
+from layerswap.layers.checkpoints import mark
 from layerswap.layers.conversion import extra_changes
 from layerswap.layers.extras import Exchange, Extra, add_extras, extras_for, remove_extras
 
@@ -26,13 +27,17 @@ FUNCTIONS = {spelling(function): function for function in STOCK_FUNCTIONS}
 
 
 # Saved graphs name this function: keep its name and arguments.
-def run_call(owner: nn.Module, kind: str, arguments: Mapping[str, Any]) -> Any:
-    """What a stock function would return for `arguments` if it did the maths of `owner`'s formula."""
+def run_call(owner: nn.Module, kind: str, arguments: Mapping[str, Any], name: str | None = None) -> Any:
+    """What a stock function would return for `arguments` if it did the maths of `owner`'s formula.
+
+    In an fx graph the node gets `name`, by which feature extractors know the stock call.
+    """
     for value in tensors_in([owner, *arguments.values()]):
         if isinstance(value, fx.Proxy):
             if getattr(value.tracer, "root", None) is owner:
                 raise LayerSwapError("torch.fx cannot trace a swapped layer alone; wrap it in nn.Sequential")
-            return value.tracer.create_proxy("call_function", run_call, (owner, kind, dict(arguments)), {})
+            args = (owner, kind, dict(arguments))
+            return value.tracer.create_proxy("call_function", run_call, args, {}, name=name)
     return CALLABLE[kind].run(owner, arguments)
 
 
@@ -47,14 +52,13 @@ class CallSite(Swapped):
     attributes: dict[str, Any]  # what a rule can test, named as on the stock layer
     anchors: tuple[str, ...]
     function: str | None  # the spelling of the function whose node it took
-    _is_call = True
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if self.function is None:  # a parent that runs all its children in turn
             return args[0]
         kind, arguments = name_arguments(FUNCTIONS[self.function], args, kwargs)
         if "_native_batch_norm" not in self.function:
-            return run_call(self, kind, arguments)
+            return run_call(self, kind, arguments, FUNCTIONS[self.function].__name__)
         if "functional" in self.function:  # it returns the statistics, and the graph stores them
             arguments |= {name: arguments[name].clone() for name in ("running_mean", "running_var")}
         y = run_call(self, kind, arguments)
@@ -65,8 +69,7 @@ class CallSite(Swapped):
         return site_extras(layer.attributes, formula)
 
     def reset_parameters(self) -> None:
-        for extra in self._own_extras():
-            extra.fill(getattr(self, extra.name))
+        self._reset_added()
 
     def extra_repr(self) -> str:
         return self.kind + super().extra_repr()
@@ -84,6 +87,7 @@ def configure(site: CallSite, settings: Settings, like: Tensor) -> list[Exchange
     hide_options(site)
     exchanged = remove_extras(site, leaving) + add_extras(site, coming, like)
     exchanged += settings.kind.convert(site, formula)
+    mark(site, formula, like.device)
     vars(site)["_layerswap"] = settings
     show_options(site)
     return exchanged

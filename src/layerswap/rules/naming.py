@@ -12,6 +12,7 @@ from layerswap.builtin import FORMULAS
 from layerswap.formula import Formula
 from layerswap.loading import load_attribute, split_spec
 
+LOCAL = "<local>"  # in a saved config, before the name of what cannot be imported
 _loaded: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 
 
@@ -23,6 +24,18 @@ def load_named(spec: str, base: Path) -> object:
         source = (base / Path(source).expanduser()).resolve().as_posix()
     with suppress(TypeError):  # it has no hash, or takes no weak reference
         _loaded[found] = f"{source}:{attribute}"
+    return found
+
+
+def loaded_as(spec: str) -> object:
+    """What `load_named` last gave for this name, or None."""
+    return next((found for found, name in reversed(list(_loaded.items())) if name == spec), None)
+
+
+def look_up(found: object, path: str) -> object:
+    """The attribute at a dotted `path`, or None. Not by getattr, for which a lazy package would import."""
+    for name in path.split("."):
+        found = getattr(found, "__dict__", {}).get(name)
     return found
 
 
@@ -39,9 +52,6 @@ def name_of(use: Any) -> str | None:
     if (module := sys.modules.get(home)) is None:
         return None
     for path in (getattr(defined, "__qualname__", ""), *vars(module)):
-        found: object = module
-        for name in path.split("."):  # not getattr: a lazy package would import whatever is asked of it
-            found = getattr(found, "__dict__", {}).get(name)
-        if found is use:
+        if look_up(module, path) is use:
             return f"{home}:{path}"
     return None

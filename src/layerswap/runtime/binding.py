@@ -48,6 +48,7 @@ class BoundKind(TracedKind, KernelKind[FormulaProgram], OnnxKind):
 class Binding(Runner):
     kind: BoundKind
     fold: Any = None  # a `Fold`, if the steps after the layer may run in its kernel
+    visits = 0  # the calls that `calls` may lack: put off, traced or uncounted
 
     def __init__(
         self,

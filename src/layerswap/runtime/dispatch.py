@@ -45,6 +45,7 @@ def run(
     if binding.fold is not None and defers and not is_dynamo_compiling():
         pending = binding.fold.defer((binding, tensors, training, settings, numbers))
         if pending is not None:
+            binding.visits += 1
             return (pending,)
     if not is_dynamo_compiling() and overrides() is NO_OVERRIDES:
         operands = tuple(tensors.values())
@@ -113,6 +114,7 @@ def _run_cold(
     numbers: tuple[float, ...],
     geometry: Any,
 ) -> tuple[Tensor, ...]:
+    binding.visits += 1
     checking = bool(overrides().interceptor)
     program = binding.program(*library.traits(binding, training, tensors, geometry, checking))
     options = {Ref(name, 0, Role.OPTION): value for name, value in binding.options.floats.items()}

@@ -13,6 +13,7 @@ from layerswap import layers
 from layerswap.errors import RuleError, warn
 from layerswap.find import Candidate, Site
 from layerswap.fold.hosts import Host
+from layerswap.layers.checkpoints import keep_off_meta
 from layerswap.layers.classes import add_mixin
 from layerswap.layers.extras import Exchange, template_of
 from layerswap.layers.intercept import Intercepting
@@ -58,6 +59,7 @@ def swap_layers(
     before = optimizers.parameter_names(model)
     with transaction([model, *factories.originals(model)], optimizer):
         exchanged = ties.keep(model, _carry_out(model, decisions))
+        keep_off_meta(model)
         module_folds.release_hosts(model)
         optimizers.warn_of_others(optimizer, model, before, exchanged, "swap_layers")
         optimizers.exchange(optimizer, model, before, exchanged)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from layerswap import layers
+from layerswap.layers.checkpoints import marker_of
 from layerswap.rules import Rule
 from layerswap.swap import inheriting
 from layerswap.swap.arguments import Arguments, class_of, has_setting, name_of_factory, parameters_of, setting
@@ -69,9 +70,10 @@ def _tensors(old: nn.Module, new: nn.Module) -> list[str]:
 
 
 def _is_derived(module: nn.Module, name: str) -> bool:
-    """A buffer that no checkpoint holds is not trained."""
+    """A buffer that no checkpoint holds is not trained, and neither is a formula's marker."""
     path, _, leaf = name.rpartition(".")
-    return leaf in module.get_submodule(path)._non_persistent_buffers_set
+    holder = module.get_submodule(path)
+    return leaf in holder._non_persistent_buffers_set or leaf == marker_of(holder)
 
 
 def _is_copy(name: str, tensor: Tensor, other_name: str, other: Tensor) -> bool:

@@ -83,11 +83,12 @@ def build(
         inheriting.carry(old, module)
     notes = ["inherits"] * inherit + [f"one for each of its {len(calls)} calls"] * (len(calls) > 1)
     warning = dropped.warning(old, built[0], rule, given, inherit)
-    return Replacement(name, new, _rule(rule, old, given, inherit), scope, ", ".join(notes) or None, warning)
+    again = _rule(rule, old, given, inherit, calls[0] if len(calls) == 1 else {})
+    return Replacement(name, new, again, scope, ", ".join(notes) or None, warning)
 
 
-def _rule(rule: Rule, old: nn.Module, given: arguments.Arguments, inherit: bool) -> RuleData:
-    options = dict(rule.options)
+def _rule(rule: Rule, old: nn.Module, given: arguments.Arguments, inherit: bool, sizes: RuleData) -> RuleData:
+    options = {**rule.options, **sizes}  # with which it needs no example_inputs
     if replaced(old):  # a stock layer would not give the same values
         options |= {name: value for name, value in given.known.items() if is_data(value)}
     return {

@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import copy
 import functools
-import inspect
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import fx, nn
 
-from layerswap.errors import warn
+from layerswap.errors import LayerSwapError
 from layerswap.find import Candidate
 from layerswap.fold.routes import is_hooked
 from layerswap.fold.spellings import SPELLINGS, FoldStep, activate, step_of, step_of_module
-from layerswap.formula import Formula
+from layerswap.formula import Formula, without_fold
 from layerswap.layers.site import CallSite
 from layerswap.rules.naming import name_of
 from layerswap.runtime import Binding
@@ -40,10 +39,10 @@ class Folded(nn.Module):
         # The hooks of a trial run, whose calls are not counted, are ours.
         is_users = not torch.compiler.is_compiling() and overrides().counting
         if is_users and any(map(_is_watched, self.watched, (False, True))):
-            warn(
+            raise LayerSwapError(
                 f"{self.was[1]} is folded into the layer before it in this graph, so a hook on that layer "
-                "sees the value after it, and a hook on the activation is not called. Swap again, which "
-                "leaves a hooked layer unfolded."
+                "would see the value after it, and a hook on the activation would not be called. Swap again, "
+                "which leaves a hooked layer unfolded."
             )
         return x
 
@@ -131,13 +130,9 @@ def _composed(formula: Formula, activation: FoldStep) -> Formula:
     return replace(formula, fn=composed, name=f"{formula.name}+{activation.name}", folded_from=formula.name)
 
 
-def _plain(formula: Formula) -> Formula:
-    return inspect.getclosurevars(formula.fn).nonlocals["formula"]  # type: ignore[no-any-return]
-
-
 def unfolded(formula: Formula) -> str | Formula:
     """The formula from which a folded one was composed, by name if it has one."""
-    plain = _plain(formula)
+    plain = without_fold(formula)
     return name_of(plain) or vars(formula.fn).get(_USE) or plain
 
 
@@ -190,7 +185,7 @@ def release(model: nn.Module, replaced: nn.Module) -> list[fx.GraphModule]:
             if inside & {layer, folded.was[2]}:
                 changed += unfold(model, layer)
                 old = layer._layerswap.binding
-                binding = Binding(_plain(old.formula), old.options, old.backend, old.strict)
+                binding = Binding(without_fold(old.formula), old.options, old.backend, old.strict)
                 vars(layer)["_layerswap"] = replace(layer._layerswap, binding=binding)
                 records.of(layer)["formula"] = binding.formula.name
     return changed

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import nn
@@ -11,11 +13,12 @@ from torch import nn
 from layerswap import layers, runtime
 from layerswap.errors import RuleError
 from layerswap.find import Candidate, Trial, find, run_trial
+from layerswap.find.neighbours import Neighbour
 from layerswap.formula import Formula
 from layerswap.kind import FIRST_KINDS
 from layerswap.layers.calls import CALLABLE
 from layerswap.layers.extras import check_extras
-from layerswap.layers.reach import reach_of
+from layerswap.layers.padding import check_padding, minds_padding
 from layerswap.layers.site import CallSite, site_extras
 from layerswap.rules import KEEP, Rule, load_rules, nearest_misses
 from layerswap.rules.screenful import screenful
@@ -24,6 +27,7 @@ from layerswap.swap.decisions import Action, Decision, Plan
 from layerswap.swap.tables import require_model
 
 _EXPLAINED = 8  # more would not fit a screen
+_PADS = re.compile(r"\b(pad|constant_pad_nd|_\w+PadNd)\b")  # torch's functions, and the bases of its modules
 
 
 def flattened(decisions: list[Decision], prefix: str = "") -> Iterator[Decision]:
@@ -112,7 +116,9 @@ def _decide(
             return Decision(found, "replace", rule, note, warning, replacement=replacement, inner=inner)
         if found.refusal:
             raise RuleError(found.refusal)
-        decision = Decision(found, "swap", rule, _route(found), _padding_warning(model, found, rule.use))
+        if minds_padding(rule.use):
+            _check_padding(model, found, rule.use)
+        decision = Decision(found, "swap", rule, _route(found))
         formula = rule.use
         if rule.fold and not graph_folds.is_in_graph(model, found):
             decision.hosts = set()
@@ -123,9 +129,7 @@ def _decide(
         decision.settings = layers.Settings(binding, rule.restart_states, rule.sync)
         _check(found, decision.settings)
         if not found.site:
-            decision.warning = decision.warning or layers.overwritten(
-                found.module, decision.settings, rule.options
-            )
+            decision.warning = layers.overwritten(found.module, decision.settings, rule.options)
     except factories.NeverCalledError as error:
         return Decision(found, "skip", rule, warning=str(error))
     except RuleError as error:
@@ -138,26 +142,26 @@ def _route(found: Candidate) -> str | None:
     return f"also where {' and '.join(parents)} passes its weights to a stock function" if parents else None
 
 
-def _padding_warning(model: nn.Module, found: Candidate, formula: Formula) -> str | None:
-    if formula.pad_value == 0 and formula.padding is None:
-        return None
+def _check_padding(model: nn.Module, found: Candidate, formula: Formula) -> None:
     parent = model.get_submodule(found.name.rpartition(".")[0])
     code = [found.site.host] if found.site else [found.module, parent, *found.hosts]
     try:
-        padding = found.attribute("padding")
+        own = found.attribute("padding")
     except AttributeError:
-        padding = ()
-    if padding != "valid" and any(padding):
-        return None
-    pads = any("pad" in reach_of(module).names for module in code)
-    if not (pads or any("pad" in step.types[0].lower() for step in found.after)):
-        return None
-    effect = (
-        "causal padding comes on top of"
-        if formula.padding
-        else f"pad_value={formula.pad_value} does not fill"
-    )
-    return f"its input is padded before the convolution, and {effect} that padding"
+        own = ()
+    modules = dict(model.named_modules())
+    code += [modules[step.name] for step in found.after if step.node is None and step.name in modules]
+    pads = [step for step in found.after if _PADS.search(" ".join(step.types))]
+    check_padding(formula, own, code, [_fill(model, step) for step in pads])
+
+
+def _fill(model: nn.Module, pad: Neighbour) -> float | None:
+    """The value with which `pad` fills, or None if it repeats the data."""
+    if pad.node is None:
+        return getattr(model.get_submodule(pad.name), "value", None)
+    names = ("input", "pad", "value") if "constant_pad_nd" in pad.types else ("input", "pad", "mode", "value")
+    arguments: Any = dict(zip(names, pad.node.args, strict=False)) | dict(pad.node.kwargs)
+    return (arguments.get("value") or 0.0) if arguments.get("mode", "constant") == "constant" else None
 
 
 def _check(found: Candidate, settings: layers.Settings) -> None:

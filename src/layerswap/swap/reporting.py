@@ -70,7 +70,7 @@ def report(model: nn.Module) -> Report:
             binding, record = settings.binding, records.of(module)
             unfolded = binding.fold.remark(binding) if binding.fold else None
             why = _STOCK_WINS if binding.last_backend == STOCK else binding.reason
-            notes = (why, unfolded, record.get("warning"), _folded_norm(modules, name, record))
+            notes = (why, unfolded, record.get("warning"))
             formula, reason = binding.formula, "; ".join(filter(None, notes)) or None
             shown_name = binding.shown_name(module.training)
             rows.append(
@@ -99,10 +99,3 @@ def _replacement_row(name: str, module: nn.Module, original: nn.Module, factory:
     if warning := records.of(module).get("warning"):
         notes.append(warning)
     return ReportRow(name, records.MODULE, factory, None, calls or 0, "; ".join(notes))
-
-
-def _folded_norm(modules: dict[str, nn.Module], name: str, record: records.Record) -> str | None:
-    parent = modules[name.rpartition(".")[0]]
-    if name and "norm" in record and isinstance(parent._modules.get(record["norm"]), nn.Identity):
-        return "the norm after it is gone; folding a norm into its weights is right only for a linear formula"
-    return None

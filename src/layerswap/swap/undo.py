@@ -12,6 +12,7 @@ from torch import fx, nn
 
 from layerswap import layers
 from layerswap.errors import LayerSwapError
+from layerswap.layers.checkpoints import mark
 from layerswap.layers.classes import remove_mixin
 from layerswap.layers.conversion import check_revert
 from layerswap.layers.extras import Exchange, remove_extras
@@ -105,6 +106,7 @@ def _put_originals_back(model: nn.Module) -> list[Exchange]:
 
 def _close_site(model: nn.Module, name: str, site: CallSite) -> list[Exchange]:
     exchanged = remove_extras(site, site._own_extras())
+    mark(site, None)
     if site.function is not None:
         for _, node in list(nodes.callers(model, site)):
             nodes.retarget(node, "call_function", FUNCTIONS[site.function])

@@ -25,6 +25,12 @@ def constant_when_compiled(fn: T) -> T:
     return fn
 
 
+@constant_when_compiled
+def current_trace() -> str:
+    """For Dynamo to trace: a text that is another after each graph break."""
+    return str(torch._guards.CompileContext.current_compile_id())
+
+
 def never_compiled(fn: T) -> T:
     """Dynamo will compile no frame of `fn`, nor any below it. Unlike a wrapper, this costs a call nothing."""
     frames: Any = torch._C._dynamo.eval_frame

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Mapping
+from itertools import islice
 from typing import Any
 
 import torch
@@ -21,11 +22,17 @@ def global_module_hooks() -> tuple[dict[int, Any], ...]:
     )
 
 
+# The functions that copy a batch norm into another class, and what each calls the old layer.
+_CONVERTERS = {"convert_sync_batchnorm": "module", "revert": "model"}
+
+
 def norm_being_converted() -> Any:
-    """The layer that `convert_sync_batchnorm`, torch's or timm's, is copying, if that called the caller."""
-    for frame, _ in traceback.walk_stack(sys._getframe(1)):
-        if frame.f_code.co_name == "convert_sync_batchnorm":
-            return frame.f_locals.get("module")
+    """The layer that is being copied, if the caller was reached from `convert_sync_batchnorm`, torch's or
+    timm's, or from Lightning's way back.
+    """
+    for frame, _ in islice(traceback.walk_stack(sys._getframe(1)), 8):  # through the hook and `__setattr__`
+        if name := _CONVERTERS.get(frame.f_code.co_name):
+            return frame.f_locals.get(name)
     return None
 
 
@@ -34,16 +41,9 @@ def metadata_of(state_dict: object) -> dict[str, dict[str, Any]]:
     return getattr(state_dict, "_metadata", None) or {}
 
 
-def before_loading(callback: Callable[[Any, Any], None]) -> None:
-    """Call `callback(model, state_dict)` as any `load_state_dict` starts. torch has no global hook for it."""
-    stock = torch.nn.Module._load_from_state_dict
-
-    def _load_from_state_dict(self: Any, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> Any:
-        if not prefix:
-            callback(self, state_dict)
-        return stock(self, state_dict, prefix, *args, **kwargs)
-
-    torch.nn.Module._load_from_state_dict = _load_from_state_dict  # type: ignore[method-assign]
+def is_assigning(local_metadata: Mapping[str, Any]) -> bool:
+    """Whether a module's `_load_from_state_dict` serves `load_state_dict(assign=True)`."""
+    return bool(local_metadata.get("assign_to_params_buffers"))
 
 
 def parametrization_cache() -> object:

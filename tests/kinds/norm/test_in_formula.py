@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import layerswap as ls
+from tests.layers.twins import unmarked
 from tests.trace.interpreted import define
 
 
@@ -28,7 +29,7 @@ def through_another(x, layer):
 
 def step(layer, x):
     y = layer(x)
-    return y, torch.autograd.grad(y.sin().sum(), [x, *layer.parameters()]), layer.state_dict()
+    return y, torch.autograd.grad(y.sin().sum(), [x, *layer.parameters()]), unmarked(layer.state_dict())
 
 
 @pytest.mark.parametrize(

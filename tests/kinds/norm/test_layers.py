@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 import layerswap as ls
 from layerswap.builtin import batch_renorm, ghost_norm, stock_batch_norm
-from tests.layers.twins import assert_same_step, randn, shaken, swapped
+from tests.layers.twins import assert_same_step, randn, shaken, swapped, unmarked
 from tests.references.norms import REFERENCES
 
 
@@ -54,13 +54,13 @@ def test_chunks_move_the_buffers_as_one_stock_call_each(samples, momentum):
     for _ in range(2):
         x = randn(samples, 3, 2)
         assert_close(layer(x), torch.cat([stock(chunk) for chunk in x.split(4)]))
-        assert_close(layer.state_dict(), stock.state_dict())
+        assert_close(unmarked(layer.state_dict()), stock.state_dict())
 
 
 def test_extra_tensors_come_last_and_reads_see_the_old_buffer():
     stock = nn.BatchNorm1d(3).double()
     layer, x = swapped(stock, by_peak, backend="eager"), randn(5, 3)
-    assert list(layer.state_dict()) == [*stock.state_dict(), "pair", "peak"]
+    assert list(layer.state_dict()) == [*stock.state_dict(), "pair", "peak", "formula_by_peak"]
     assert_close(layer(x), x * 2 + 3)
     assert_close(layer.peak, 0.9 + 0.1 * x.amax(0))
     layer.eval()(x)

@@ -113,6 +113,9 @@ class DepthwiseKind(LayerKind):
 
         return Op
 
+    def function_name(self, module: Any) -> str:
+        return f"conv{len(module.kernel_size)}d"
+
     def is_named(self, class_names: str, module: nn.Module) -> bool:
         if "Conv" not in class_names or "Transpose" in class_names:
             return False

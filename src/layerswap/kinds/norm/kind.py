@@ -222,7 +222,7 @@ class BatchNormKind(NormKind):
         return _INTERPRETED if call.geometry.process_group else None
 
     def is_conversion(self, old: nn.Module, new: nn.Module) -> bool:
-        return conversion.is_synchronised_copy(old, new)
+        return conversion.is_copy(old, new)
 
     def resemblance(self, module: nn.Module) -> str | None:
         if not {*STATISTICS} <= {*module._buffers, *module._parameters}:
