@@ -74,13 +74,14 @@ def test_a_checkpoint(devices, tmp_path):
         (["whole.pt"], "--unpickle"),
         (["whole.pt", "--to", "cuda"], "needs a model"),
         (["a.safetensors", "--expect", "cpu"], "records no devices"),
-        (["."], "cannot be read"),
+        (["empty"], "holds no checkpoint"),
         ([DEEP, "--expect", "gpu"], "not a device"),
         ([LEAKY, "--input", "2x3"], "failed on these inputs"),
     ],
 )
 def test_unusable_input_exits_with_2_and_one_line(devices, tmp_path, arguments, message):
     (tmp_path / "broken.py").write_text("import no_such_package")
+    (tmp_path / "empty").mkdir()
     torch.save(torch.nn.Linear(1, 1), tmp_path / "whole.pt")
     save_file({"w": torch.ones(1)}, tmp_path / "a.safetensors")
     code, out, err = devices(*arguments)
@@ -109,3 +110,11 @@ def test_rules_say_why_a_formula_runs_eagerly(devices, tmp_path):
     (layer,) = json.loads(out)["layers"]
     assert (layer["name"], layer["backend"]) == ("norm", "eager")
     assert "median" in layer["reason"]
+
+
+def test_a_downloaded_models_folder(devices, tmp_path):
+    (tmp_path / "download").mkdir()
+    for at in (1, 2):
+        save_file({f"layer{at}": torch.ones(at)}, tmp_path / "download" / f"model-{at}-of-2.safetensors")
+    code, out, _ = devices("download", "--json")
+    assert (code, [row["name"] for row in json.loads(out)["tensors"]]) == (0, ["layer1", "layer2"])

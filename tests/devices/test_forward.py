@@ -112,6 +112,33 @@ def test_without_a_move_the_inputs_stay_where_they_are():
     assert "inputs" in run(models.Leaky().to("meta"), torch.ones(3, 8), to=None).problem.problem
 
 
+@pytest.mark.parametrize("sorts", [True, False])
+@pytest.mark.parametrize(
+    ("lengths_of", "origin"),
+    [
+        (lambda x: torch.tensor([5, 3], device=x.device), "was made at"),
+        (lambda x: torch.tensor([5, 3]).to(x.device), "was moved there"),
+        (lambda x: x.isfinite().all(2).sum(0), "comes from the inputs"),
+    ],
+)
+def test_lengths_on_the_gpu_cannot_be_packed(lengths_of, origin, sorts):
+    model = Probe(lambda m, x: pack_padded_sequence(x, lengths_of(x), enforce_sorted=not sorts))
+    with pytest.raises(RuntimeError, match="CPU int64 tensor"):  # torch's own rule
+        pack_padded_sequence(torch.ones(5, 2, 4), torch.tensor([5, 3], device="meta"))
+    forward = run(model, torch.ones(5, 2, 4))
+    assert (forward.operation, forward.file) == ("pack_padded_sequence", __file__)
+    assert f"lengths on the CPU, but the tensor on cuda:0 {origin}" in forward.problem.problem
+    assert forward.problem.fix == "pass lengths.cpu()"
+
+
+def test_the_indices_of_a_split_stay_on_the_cpu():
+    def splitting(device):
+        return Probe(lambda m, x: x.tensor_split(torch.tensor([1], device=device)))
+
+    assert run(splitting("cuda"), torch.ones(2, 4)).problem.fix == "pass indices.cpu()"
+    assert run(splitting("cpu"), torch.ones(2, 4)).problem is None
+
+
 def test_packed_sequences_run_to_the_end():
     class Packed(nn.LSTM):
         def forward(self, x, lengths):

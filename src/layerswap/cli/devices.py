@@ -32,14 +32,16 @@ if TYPE_CHECKING:
 
     from layerswap.devices.report import Placement
 
-_SUFFIXES = (".pt", ".pth", ".ckpt", ".safetensors", ".bin", ".tar")
 _COLOURS = {"good": "green", "bad": "red", "odd": "yellow"}
 _COLUMNS = ("name", "formula", "device", "backend", "reason")
 
 
 def devices(
     target: Annotated[
-        str, typer.Argument(help=f"A checkpoint, or a model: {SPELLINGS}.", show_default=False)
+        str,
+        typer.Argument(
+            help=f"A checkpoint, a downloaded model's folder, or a model: {SPELLINGS}.", show_default=False
+        ),
     ],
     rules: Rules = None,
     option: RulesOption = None,
@@ -59,6 +61,7 @@ def devices(
     """Show where every tensor lives, and what .to() would leave behind. Rules add the back ends."""
     from layerswap.devices import placement
     from layerswap.devices.checkpoint import read_checkpoint
+    from layerswap.devices.folders import INDEX, SUFFIXES
     from layerswap.devices.rows import parse_device
 
     for device in (to, expect):
@@ -66,7 +69,9 @@ def devices(
             parse_device(device)
     rules, layers = one_of(rules, option), None
     with redirect_stdout(sys.stderr):  # the model may print
-        if target.lower().endswith(_SUFFIXES) or (os.path.exists(target) and not target.endswith(".py")):
+        if target.lower().endswith((*SUFFIXES, INDEX)) or (
+            os.path.exists(target) and not target.endswith(".py")
+        ):
             given = {"--arg": args, "--weights": weights, "--to": to, "--input": inputs, "--rules": rules}
             if flag := next((flag for flag, value in given.items() if value), None):
                 raise LayerSwapError(f"{flag} needs a model; name one, and give the checkpoint as --weights")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import re
 import zipfile
 from collections.abc import Hashable, Iterator
@@ -12,6 +13,7 @@ from typing import Any, BinaryIO
 import torch
 from safetensors import safe_open
 
+from layerswap.devices.folders import INDEX, parts_of, shards_of
 from layerswap.devices.inert import InertUnpickler, NeedsCode, SavedStorage, SavedTensor
 from layerswap.devices.report import Placement
 from layerswap.devices.rows import (
@@ -28,7 +30,7 @@ from layerswap.devices.scan import Scan
 from layerswap.devices.walk import held, join
 from layerswap.errors import PlacementError
 from layerswap.loading import describe
-from layerswap.text import printable
+from layerswap.text import first_few, printable
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _OPTIMIZER_STATE = re.compile(r"(^|\.)state\.\d+\.")
@@ -36,7 +38,31 @@ _SAFETENSORS_TYPES = {"F": "float", "BF": "bfloat", "I": "int", "U": "uint", "C"
 
 
 def read_checkpoint(path: Path, *, unpickle: bool = False) -> Placement:
-    """The report for a file from `torch.save` or in safetensors. Only `unpickle` lets code in it run."""
+    """The report for a file, an index of shards, or a model's folder. Only `unpickle` lets code in it run."""
+    if not (path.is_dir() or path.name.endswith(INDEX)):
+        return _read_file(path, unpickle)
+    try:
+        parts = dict(parts_of(path)) if path.is_dir() else {"": shards_of(path)}
+    except OSError as error:
+        raise PlacementError(printable(f"{error.filename} cannot be read: {error.strerror}")) from None
+    files = [(prefix, file) for prefix, own in parts.items() for file in own]
+    if not files:
+        raise PlacementError(printable(f"{path} holds no checkpoint, such as model.safetensors"))
+    whole = Placement([], [], saved=True)
+    for prefix, file in files:
+        report = _read_file(file, unpickle)
+        for row in report.tensors:
+            row.name, row.shares = prefix + row.name, row.shares and prefix + row.shares
+        whole.tensors += report.tensors
+        whole.problems += report.problems
+        whole.notes += [note for note in report.notes if note not in whole.notes]
+    names = [os.path.relpath(file, path if path.is_dir() else path.parent) for _, file in files]
+    whole.notes.append(f"Read from {first_few(names, 3)}.")
+    return whole
+
+
+def _read_file(path: Path, unpickle: bool) -> Placement:
+    """A file from `torch.save`, or in safetensors."""
     try:
         report = _read(path, unpickle)
     except NeedsCode as needed:

@@ -13,7 +13,15 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.overrides import TorchFunctionMode
 
 from layerswap.devices.blame import Forward, blame, enter, frames, where
-from layerswap.devices.mixing import FACTORIES, PACKING, is_packed, must_agree, tensors_in, writes_first
+from layerswap.devices.mixing import (
+    FACTORIES,
+    PACKING,
+    is_packed,
+    must_agree,
+    read_on_host,
+    tensors_in,
+    writes_first,
+)
 from layerswap.devices.rows import OFFLOADED, UNREGISTERED, device_name, parse_device
 from layerswap.devices.scan import Scan
 from layerswap.devices.standins import Label, StandIns, has_values, is_small
@@ -157,6 +165,10 @@ class _Tracker(TorchFunctionMode):
 
     def _operate(self, name: str, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         labels = {id(t): label for t in tensors_in(args, kwargs) if (label := self._stand_ins.label(t))}
+        if (host := labels.get(id(read_on_host(name, args)))) and host.device != "cpu":
+            what = "indices" if name == "tensor_split" else "lengths"
+            problem = f"needs its {what} on the CPU, but the tensor on {host.device} {host.origin}"
+            self._stop(name.lstrip("_"), problem, f"pass {what}.cpu()")
         operands = must_agree(name, args, kwargs, {key: label.device for key, label in labels.items()})
         agreed = [labels[id(tensor)] for tensor in operands if id(tensor) in labels]
         if _is_custom(func):  # it may want some operands on the CPU, but hardly its weights
@@ -187,6 +199,8 @@ class _Tracker(TorchFunctionMode):
         if is_packed(name, args):
             first, *rest = _on_zeros(func, args, kwargs)
             return (fake(first), *(rest if name in PACKING else map(fake, rest)))
+        if (host := read_on_host(name, args)) is not None and has_values(host):
+            args = (args[0], host.tolist(), *args[2:])  # made fake, it could not be read
         known = all(map(has_values, operands)) and not _is_custom(func)
         if known and (operands or name not in FACTORIES):
             result = func(*args, **kwargs)

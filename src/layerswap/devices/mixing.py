@@ -39,6 +39,12 @@ def is_packed(name: str, args: Sequence[Any]) -> bool:
     )
 
 
+def read_on_host(name: str, args: Sequence[Any]) -> torch.Tensor | None:
+    """The operand that torch takes from the CPU alone, wherever the others are."""
+    is_read = len(args) > 1 and (is_packed(name, args) or name == "tensor_split")
+    return args[1] if is_read and isinstance(args[1], torch.Tensor) else None
+
+
 def writes_first(name: str) -> bool:
     return name == "__setitem__" or name in _AUGMENTED or (name.endswith("_") and not name.endswith("__"))
 
