@@ -17,6 +17,7 @@ from torch.testing import assert_close
 
 import layerswap as ls
 from tests import mock_gpu
+from tests.kinds.norm.test_sharded import sequence_parallel
 from tests.layers.twins import Net, randn, reference_net, shaken, swapped_net
 from tests.references.norms import REFERENCES
 
@@ -66,6 +67,9 @@ CHECKS["a rule's switch"] = lambda: synchronised_norm("l1_norm", 5, nn.BatchNorm
 def check(fn):
     CHECKS[fn.__name__] = fn
     return fn
+
+
+check(sequence_parallel)
 
 
 def modulated(device, name="modulated_norm", first=3):

@@ -13,6 +13,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from layerswap.kinds.norm import exchange
 from layerswap.kinds.norm.geometry import COUNT, STOCK, Update
+from layerswap.kinds.norm.sharded import run_sharded
 from layerswap.kinds.norm.sides import run_with_sides
 from layerswap.layers.base import Settings, empty_result
 from layerswap.layers.kind import Arguments, StockFunctions
@@ -74,6 +75,8 @@ def batch_norm(
         tensors[COUNT] = count
 
     geometry, numbers = (update, counted, 0, 0, group), (eps, 0.0 if momentum is None else momentum)
+    if type(input) is not Tensor and hasattr(input, "device_mesh"):
+        return run_sharded(owner, sides, tensors, training, geometry, numbers)
     if formula.inputs or sides:
         return run_with_sides(owner, sides, 0, tensors, training, geometry, numbers)
     return run(binding, tensors, training, geometry, numbers)[0]

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from layerswap.kinds.norm.geometry import Update
+from layerswap.kinds.norm.sharded import run_sharded
 from layerswap.kinds.norm.sides import joined, run_with_sides
 from layerswap.layers.base import empty_result
 from layerswap.programs.call import Tensors
@@ -127,6 +128,8 @@ def _run(
     numbers: tuple[float, ...],
 ) -> Tensor:
     binding, x = owner._layerswap.binding, tensors["x"]
+    if type(x) is not Tensor and hasattr(x, "device_mesh"):
+        return run_sharded(owner, sides, tensors, training, geometry, numbers)
     if not x.numel():
         return empty_result(x.shape, x, list(tensors.values())[1:])
     if binding.formula.inputs or sides:

@@ -21,12 +21,15 @@ def run_with_sides(
     owner: Any, keywords: Mapping[str, Any], features: int, tensors: Tensors, *arguments: Any
 ) -> Tensor:
     """`runtime.run`, with what has been fed and what came by keyword."""
-    settings, x = owner._layerswap, tensors["x"]
-    values = _broadcastable(_given(owner, keywords, x.device), x.shape, features)
+    x = tensors["x"]
+    stored = as_operands(broadcastable(owner, keywords, x, features), x, features)
+    return run(owner._layerswap.binding, tensors | stored, *arguments)[0]
+
+
+def as_operands(values: Tensors, x: Tensor, features: int) -> Tensors:
     if is_exporting():  # reshaping a slice would fix a dynamic size whose example is 1
         values = {name: one.clone(memory_format=torch.contiguous_format) for name, one in values.items()}
-    stored = _for_rows(values, x.shape, x.dim() - features) if features else _for_channels(values, x.shape)
-    return run(settings.binding, tensors | stored, *arguments)[0]
+    return _for_rows(values, x.shape, x.dim() - features) if features else _for_channels(values, x.shape)
 
 
 def _given(owner: Any, keywords: Mapping[str, Any], device: torch.device) -> Sides:
@@ -52,8 +55,9 @@ def joined(owner: Any, keywords: Mapping[str, Any], x: Tensor) -> Sides:
     return values
 
 
-def _broadcastable(values: Sides, shape: torch.Size, features: int) -> Tensors:
-    """Each with the input's rank. It may come without the channels, or without a row's features."""
+def broadcastable(owner: Any, keywords: Mapping[str, Any], x: Tensor, features: int) -> Tensors:
+    """Each side input with the rank of `x`. It may come without the channels, or without a row's features."""
+    values, shape = _given(owner, keywords, x.device), x.shape
     found, lead = {}, len(shape) - features
     short = tuple(shape[:lead]) if features else (shape[0], *shape[2:])
     for name, value in values.items():
