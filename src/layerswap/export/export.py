@@ -53,7 +53,7 @@ def export_onnx(
     On an `ExportError`, nothing has been written. The model is left as it was.
     """
     require_extra()
-    from layerswap.export import capture, check, noise, probes, runtime
+    from layerswap.export import capture, check, noise, probes, runtime, scans
 
     model = _unwrapped(model)
     arguments = _arguments(model, example_inputs)
@@ -93,6 +93,7 @@ def export_onnx(
         trials = probes.cases(model, arguments, program, dynamic_shapes, noisy)
     if inline:
         program.optimize()
+        scans.close_scans(program.model)
     ops = capture.custom_ops(program.model)
     try:
         with tempfile.TemporaryDirectory(prefix=".layerswap-", dir=target.parent) as folder:
