@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from layerswap import compat as _compat
+from layerswap import importing as _importing
 from layerswap import kind as _kind
 from layerswap.errors import (
     BackendError,
@@ -113,3 +114,9 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return [*__all__, "builtin"]
+
+
+# `torch.export.load` and AOTInductor's loader import this, and a saved program names our op.
+_importing.when_imported(
+    "torch.export.pt2_archive._package", lambda _: import_module("layerswap.exported_op")
+)

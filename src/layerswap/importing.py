@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import Any
 
 
-def when_imported(name: str, adapt: Callable[[Any], None]) -> None:
+def when_imported(name: str, adapt: Callable[[Any], object]) -> None:
     """Call `adapt` with the module `name`: now if it is loaded, or else as soon as it has run."""
     if (module := sys.modules.get(name)) is not None:
         adapt(module)
@@ -18,7 +18,7 @@ def when_imported(name: str, adapt: Callable[[Any], None]) -> None:
 
 
 class _Finder:
-    def __init__(self, name: str, adapt: Callable[[Any], None]) -> None:
+    def __init__(self, name: str, adapt: Callable[[Any], object]) -> None:
         self.name, self.adapt = name, adapt
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:

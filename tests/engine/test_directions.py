@@ -184,7 +184,7 @@ def test_verify_checks_the_paired_kernel_and_counts_each_direction(gpu):
 
 
 @full
-def test_compiled_code_pairs_them_too_and_an_exported_graph_does_not(gpu, fp32_precision):
+def test_compiled_code_pairs_them_too_and_an_exported_graph_does_not(gpu, fp32_precision, allow_rnn):
     layer, stock = twins(nn.GRU, 3, 5)
     x, compiled = learning(3, 2, 3), torch.compile(layer, backend="aot_eager", fullgraph=True)
     for _ in range(2):
@@ -194,7 +194,7 @@ def test_compiled_code_pairs_them_too_and_an_exported_graph_does_not(gpu, fp32_p
     fp32_precision(rnn="tf32", conv="tf32")  # torch.export reads the old switch, which must agree
     for strict in (False, True):
         graph = torch.export.export(layer, (x.detach().cuda(),), strict=strict).graph
-        assert sum("gru_forward" in str(node.target) for node in graph.nodes) == 2
+        assert sum("layerswap.exported" in str(node.target) for node in graph.nodes) == 2
 
 
 def test_eager_runs_and_the_ops_that_count_flops():

@@ -46,8 +46,6 @@ built, cls = torch.load("built.pt", weights_only=False)
 assert type(built) is cls and built.scale == 2
 assert [layer(torch.ones(3, 2)).mean() for layer in (built, cls(2, scale=5))] == [3 * 2 + 1, 3 * 5 + 1]
 
-import layerswap as ls
-ls.swap_layers(torch.nn.BatchNorm1d(7), "l1_norm")
 exported = torch.export.load("program.pt2").module()(torch.eye(2))
 torch.save((model(torch.ones(3, 2)), y, exported), "result.pt")
 """

@@ -146,6 +146,10 @@ def test_exporting():
     with exporting.closing_transforms():
         torch._C._functorch._vmap_increment_nesting(2, "error")
     assert not modes.func_transforms_active()
+    with exporting.below_autograd():
+        assert not torch.ones(2, requires_grad=True).sin().requires_grad
+    assert exporting.aten_op("add.Tensor") is torch.ops.aten.add.Tensor
+    assert [*map(exporting.aten_op, ("add.op", "nothing.default"))] == [None] * 2
 
 
 class Halved(torch.autograd.Function):

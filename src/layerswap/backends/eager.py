@@ -15,7 +15,6 @@ from layerswap.ir import Ref
 from layerswap.programs.call import Call, Tensors
 from layerswap.programs.formulas import FormulaCall
 from layerswap.torch_private.modes import func_transforms_active
-from layerswap.trace.view import View
 
 Maths = Callable[[Mapping[str, Any]], Tensors]  # the formula, on one channel, sample or output element
 _CHUNK = 1 << 23  # elements that the formula sees at once
@@ -45,12 +44,7 @@ def maths_of(call: FormulaCall) -> Maths:
         name: x.new_full((), float(value), dtype=dtype) if name in program.as_tensors else value
         for name, value in call.options.items()
     }
-
-    def maths(operands: Mapping[str, Any]) -> Tensors:
-        view = View(program.formula, program.signature, {**operands, **numbers}, options)
-        return program.formula_kind.apply(view)
-
-    return maths
+    return lambda operands: program.apply({**operands, **numbers}, options)
 
 
 def gradients(

@@ -9,7 +9,7 @@ from layerswap.kinds.norm.kind import (
     RMSNormKind,
 )
 from layerswap.kinds.recurrent.kind import GRUKind, LSTMKind, RNNKind
-from layerswap.runtime import library
+from layerswap.runtime import exported, library
 from layerswap.unrolling.kind import UnrollKind
 
 KINDS = (
@@ -18,3 +18,4 @@ KINDS = (
     *(GRUKind(), RNNKind(), UnrollKind()),
 )
 library.register([kind.name for kind in KINDS])
+exported.register()

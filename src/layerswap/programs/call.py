@@ -12,11 +12,13 @@ import torch
 from torch import Tensor
 from typing_extensions import TypeVar
 
-from layerswap.errors import FormulaError, LayerSwapError
+from layerswap.errors import FormulaError, LayerSwapError, warn
 from layerswap.formula import Option
 from layerswap.ir import Ref, Role, Trace, option
 from layerswap.kind import Kind
+from layerswap.loading import describe
 from layerswap.programs.layout import Spec
+from layerswap.programs.packing import Data, Unstorable, key_in, packed, typed, unpacked
 
 Tensors = dict[str, Tensor]
 _PROGRAMS: dict[str, Program] = {}
@@ -52,6 +54,23 @@ class Program(ABC):
     def learns(self) -> frozenset[str]:
         """The operands that get a gradient."""
 
+    @property
+    @abstractmethod
+    def frozen(self) -> frozenset[str]:
+        """The operands that would get a gradient, had they needed one when it was traced."""
+
+    @cached_property
+    def with_maths(self) -> str:
+        """Its key and its maths, from which `program_for` makes it again in any process."""
+        try:
+            return packed(self.key, {"kind": self.kind.name, "name": self.name, **self.kind.to_data(self)})
+        except Unstorable as error:
+            warn(
+                f"the exported program cannot carry the maths of {self.name}: {error}. "
+                "A process that loads it must first run a like model"
+            )
+            return self.key
+
     @abstractmethod
     def widened(self, dtype: torch.dtype) -> Self:
         """The same maths for the eager back end to do in `dtype`, as a check's reference."""
@@ -85,6 +104,10 @@ def register(program: Program) -> None:
 
 def program_for(key: str, operands: Sequence[str] = ()) -> Program:
     """`operands` are the names that a stored graph gives them."""
+    if key not in _PROGRAMS and (
+        bare := key_in(key)
+    ):  # its source, if it is here, has second derivatives too
+        return _PROGRAMS.setdefault(key, _PROGRAMS.get(bare) or loaded(key))
     if key not in _PROGRAMS and operands:
         for known in [known for known in _PROGRAMS.values() if known.name == key.rpartition(".")[0]]:
             known.register_with(operands)
@@ -95,6 +118,21 @@ def program_for(key: str, operands: Sequence[str] = ()) -> Program:
             "under ls.feed, run that layer once under ls.feed too"
         )
     return _PROGRAMS[key]
+
+
+def loaded(text: str) -> Program:
+    """The program whose `with_maths` is `text`. It runs nothing that the text holds."""
+    try:
+        data = unpacked(text)
+        # Under another name it has another key, and never takes the place of a program that has its source.
+        program: Program = CallKind.named(data["kind"]).from_data(
+            f"exported {typed(data['name'], str)}", data
+        )
+    except Exception as error:  # damaged data can raise nearly anything
+        why = str(error) if isinstance(error, LayerSwapError) else describe(error)
+        raise LayerSwapError(f"this graph's maths for {key_in(text)} cannot be loaded: {why}") from error
+    register(program)
+    return program
 
 
 P = TypeVar("P", bound=Program, default=Program)
@@ -147,6 +185,18 @@ class CallKind(Kind, Generic[P]):
     @abstractmethod
     def unflatten(self, fields: Sequence[int]) -> Any: ...
 
+    @abstractmethod
+    def check(self, call: Call[P]) -> None:
+        """Raise if the shapes of the operands do not fit the program, or one another."""
+
+    @abstractmethod
+    def to_data(self, program: P) -> Data:
+        """The program in terms of JSON. Raises `Unstorable`."""
+
+    @abstractmethod
+    def from_data(self, name: str, data: Data) -> P:
+        """`data` comes from a file, and must be checked."""
+
     def local(self, geometry: Any) -> Any:
         """The same call with no other process taking part: `geometry` itself, if none does."""
         return geometry
@@ -172,6 +222,10 @@ class CallKind(Kind, Generic[P]):
     def pure(self, call: Call[P]) -> Call[P]:
         """The same call, but changing no operand. `commit` then makes those changes from its outputs."""
         return call
+
+    def lasting_copies(self, program: P, tensors: Tensors) -> Tensors:
+        """Of the operands that `commit` changes before the backward. No compiler may drop them."""
+        return {}
 
     def commit(self, call: Call[P], outputs: Tensors) -> None:
         pass

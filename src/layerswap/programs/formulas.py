@@ -11,16 +11,17 @@ from functools import cache, cached_property, wraps
 from typing import Any, Self, TypeVar
 
 import torch
+from torch import Tensor
 
 from layerswap.errors import FormulaError, warn
 from layerswap.formula import Formula, Option
 from layerswap.ir import Ref, Trace
 from layerswap.ir.rewrite import is_zero
 from layerswap.kind import FIRST_KINDS
-from layerswap.programs.call import Call, CallKind, Program, register
+from layerswap.programs.call import Call, CallKind, Program, Tensors, register
 from layerswap.trace.freeze import freeze
 from layerswap.trace.kind import TracedKind
-from layerswap.trace.view import Signature
+from layerswap.trace.view import Signature, View
 
 T = TypeVar("T")
 _WARN_AFTER = 4  # distinct values of an option that tracing needs as a number
@@ -47,6 +48,14 @@ class FormulaProgram(Program):
         return self.formula_kind.learns(self.formula, self.ir)
 
     @property
+    def frozen(self) -> frozenset[str]:
+        return frozenset(self.side_inputs) - {name for name, _, learns in self.signature.sides if learns}
+
+    def apply(self, operands: Mapping[str, Any], options: Mapping[str, Option | Tensor]) -> Tensors:
+        """The formula in plain PyTorch, on one channel, sample or output element."""
+        return self.formula_kind.apply(View(self.formula, self.signature, operands, options))
+
+    @property
     def formula_kind(self) -> TracedKind:
         return TracedKind.named(self.formula.kind)
 
@@ -55,6 +64,23 @@ class FormulaProgram(Program):
 
 
 FormulaCall = Call[FormulaProgram]
+
+
+def declared_by(formula: Formula, signature: Signature) -> dict[str, Any]:
+    """The fields of a `FormulaProgram` that do not depend on its trace or its options."""
+    kind = TracedKind.named(formula.kind)
+    return {
+        "name": formula.name,
+        "kind": CallKind.named(formula.kind),
+        "dtype": signature.dtype,
+        "differentiable": ("y", *kind.states(formula)),
+        "buffers": kind.buffers(formula),
+        "side_inputs": tuple(formula.inputs),
+        "noise": tuple(formula.noise),
+        "rectified": formula.rectified,
+        "formula": formula,
+        "signature": signature,
+    }
 
 
 def per_program(derive: Callable[[FormulaProgram], T]) -> Callable[[FormulaProgram], T]:
@@ -134,22 +160,8 @@ class Source:
         if isinstance(result, Trace):
             self.runtime = runtime
         fixed = {name: value for name, value in options.items() if name not in self.runtime}
-        formula, kind = self.frozen, TracedKind.named(self.formula.kind)
-        program = FormulaProgram(
-            name=formula.name,
-            kind=CallKind.named(formula.kind),
-            dtype=signature.dtype,
-            trace=None,
-            differentiable=("y", *kind.states(formula)),
-            buffers=kind.buffers(formula),
-            side_inputs=tuple(formula.inputs),
-            noise=tuple(formula.noise),
-            rectified=formula.rectified,
-            fixed=fixed,
-            runtime=self.runtime,
-            formula=formula,
-            signature=signature,
-        )
+        declared = declared_by(self.frozen, signature)
+        program = FormulaProgram(**declared, trace=None, fixed=fixed, runtime=self.runtime)
         if isinstance(result, Trace):
             return replace(program, trace=result, as_tensors=runtime)
         reason = f"{result.where or self.formula.where}: {self.formula.name} cannot run as a kernel: {result}"

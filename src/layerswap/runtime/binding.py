@@ -14,8 +14,10 @@ from layerswap.backends.kind import KernelKind
 from layerswap.errors import FormulaError
 from layerswap.formula import Formula
 from layerswap.onnx.kind import OnnxKind
+from layerswap.programs import stored
 from layerswap.programs.call import Tensors
 from layerswap.programs.formulas import FormulaCall, FormulaProgram, Source, source_of
+from layerswap.programs.packing import Data
 from layerswap.runtime.options import Options, as_bits
 from layerswap.runtime.runner import RUNNERS, Runner, graph_takes_inputs
 from layerswap.torch_private.compiling import constant_when_compiled
@@ -32,6 +34,19 @@ class BoundKind(TracedKind, KernelKind[FormulaProgram], OnnxKind):
     @abstractmethod
     def geometry(self, binding: Binding, tensors: Tensors, *settings: Any) -> Any:
         """Check a call's operands, which the kernels index unchecked, and describe it in a named tuple."""
+
+    @abstractmethod
+    def check_shapes(self, formula: Formula, tensors: Tensors, geometry: Any) -> None:
+        """The part of `geometry`'s checks that compares the operands with one another."""
+
+    def check(self, call: FormulaCall) -> None:
+        self.check_shapes(call.program.formula, call.tensors, call.geometry)
+
+    def to_data(self, program: FormulaProgram) -> Data:
+        return stored.to_data(program)
+
+    def from_data(self, name: str, data: Data) -> FormulaProgram:
+        return stored.from_data(self, name, data)
 
     def kernel_size(self, geometry: Any) -> tuple[int, ...]:
         return ()

@@ -17,7 +17,7 @@ from layerswap import backends
 from layerswap.backends import eager
 from layerswap.backends.kind import kernels_of
 from layerswap.backends.plan import Record, Replay, inputs_of, record_backward, remembered
-from layerswap.errors import BackendError
+from layerswap.errors import BackendError, LayerSwapError
 from layerswap.importing import when_imported
 from layerswap.ir import Ref, Role, gradient, option
 from layerswap.programs.call import Call, Tensors, program_for
@@ -29,6 +29,7 @@ from layerswap.runtime.options import from_bits
 from layerswap.runtime.overrides import count, overrides
 from layerswap.runtime.runner import RUNNERS, Runner, layer_id_of
 from layerswap.torch_private.compiling import autograd_inside_op, constant_when_compiled, functional_mode
+from layerswap.torch_private.modes import is_exporting
 
 _REPLAYS = 512  # for each program, whose layers share them
 _SCHEMA = "str program, str names, Tensor[] tensors, int[] geometry, float[] numbers"
@@ -64,6 +65,7 @@ class Facts(NamedTuple):
     """As much of a program as Dynamo needs, which cannot hold one."""
 
     key: str
+    with_maths: str  # empty unless the graph is being exported
     runtime: tuple[str, ...]
     differentiable: tuple[str, ...]
     outputs: tuple[str, ...]
@@ -87,13 +89,16 @@ def traits(
 
 def facts(binding: Binding, training: bool, tensors: Tensors, geometry: Any) -> Facts | None:
     found = _facts(
-        binding.program_group, binding.options.stamp, *traits(binding, training, tensors, geometry)
+        binding.program_group,
+        binding.options.stamp,
+        is_exporting(),
+        *traits(binding, training, tensors, geometry),
     )
     return None if found is None else Facts(*found)
 
 
 @constant_when_compiled
-def _facts(program_group: str, stamp: str, *signature: Any) -> Any:
+def _facts(program_group: str, stamp: str, exporting: bool, *signature: Any) -> Any:
     members = members_of(program_group, stamp)
     program = members[0].program(*signature)
     for each in members:
@@ -102,7 +107,7 @@ def _facts(program_group: str, stamp: str, *signature: Any) -> Any:
     if program.trace is None or len({each.options.stamp for each in members}) > 1:
         return None
     names = program.differentiable, program.outputs, tuple(program.learns), tuple(program.reads)
-    return program.key, program.runtime, *names
+    return program.key, program.with_maths if exporting else "", program.runtime, *names
 
 
 def through_op(runner: Runner, call: Call) -> Tensors:
@@ -116,10 +121,14 @@ def through_op(runner: Runner, call: Call) -> Tensors:
     layer_id, bits = layer_id_of(runner), runner.option_bits(program.runtime)
     # A CUDA graph would keep the values that it first read from the host.
     mixed = not call.x.is_cpu and any(name in call.tensors for name in kind.on_host)
-    op = getattr(torch.ops.layerswap, f"{'uncaptured' if mixed else kind.name}_forward")
-    results = op(
-        program.key, ",".join(call.tensors), tensors, kind.flatten(call.geometry), numbers, layer_id, bits
-    )
+    operands = ",".join(call.tensors), tensors, kind.flatten(call.geometry)
+    if is_exporting():  # see exported_op.py
+        op = torch.ops.layerswap.exported_uncaptured if mixed else torch.ops.layerswap.exported
+        text = ";".join([" ".join([f"{number}" for number in own]) for own in (numbers, bits)])
+        results = op(program.with_maths, *operands, text, layer_id)
+    else:
+        op = getattr(torch.ops.layerswap, f"{'uncaptured' if mixed else kind.name}_forward")
+        results = op(program.key, *operands, numbers, layer_id, bits)
     return {name: results[at] for at, name in enumerate(program.outputs)}
 
 
@@ -147,21 +156,23 @@ def _replayed(call: Call, more: dict[Ref, Tensor], key: tuple[Any, ...], record:
     return list(replay.run(*inputs.values()))
 
 
-def _record_forward(kernel: Kernel, stages: Stages) -> list[Value]:
-    call, (outputs, saved) = stages.call, kernel.forward(stages, True)
+def _record_forward(kernel: Kernel, save: bool, stages: Stages) -> list[Value]:
+    call = stages.call
+    call.program.kind.check(call)  # a graph's weights can be replaced, and kernels index them unchecked
+    outputs, saved = kernel.forward(stages, save)
     return [
         *(outputs[name] for name in call.program.outputs),
-        *(saved[ref] for ref in call.program.kind.saved(call)),
+        *(saved[ref] for ref in call.program.kind.saved(call) if save),
     ]
 
 
-def _forward(*arguments: Any) -> list[Tensor]:
+def forward(*arguments: Any, save: bool = True) -> list[Tensor]:
     operation = Operation(*arguments)
     call, runner = operation.call(), operation.runner()
     backend, kernel = choose(runner, call)
     count(runner, backend, call.program.kind.counts_as(call))
     if kernel is not None:
-        return _replayed(call, {}, (kernel,), partial(_record_forward, kernel))
+        return _replayed(call, {}, (kernel, save), partial(_record_forward, kernel, save))
     with torch.no_grad(), autograd_inside_op():
         found = eager.run(call)
     results = [tensor.zero_() for tensor in _empty_results(call)]
@@ -175,7 +186,7 @@ def _empty_results(call: Call) -> list[Tensor]:
     return [spec.empty(call.x.device) for spec in (*kind.outputs(call).values(), *kind.saved(call).values())]
 
 
-def _fake_forward(*arguments: Any) -> list[Tensor]:
+def fake_forward(*arguments: Any) -> list[Tensor]:
     call = Operation(*arguments).call(real=False)
     if torch.onnx.is_in_onnx_export():
         plain_onnx.require(call)
@@ -186,6 +197,10 @@ def _functional_forward(mode: Any, op: Any, types: Any, arguments: Any, keywords
     """`torch.onnx.export` meets the op here if it is given an `ExportedProgram`, or traces with Dynamo."""
     if not torch.onnx.is_in_onnx_export():
         return mode.__torch_dispatch__(op, types, arguments, keywords)
+    return for_onnx(mode, *arguments)
+
+
+def for_onnx(mode: Any, *arguments: Any) -> list[Tensor]:
     call = Operation(*arguments).call()
     with mode:
         return [plain_onnx.output(call), *(unread.zero_() for unread in _empty_results(call)[1:])]
@@ -243,7 +258,15 @@ def _differentiate(name: str, ctx: Any, arriving: list[Tensor]) -> tuple[Any, ..
         name: grad for name, grad in zip(program.differentiable, arriving, strict=False) if grad is not None
     }
     needs = [name for name, needed in zip(names, ctx.needs_input_grad[2], strict=True) if needed]
-    if differentiate := program.kind.backward_from(program, grads, needs, "auto"):
+    if frozen := program.frozen.intersection(needs):
+        raise LayerSwapError(
+            f"{program.name} was exported while its {min(frozen)!r} needed no gradient, so it has none. "
+            "Export it with gradients enabled, on example inputs that require them"
+        )
+    needs = [name for name in needs if name in program.learns]
+    if not needs:  # a graph from `torch.export` may be given more tensors that need a gradient
+        found: Sequence[Tensor | None] = ()
+    elif differentiate := program.kind.backward_from(program, grads, needs, "auto"):
         found = differentiate(operation.call(), grads)
     elif torch.is_grad_enabled():
         found = eager.gradients(operation.call(), grads, needs, True)
@@ -261,10 +284,10 @@ def _differentiate(name: str, ctx: Any, arriving: list[Tensor]) -> tuple[Any, ..
 
 def _register(name: str, tags: tuple[torch.Tag, ...] = ()) -> None:
     define: Any = partial(torch.library.custom_op, mutates_args=(), tags=tags)
-    forward = define(f"layerswap::{name}_forward", _forward, schema=f"({_SCHEMA}) -> Tensor[]")
-    forward.register_fake(_fake_forward)
-    forward.register_torch_dispatch(functional_mode(), _functional_forward)
-    forward.register_autograd(partial(_differentiate, name), setup_context=_setup_context)
+    op = define(f"layerswap::{name}_forward", forward, schema=f"({_SCHEMA}) -> Tensor[]")
+    op.register_fake(fake_forward)
+    op.register_torch_dispatch(functional_mode(), _functional_forward)
+    op.register_autograd(partial(_differentiate, name), setup_context=_setup_context)
     schema = f"(Tensor[] saved, Tensor[] grads, str needs, {_SCHEMA}) -> Tensor[]"
     define(f"layerswap::{name}_backward", _backward, schema=schema).register_fake(_fake_backward)
 

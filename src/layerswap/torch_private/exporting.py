@@ -1,4 +1,4 @@
-"""What the ONNX exporter needs beyond its public arguments."""
+"""What exporting needs beyond the exporters' public arguments."""
 
 from __future__ import annotations
 
@@ -12,6 +12,18 @@ import torch
 def assume_size(condition: Any) -> None:
     """Tell the exporter a fact about sizes that it cannot derive."""
     torch._check(condition)
+
+
+def below_autograd() -> Any:
+    """A context in which an op's autograd kernel can call the op again, to reach its other kernels."""
+    return torch._C._AutoDispatchBelowAutograd()
+
+
+def aten_op(name: str) -> Any:
+    """The overload that is named like `add.Tensor`, or None."""
+    packet, _, overload = name.partition(".")
+    found = getattr(getattr(torch.ops.aten, packet, None), overload, None)
+    return found if isinstance(found, torch._ops.OpOverload) else None
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -45,6 +45,10 @@ class TracedKind(FormulaKind):
     def trace(self, formula: Formula, signature: Signature, attempt: Callable[..., Trace]) -> Trace:
         """`attempt(operands, read)` traces, and adds to `read` what the formula reads from `layer`."""
         return attempt(self.operands(formula), set())
+
+    def with_sums(self, operands: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        """The eager back end's operands, with any sum of them that a trace takes as an input."""
+        return operands
 
     def buffers(self, formula: Formula) -> tuple[str, ...]:
         return ()

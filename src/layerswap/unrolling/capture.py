@@ -13,7 +13,6 @@ from torch import Tensor, fx, nn
 
 from layerswap.errors import FormulaError
 from layerswap.frames import is_library
-from layerswap.runtime.library import Operation
 from layerswap.torch_private import dynamo
 from layerswap.torch_private.dynamo import Arguments, Reading, Unreadable, example
 from layerswap.torch_private.modules import parametrization_cache
@@ -285,7 +284,9 @@ def _finished(
     # A swapped layer's float options are inputs of Dynamo's graph, but constants of ours.
     guard, values = reading.holds, reading.getter(fixed)
     expected = [*map(size_hint, values(arguments))]
-    layer_ids: list[Any] = [Operation(*node.args).layer_id for node in calls if swapped.is_call(node.target)]
+    layer_ids: list[Any] = [
+        swapped.operation(*node.args).layer_id for node in calls if swapped.is_call(node.target)
+    ]
     return Capture(
         graph,
         nests.outline(y),

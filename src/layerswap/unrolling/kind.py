@@ -12,10 +12,11 @@ from layerswap.engine.recurrence import Recurrence
 from layerswap.engine.step import Per
 from layerswap.onnx.kind import OnnxKind
 from layerswap.programs.call import Differentiate, Tensors
-from layerswap.programs.layout import Spec
-from layerswap.unrolling import eager, flops, unused
+from layerswap.programs.layout import Spec, expect_shapes
+from layerswap.programs.packing import Data
+from layerswap.unrolling import eager, flops, stored, unused
 from layerswap.unrolling.probes import StepProbes
-from layerswap.unrolling.program import KIND, Geometry, StepCall, UnrolledProgram
+from layerswap.unrolling.program import KIND, LIVE, Geometry, StepCall, UnrolledProgram
 
 
 class UnrollKind(EngineKind[UnrolledProgram], OnnxKind):
@@ -29,6 +30,19 @@ class UnrollKind(EngineKind[UnrolledProgram], OnnxKind):
 
     def unflatten(self, fields: Sequence[int]) -> Geometry:
         return Geometry(*map(bool, fields))
+
+    def check(self, call: StepCall) -> None:
+        traced, (steps, batch) = call.program.traced, call.x.shape[:2]
+        lead = {Per.ROW: (steps, batch), Per.CALL: ()}
+        leaves = (*traced.inputs, *traced.noise)
+        shapes = {leaf.name: (*lead.get(leaf.per, (batch,)), *leaf.shape) for leaf in leaves}
+        expect_shapes(call.program.name, call.tensors, shapes | {LIVE: (steps, batch)})
+
+    def to_data(self, program: UnrolledProgram) -> Data:
+        return stored.to_data(program)
+
+    def from_data(self, name: str, data: Data) -> UnrolledProgram:
+        return stored.from_data(name, data)
 
     def outputs(self, call: StepCall) -> dict[str, Spec]:
         lead = call.x.shape[:2]

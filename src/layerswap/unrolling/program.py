@@ -135,6 +135,10 @@ class UnrolledProgram(Program):
     def learns(self) -> frozenset[str]:
         return frozenset(self.reads & {*self.recurrence.results, *self.recurrence.sources})
 
+    @property
+    def frozen(self) -> frozenset[str]:
+        return frozenset(leaf.name for leaf in self.traced.inputs if not leaf.learns)
+
     def register_with(self, operands: Sequence[str]) -> None:
         """Version 2 named the tensors that a step reads by other paths, and those names are in the key."""
         own = [*(leaf.name for leaf in self.traced.inputs), *self.noise, *[LIVE] * self.has_lengths]

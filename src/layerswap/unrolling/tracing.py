@@ -23,7 +23,7 @@ from layerswap.torch_private.tracing import (
 from layerswap.trace.arrays import Unsupported
 from layerswap.trace.tracer import check_guards, start_autograd
 from layerswap.unrolling.captured import Captured
-from layerswap.unrolling.joint import Leaf, Reach, joint
+from layerswap.unrolling.joint import Joint, Leaf, Reach, joint
 from layerswap.unrolling.lower import Lowered, check_operations, lower
 from layerswap.unrolling.survey import Survey, WrongGuess, guesses, survey
 
@@ -105,6 +105,23 @@ def renamed(traced: Traced, names: Sequence[str]) -> Traced:
     inputs = [leaf._replace(name=name) for leaf, name in zip(traced.inputs, names, strict=False)]
     dtypes = traced.lowered.step.real, traced.lowered.step.narrow
     return isolated(lambda: _lowered(traced.survey._replace(inputs=inputs), traced.outputs, dtypes, ()))
+
+
+def joint_of(traced: Traced) -> Joint:
+    """The graph that it was lowered from. `Traced` does not keep it, as it holds fake tensors."""
+
+    def again() -> Joint:
+        with _symbolic_batch() as symbol:
+            real = traced.lowered.step.real
+            return joint(traced.graph, traced.inputs, list(traced.noise), traced.outputs, (), symbol, real)
+
+    return isolated(again)
+
+
+def traced_from(surveyed: Survey, outputs: Sequence[Leaf], dtypes: tuple[torch.dtype, torch.dtype]) -> Traced:
+    """For a step that another process has surveyed."""
+    isolated(start_autograd)
+    return isolated(lambda: _lowered(surveyed, outputs, dtypes, ()))
 
 
 @contextmanager

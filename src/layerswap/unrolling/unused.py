@@ -48,8 +48,7 @@ def _recomputed(
             results = run_call(runner, call, (call.geometry, call.x.shape))
         return dict(zip(program.differentiable, results, strict=True))
 
-    wanted = [
-        name for name in needs if any(name in reached for reached in program.traced.reach.inputs.values())
-    ]
+    reached = program.learns & set().union(*program.traced.reach.inputs.values())
+    wanted = [name for name in needs if name in reached]
     found = eager.gradients(call._replace(program=program), grads, wanted, torch.is_grad_enabled(), run)
     return [*map(dict(zip(wanted, found, strict=True)).get, needs)]

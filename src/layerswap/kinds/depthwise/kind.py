@@ -62,12 +62,16 @@ class DepthwiseKind(LayerKind):
         return view.checked({"y": ()}, x.dtype)
 
     def geometry(self, binding: Binding, tensors: Tensors, *settings: Any) -> Geometry:
-        formula, filters = binding.formula, tensors["weight"].shape[0]
-        geometry = geometry_of(formula, tensors["x"], tensors["weight"], *settings)
+        geometry = geometry_of(binding.formula, tensors["x"], tensors["weight"], *settings)
+        self.check_shapes(binding.formula, tensors, geometry)
+        return geometry
+
+    def check_shapes(self, formula: Formula, tensors: Tensors, geometry: Geometry) -> None:
+        filters = tensors["weight"].shape[0]
         check_widths(formula, tensors, filters)
         shapes = {name: (filters, *param.lead) for name, param in formula.params.items()}
-        expect_shapes(formula.name, tensors, {"bias": (filters,), **shapes})
-        return geometry
+        shapes |= {"weight": (filters, 1, *self.kernel_size(geometry)), "bias": (filters,)}
+        expect_shapes(formula.name, tensors, shapes)
 
     def flatten(self, geometry: Geometry) -> list[int]:
         return [field for window in geometry.windows for field in window]

@@ -7,12 +7,14 @@ import re
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.instancenorm import _InstanceNorm
 
 from layerswap.backends.eager import maths_of
 from layerswap.backends.kind import CppKernels, Flops, TritonKernels
+from layerswap.errors import LayerSwapError
 from layerswap.formula import Formula
 from layerswap.ir import Ref, Role, Trace
 from layerswap.kinds.norm import (
@@ -28,7 +30,17 @@ from layerswap.kinds.norm import (
     transformer,
 )
 from layerswap.kinds.norm.batch import BatchNormFunctions, prepare
-from layerswap.kinds.norm.geometry import COUNT, MOMENTUM, STATISTICS, STOCK, Form, Geometry, dense_spec
+from layerswap.kinds.norm.exchange import GROUPS
+from layerswap.kinds.norm.geometry import (
+    ALONE,
+    COUNT,
+    MOMENTUM,
+    STATISTICS,
+    STOCK,
+    Form,
+    Geometry,
+    dense_spec,
+)
 from layerswap.kinds.norm.in_formula import BatchNormInFormula
 from layerswap.kinds.norm.samples import SAMPLES
 from layerswap.kinds.norm.sync import Interpreted
@@ -119,11 +131,16 @@ class NormKind(LayerKind):
         return (*STATISTICS, *formula.buffers) if self.has_statistics else ()
 
     def geometry(self, binding: Binding, tensors: Tensors, *settings: Any) -> Geometry:
-        formula, shape = binding.formula, tensors["x"].shape
+        formula = binding.formula
         chunk_size = (
             int(binding.options.current["chunk_size"]) if formula.chunk_size else int("N" not in self.axes)
         )
         geometry = Geometry(chunk_size, *settings)
+        self.check_shapes(formula, tensors, geometry)
+        return geometry
+
+    def check_shapes(self, formula: Formula, tensors: Tensors, geometry: Geometry) -> None:
+        shape = tensors["x"].shape
         own = tuple(shape[-geometry.features :]) if self.has_rows else (shape[1],)
         for name in STOCK:
             if name in tensors and tensors[name].shape != own:
@@ -131,7 +148,6 @@ class NormKind(LayerKind):
         check_widths(formula, tensors, math.prod(own))
         declared = {**formula.params, **formula.buffers}
         expect_shapes(formula.name, tensors, {n: (math.prod(own), *p.lead) for n, p in declared.items()})
-        return geometry
 
     def misfit(self, name: str, actual: list[int], wanted: list[int], x: list[int]) -> str:
         """The stock layer's error for a tensor of the wrong shape, which programs may match."""
@@ -156,6 +172,12 @@ class NormKind(LayerKind):
         numbers = {ref: number for ref, number in call.numbers.items() if ref != MOMENTUM}
         chunk_size, _, _, *rest = call.geometry
         return Call(call.program, tensors, numbers, Geometry(chunk_size, 0, 0, *rest))
+
+    def lasting_copies(self, program: FormulaProgram, tensors: Tensors) -> Tensors:
+        names = [name for name in program.outputs[1:] if name in tensors]
+        moving = [tensors[name] for name in names]
+        copies = torch.ops.layerswap.first_read(0, tensors["x"].detach(), moving) if names else ()
+        return dict(zip(names, copies, strict=True))
 
     def commit(self, call: FormulaCall, outputs: Tensors) -> None:
         buffers.commit(call, outputs)
@@ -214,6 +236,14 @@ class BatchNormKind(NormKind):
 
     def local(self, geometry: Geometry) -> Geometry:
         return Geometry(*geometry[:-1]) if geometry.process_group else geometry
+
+    def check(self, call: FormulaCall) -> None:
+        super().check(call)
+        if call.geometry.process_group not in (0, ALONE, *GROUPS):
+            raise LayerSwapError(
+                f"{call.program.name} was exported while it was synchronised over a process group that is "
+                "gone; export it in eval mode"
+            )
 
     def fuses(self, call: FormulaCall) -> bool:
         return not (call.geometry.process_group and call.geometry.chunk_size)  # a chunk may span two ranks

@@ -20,7 +20,7 @@ from layerswap.runtime.binding import Binding, binding_with
 from layerswap.runtime.recall import note, recall
 from layerswap.runtime.runner import layer_id_of
 from layerswap.torch_private.compiling import constant_when_compiled
-from layerswap.torch_private.modes import func_transforms_active
+from layerswap.torch_private.modes import func_transforms_active, is_exporting
 from layerswap.torch_private.recomputing import checkpoints, is_compiled_graph
 
 _SITES = itertools.count()
@@ -33,6 +33,8 @@ def stand_ins(binding: Binding, call: FormulaCall) -> Tensors:
         name: call.tensors[name] for name in binding.kind.buffers(binding.formula) if name in call.tensors
     }
     found = {name: buffer.clone() for name, buffer in buffers.items()} if torch.is_grad_enabled() else {}
+    if is_exporting():  # a saved program names only its one op, which takes `lasting_copies` itself
+        return found
     if compiling:  # a compiler drops a plain copy
         found |= {
             n: torch.zeros_like(buffers[n])

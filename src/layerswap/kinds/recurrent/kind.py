@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, MutableMapping, Sequence
+from collections.abc import Callable, Collection, Mapping, MutableMapping, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -113,6 +113,10 @@ class RecurrentKind(EngineKind[FormulaProgram], LayerKind):
             )
         return result
 
+    def with_sums(self, operands: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        gates = operands["from_input"] + operands["from_hidden"] + operands.get("bias", 0)
+        return {**operands, "gates": gates}
+
     def states(self, formula: Formula) -> tuple[str, ...]:
         return (*self.stock_states, *formula.states)
 
@@ -131,7 +135,11 @@ class RecurrentKind(EngineKind[FormulaProgram], LayerKind):
         return [f"the gate {gate!r}" for gate in dead]
 
     def geometry(self, binding: Binding, tensors: Tensors, *settings: Any) -> Geometry:
-        formula, (rows, inputs) = binding.formula, tensors["x"].shape
+        self.check_shapes(binding.formula, tensors, None)
+        return Geometry(*settings)
+
+    def check_shapes(self, formula: Formula, tensors: Tensors, geometry: Any) -> None:
+        rows, inputs = tensors["x"].shape
         batch, hidden = tensors[self.stock_states[-1]].shape
         fed_back = tensors["weight_hr"].shape[0] if "weight_hr" in tensors else hidden
         width = len(formula.gates) * hidden
@@ -145,7 +153,6 @@ class RecurrentKind(EngineKind[FormulaProgram], LayerKind):
         shapes |= {directions.twin(name): shapes[name] for name in shapes if directions.twin(name) in tensors}
         check_widths(formula, tensors, hidden, axis=-1)
         expect_shapes(formula.name, tensors, shapes)
-        return Geometry(*settings)
 
     def sides(self, formula: Formula, tensors: Tensors, learning: Collection[str]) -> tuple[Side, ...]:
         fed = [(name, tensors[name].dim()) for name in formula.inputs if name in tensors]
