@@ -25,7 +25,7 @@ from layerswap.torch_private.tracing import (
 from layerswap.trace.arrays import Unsupported
 from layerswap.trace.tracer import check_guards, start_autograd
 from layerswap.unrolling.captured import Captured
-from layerswap.unrolling.joint import Leaf, Reach, joint
+from layerswap.unrolling.joint import Joint, Leaf, Reach, joint
 from layerswap.unrolling.lower import Lowered, Lowering, check_operations
 from layerswap.unrolling.rows import RowLowering
 from layerswap.unrolling.samples import check_apart
@@ -61,6 +61,10 @@ class Traced:
     def graph(self) -> Captured:
         return self.survey.graph
 
+    @property
+    def is_tiled(self) -> bool:
+        return isinstance(self.lowered.step, TiledStep)
+
     @cached_property
     def saves_much(self) -> bool:
         """Whether its kernel saves a state at each step, and that dwarfs the step's inputs and outputs."""
@@ -68,7 +72,7 @@ class Traced:
             sum(math.prod(leaf.shape) for leaf in (*self.inputs, *self.outputs) if leaf.per is per)
             for per in (Per.ROW, Per.CARRY)
         )
-        return carried > 8 * per_step and not isinstance(self.lowered.step, TiledStep)
+        return carried > 8 * per_step and not self.is_tiled
 
     @cached_property
     def all_floats(self) -> bool:
@@ -124,23 +128,36 @@ def trace(graph: Captured, operands: Operands) -> Traced | Split:
 
 def without_gradients(traced: Traced, unused: Collection[str]) -> Traced:
     """The same forward, with a backward that leaves the outputs `unused` out."""
-    step = traced.lowered.step
-    prepared = _Prepared(traced.survey, traced.outputs, (step.real, step.narrow))
-    return isolated(
-        lambda: _Joined(prepared, unused).lowered(
-            TileLowering if isinstance(step, TiledStep) else RowLowering
-        )
-    )
+    return isolated(lambda: _Joined(_prepared_of(traced), unused).lowered(_lowering(traced.is_tiled)))
 
 
 def as_in_version_2(traced: Traced, names: Sequence[str]) -> Traced:
     """With these names for its inputs, and in rows, as that version lowered every step."""
-    step, inputs = (
-        traced.lowered.step,
-        [leaf._replace(name=name) for leaf, name in zip(traced.inputs, names, strict=False)],
-    )
-    prepared = _Prepared(traced.survey._replace(inputs=inputs), traced.outputs, (step.real, step.narrow))
+    inputs = [leaf._replace(name=name) for leaf, name in zip(traced.inputs, names, strict=False)]
+    prepared = _prepared_of(traced)._replace(survey=traced.survey._replace(inputs=inputs))
     return isolated(lambda: _Joined(prepared).lowered(RowLowering))
+
+
+def joint_of(traced: Traced) -> Joint:
+    """The graph that it was lowered from. `Traced` does not keep it, as it holds fake tensors."""
+    return isolated(lambda: _Joined(_prepared_of(traced)).joint)
+
+
+def traced_from(
+    surveyed: Survey, outputs: Sequence[Leaf], dtypes: tuple[torch.dtype, torch.dtype], is_tiled: bool
+) -> Traced:
+    """For a step that another process has surveyed."""
+    isolated(start_autograd)
+    return isolated(lambda: _Joined(_Prepared(surveyed, outputs, dtypes)).lowered(_lowering(is_tiled)))
+
+
+def _prepared_of(traced: Traced) -> _Prepared:
+    step = traced.lowered.step
+    return _Prepared(traced.survey, traced.outputs, (step.real, step.narrow))
+
+
+def _lowering(is_tiled: bool) -> type[Lowering]:
+    return TileLowering if is_tiled else RowLowering
 
 
 @contextmanager
