@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import distributions, nn, randn
 from torch.distributed.fsdp import fully_shard
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import layerswap as ls
@@ -242,3 +243,76 @@ def test_a_sharded_cell_takes_the_loop(tmp_path, monkeypatch):
         assert_close((found, cell.linear.weight.grad.full_tensor()), (expected, plain.linear.weight.grad))
     finally:
         dist.destroy_process_group()
+
+
+def test_a_step_may_assign_into_its_state():
+    def step(x, state):
+        state["h"] = torch.tanh(x + state["h"])
+        return state["h"], state
+
+    xs, h = randn(5, 2, 4), randn(2, 4)
+    assert_close(fused(step, xs, {"h": h}), loop(step, xs, {"h": h}))
+
+
+def test_a_batch_of_one_that_the_step_names():
+    def step(x, h):
+        return torch.tanh(x.view(1, 2, 2) + h)
+
+    xs, h = randn(5, 1, 4), randn(1, 2, 2)
+    assert_close(fused(step, xs, h), loop(step, xs, h))
+
+
+@pytest.mark.filterwarnings("ignore:.*removes the batch axis")
+@pytest.mark.parametrize("batches", [(1, 2), (2, 1)])
+def test_a_squeeze_that_meets_a_batch_of_one(batches):
+    def step(x, h):
+        return (x + h).squeeze(0).softmax(1).view_as(h)
+
+    for batch in batches:
+        xs, h = randn(5, batch, 3, 2 + batches[0]), randn(batch, 3, 2 + batches[0])
+        assert_close(ls.unroll(step, xs, h, strict=batch > 1), loop(step, xs, h))
+
+
+class Adapting(nn.Module):
+    def __init__(self, change):
+        super().__init__()
+        self.change, self.threshold, self.gain = change, nn.Buffer(torch.ones(4)), torch.ones(2, 4)
+
+    def forward(self, x, h):
+        self.change(self, x)
+        return torch.tanh(x + h * self.threshold * self.gain)
+
+
+def assign_data(cell, x):
+    cell.threshold.data = cell.threshold * 0.9
+
+
+def assign_rows(cell, x):
+    cell.gain = torch.ones(x.shape[0], 4) * cell.threshold
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda cell, x: cell.threshold.data.mul_(0.9), "changes 'threshold' in place"),
+        (assign_data, r"assigns to a tensor's \.data"),
+        (assign_rows, "changes 'gain'"),
+    ],
+)
+def test_changes_that_autograd_does_not_see(change, cause):
+    xs, h, cells = randn(5, 3, 4), randn(3, 4), [Adapting(change), Adapting(change)]
+    for cell in cells:
+        cell.gain = torch.ones(4)
+    with pytest.warns(ls.LayerSwapWarning, match=cause):
+        assert_close(ls.unroll(cells[0], xs, h), loop(cells[1], xs, h))
+
+
+def test_a_fed_cell_recalls_its_side_input_in_a_checkpoint():
+    cell, attention = ls.swap_layers(nn.GRUCell(4, 4), ls.builtin.augru), torch.rand(2)
+    xs, h = randn(5, 2, 4, requires_grad=True), randn(2, 4)
+    with ls.feed(cell, attention=attention):
+        (expected,) = torch.autograd.grad(loop(cell, xs, h)[0].sum(), xs)
+        with pytest.warns(ls.LayerSwapWarning, match="side inputs from ls.feed"):
+            ys = checkpoint(lambda xs: ls.unroll(cell, xs, h)[0], xs, use_reentrant=True)
+    ys.sum().backward()
+    assert_close(xs.grad, expected)

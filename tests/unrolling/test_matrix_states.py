@@ -13,13 +13,14 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import layerswap as ls
-from benchmarks.matrix_steps import MATRIX_STEPS, gated_delta, mamba, mlstm, whole_layer
+from benchmarks.matrix_steps import MATRIX_STEPS, DeltaLayer, gated_delta, mamba, mlstm, whole_layer
 from layerswap.checks.recording import recorded
 from layerswap.engine.tiled.recurrence import TiledRecurrence
 from layerswap.unrolling import stretches
 from tests.backends.agreement import DEVICES, assert_agrees
 from tests.backends.triton.variants import sampled
 from tests.onnx.running import assert_same
+from tests.runtime.test_exported import Unrolled, without_source
 from tests.unrolling.looping import both_backends, check_unroll, copied, loop, with_gradients
 from tests.unrolling.steps import Spike, weight
 
@@ -378,3 +379,73 @@ def random_step(seed):
 def test_random_steps(seed, backend):
     arguments, settings = random_step(seed)
     check_unroll(*arguments, backend=backend, dtype=torch.float64, floor=1.0, **settings)
+
+
+def linear_attention(x, s):
+    q, k, v = x
+    s = 0.9 * s + k[..., None] * v[..., None, :]
+    return torch.einsum("bhk,bhkv->bhv", q, s), s
+
+
+def attention_inputs(steps=5):
+    return (randn(steps, 2, 3, 4), randn(steps, 2, 3, 4), randn(steps, 2, 3, 6)), randn(2, 3, 4, 6)
+
+
+def by_gradient_mode(x, s):
+    y, s = linear_attention(x, s)
+    y = F.layer_norm(y, (6,))
+    return (y if torch.is_grad_enabled() else y.sign()), s
+
+
+def with_activation_in_place(x, s):
+    y, s = linear_attention(x, s)
+    return F.layer_norm(y, (6,)) + F.leaky_relu(x[2], 0.1, True), s
+
+
+@pytest.mark.parametrize("step", [by_gradient_mode, pytest.param(with_activation_in_place, marks=full)])
+def test_the_work_around_the_matrix_without_gradients(step):
+    xs, s = attention_inputs()
+    with torch.no_grad():
+        assert_close(ls.unroll(step, xs, s), loop(step, tuple(x.clone() for x in xs), s), atol=1e-4, rtol=0)
+
+
+def test_stacked_weights_in_a_step_that_cannot_be_tiled():
+    def step(x, s, w):
+        y, s = linear_attention(x, w @ s)
+        return y + s.cumsum(-2)[:, :, 1], s
+
+    with pytest.raises(ls.FormulaError, match="no operation 'cumsum'"):
+        fused(step, *attention_inputs(), randn(3, 4, 4))
+
+
+def test_export_with_a_dynamic_length():
+    shapes = (((({0: torch.export.Dim("steps")},) * 3), None),)
+    program = torch.export.export(Unrolled(linear_attention), attention_inputs(40), dynamic_shapes=shapes)
+    arguments = attention_inputs(7)
+    assert_close(without_source(program)(*arguments), loop(linear_attention, *arguments))
+
+
+@full
+@pytest.mark.parametrize("make", [mlstm, mamba, whole_layer])
+def test_an_exported_program_carries_the_step(make):
+    step, *arguments = copied(make(), torch.float32, device="cpu")
+    loaded = without_source(torch.export.export(Unrolled(step, strict=True), tuple(arguments)))
+    actual, expected = (with_gradients(run, arguments) for run in (loaded, partial(loop, step)))
+    for one, other in zip(actual, expected, strict=True):
+        assert_agrees(one, other.double(), torch.float32, "result")
+
+
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=full)])
+def test_a_compiled_layer_is_cut_around_its_matrix(dynamic):
+    layer, xs, s = DeltaLayer(16, 8, 64, 64), randn(5, 2, 16), randn(2, 8, 64, 64)
+    compiled = torch.compile(lambda xs, s: fused(layer, xs, s), backend="aot_eager", dynamic=dynamic)
+    assert_close(compiled(xs, s), loop(layer, xs, s), atol=1e-4, rtol=1e-4)
+
+
+@full
+def test_a_layer_that_names_its_batch_size_is_cut_too():
+    def step(x, s, first, last):
+        y, s = linear_attention(first(x).view(2, 8, 3 * 48).chunk(3, -1), s)
+        return last(y.reshape(2, 8 * 48)), s
+
+    check_unroll(step, randn(5, 2, 8), randn(2, 8, 48, 48), nn.Linear(8, 3 * 8 * 48), nn.Linear(8 * 48, 8))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -17,7 +17,7 @@ from layerswap.trace.arrays import Unsupported
 from layerswap.unrolling import nests
 from layerswap.unrolling.capture import Capture, Fails, Request, arguments_of, capture
 from layerswap.unrolling.messages import definition_of, function_of, name_of
-from layerswap.unrolling.tracing import Split, Traced, operands_of, trace
+from layerswap.unrolling.tracing import ForOneSample, Split, Traced, operands_of, trace
 
 T = TypeVar("T")
 _MOST_SITES = 256
@@ -154,12 +154,20 @@ def make_entry(request: Request, guards: bool) -> Entry:
     try:
         traced = _traced(read, request)
     except Unsupported as error:
+        read = _limited(read, to_one=True) if isinstance(error, ForOneSample) else read
         return Entry(read, refusal_of(error, request.step), frozenset(), {})
+    if traced.survey.squeezes_batch:
+        read = _limited(read, to_one=False)
     if not torch.is_grad_enabled():
         traced = _with_backward(read, traced, request)
     leaves = traced.inputs[read.graph.given :]
     batched = frozenset(at for at, leaf in enumerate(leaves) if leaf.per is Per.SAMPLE)
     return Entry(read, traced, batched, {at: leaves[at].shape for at in read.unchecked})
+
+
+def _limited(read: Capture, to_one: bool) -> Capture:
+    """To batches of one sample, or to all others."""
+    return read._replace(allows=lambda batch, batched: (batch == 1) == to_one and read.allows(batch, batched))
 
 
 def _with_gradients(function: Callable[..., T]) -> Callable[..., T]:
@@ -190,5 +198,7 @@ def _with_backward(read: Capture, traced: Traced | Split, request: Request) -> T
         tensors = (map(id, one.tensors(arguments_of(request))) for one in (learning, read))
         if learning.graph.text != read.graph.text and [*next(tensors)] == [*next(tensors)]:
             other = _traced(learning, request)
-            return other if forward(other) == forward(traced) else traced
+            if type(other) is type(traced) and forward(other) == forward(traced):
+                # The parts around the core run as they are, so they must be those of this mode.
+                return replace(traced, core=other.core) if isinstance(traced, Split) else other  # type: ignore[union-attr]
     return traced

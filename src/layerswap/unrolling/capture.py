@@ -83,6 +83,8 @@ def _call_on_copies(step: Any, stand_ins: Any, constants: Any) -> Any:
 def capture(request: Request, guards: bool) -> Capture:
     """Raises `Unsupported` for a step that only the loop can run."""
     dtypes = [tensor.dtype for tensor in nests.leaves(request.state)]
+    if any(tensor.is_complex() for tensor in nests.leaves((request.xs, request.state))):
+        raise Unsupported("it takes complex numbers; keep their real and imaginary parts as two tensors")
     if not all(dtype.is_floating_point for dtype in dtypes):
         raise Unsupported("its state holds integers or truth values; keep them as floats")
     reading, y, new = _read(request, dtypes, [], guards)
@@ -134,6 +136,8 @@ def _read(
 
     try:
         reading = attempt(_call)
+        if any(_STAND_INS in str(effect.source) for effect in reading.effects):  # as `state["h"] = ...` does
+            reading = attempt(_call_on_copies)
     except Unreadable as first:
         # `h += ...` needs copies, and `torch.distributions` lies in a part of torch that Dynamo skips.
         if not re.search("in-place|torch.distributions|should not be traced", str(first)):
@@ -180,7 +184,16 @@ def _stand_ins(reading: Reading) -> list[fx.Node]:
 def _batch_symbols(reading: Reading) -> set[Any]:
     """None if the step holds for one batch size only."""
     sizes = [example(node).shape[0] for node in _stand_ins(reading)]
-    return {size.node.expr for size in sizes} if all(map(varies, sizes)) else set()
+    symbols = {size.node.expr for size in sizes} if all(map(varies, sizes)) else set()
+    # Such as `4 * batch == 4`, which `x.view(1, 4)` asks for.
+    equations = (condition for condition in reading.conditions if condition.is_Equality)
+    return (
+        set()
+        if any(
+            len(e.free_symbols) == 1 and e.free_symbols <= symbols and e.rhs.is_positive for e in equations
+        )
+        else symbols
+    )
 
 
 def _tensors_read(reading: Reading) -> list[fx.Node]:
@@ -212,7 +225,7 @@ def _check_effects(reading: Reading, request: Request) -> None:
         if (
             effect.value
             and isinstance(owner, nn.Module)
-            and not ancestors([effect.value]) & {*_stand_ins(reading)}
+            and not any(_STAND_INS in reading.sources.get(node, "") for node in ancestors([effect.value]))
         ):
             replaced = getattr(owner, str(effect.attribute), None)
             read = reading.getter([reading.sources[node] for node in _tensors_read(reading)])(arguments)
@@ -278,6 +291,8 @@ def _finished(
     layer_ids: list[Any] = [
         swapped.operation(*node.args).layer_id for node in calls if swapped.is_call(node.target)
     ]
+    allows = _batch_sizes(reading, [sources[node] for node in read], arguments)
+    batch, fixed_batch = size_hint(nests.leaves(request.xs)[0].shape[1]), not _batch_symbols(reading)
     return Capture(
         graph,
         nests.outline(y),
@@ -287,8 +302,8 @@ def _finished(
         _storing(reading, read, numbers) if any(effect.value for effect in reading.effects) else None,
         (lambda given: guard(given) and [*map(size_hint, values(given))] == expected) if fixed else guard,
         [at for at, node in enumerate(read) if sources[node] in varying],
-        _batch_sizes(reading, [sources[node] for node in read], arguments),
-        not _batch_symbols(reading),
+        (lambda other, batched: other == batch and allows(other, batched)) if fixed_batch else allows,
+        fixed_batch,
     )
 
 

@@ -7,6 +7,7 @@ are the step's own.
 from __future__ import annotations
 
 import operator
+import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
@@ -28,6 +29,12 @@ from layerswap.unrolling.noise import Drawing, Noise
 from layerswap.unrolling.stock import SPELLED_OUT, matmul_by_einsum
 
 _CASTS = {"to", "type", "type_as", "half", "bfloat16", "float", "double", "cpu", "cuda"}
+# By the name of a call.
+_REFUSED = {
+    "as_strided.*": "it uses as_strided, which depends on how a tensor lies in memory; use unfold",
+    "set_|shallow_copy_data_": "it assigns to a tensor's .data; keep what changes in the state",
+    "check_feed.*": "a layer in it takes side inputs from ls.feed; pass them to that layer as keywords",
+}
 # From a node, and its arguments in the new graph, to what takes its place there.
 Rule = Callable[[fx.Graph, fx.Node, Any, Any], Any]
 
@@ -40,20 +47,27 @@ class Size(NamedTuple):
 
 
 class Example(NamedTuple):
-    """What Dynamo saw at a node, as its `meta["example"]`. A size that varies is given as its expression."""
+    """A node's `meta["example"]`: its value in the survey. A size that varies is given as its expression."""
 
     shape: tuple[int | str, ...]  # of a tensor; or the value of a size, alone
-    dtype: torch.dtype | None = None
+    dtype: torch.dtype | None = None  # that the tensor has in the user's own run
 
 
-def example_of(node: fx.Node) -> Example | None:
-    value = dynamo.example(node)
-    if not isinstance(value, Tensor | torch.SymInt):
-        return None
-    sizes = tuple(
-        str(size.node.expr) if varies(size) else int(size) for size in getattr(value, "shape", [value])
+def note_example(node: fx.Node, value: Any) -> None:
+    if isinstance(value, Tensor | torch.SymInt) or type(value) is int:
+        shape = (
+            str(size.node.expr) if varies(size) else int(size) for size in getattr(value, "shape", [value])
+        )
+        dtype = (node.meta.get("dtype") or value.dtype) if isinstance(value, Tensor) else None
+        node.meta["example"] = Example(tuple(shape), dtype)
+
+
+def _dtype_at(node: fx.Node) -> torch.dtype | None:
+    return (
+        getattr(dynamo.example(node), "dtype", None)
+        if "example_value" in node.meta
+        else node.meta.get("dtype")
     )
-    return Example(sizes, getattr(value, "dtype", None))
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,21 +92,24 @@ class Captured:
         """Whether it can be replayed only on tensors that need a gradient."""
         return any(node.target is torch.autograd.grad for node in self.module.graph.nodes)
 
-    def on(self, dtype: torch.dtype, device: torch.device) -> fx.GraphModule:
+    def arguments_on(self, arguments: Any, dtype: torch.dtype, device: torch.device) -> Any:
         def actual(value: Any) -> Any:
             if isinstance(value, torch.dtype):
                 return dtype if value in self.floats else value
             return device if isinstance(value, torch.device) else value
 
-        def rule(graph: fx.Graph, node: fx.Node, args: Any, kwargs: Any) -> fx.Node:
-            return graph.create_node(node.op, node.target, *map_aggregate((args, kwargs), actual))
+        return map_aggregate(arguments, actual)
+
+    def on(self, dtype: torch.dtype, device: torch.device) -> fx.GraphModule:
+        def rule(graph: fx.Graph, node: fx.Node, *arguments: Any) -> fx.Node:
+            return graph.create_node(node.op, node.target, *self.arguments_on(arguments, dtype, device))
 
         if (dtype, device) not in self._copies:
             self._copies[dtype, device] = rewritten(self.module, rule)
         return self._copies[dtype, device]
 
     def with_weights_in_place(self) -> Captured | None:
-        """The same step, if it has a product with a stack of weights that can be written without a copy."""
+        """The same step, once surveyed, if it multiplies by a stack of weights: that needs no copy."""
 
         def is_stacked(node: fx.Node) -> bool:
             if node.target not in (operator.matmul, torch.matmul, "matmul") or node.kwargs:
@@ -165,8 +182,8 @@ def _copy(
             copies[node] = graph.placeholder(f"input{len(copies)}") if not args else graph.output(args[0])
         else:
             copies[node] = rule(graph, node, args, kwargs)
-        if isinstance(copies[node], fx.Node) and "example_value" in node.meta:
-            copies[node].meta["example"] = example_of(node)
+        if isinstance(copies[node], fx.Node):
+            copies[node].meta["dtype"] = _dtype_at(node)
         where = innermost_line(dynamo.stack_of(node)) if "example_value" in node.meta else line_of(node)
         while last and (last := last.next).op != "root":
             last.meta["stack_trace"] = where
@@ -190,14 +207,12 @@ def from_dynamo(
     placeholders = [graph.placeholder(f"input{at}") for at in range(len(inputs))]
     copies: dict[Any, Any] = dict(zip(inputs, placeholders, strict=True))
     for node, placeholder in copies.items():
-        placeholder.meta["example"] = node and example_of(node)
+        placeholder.meta["dtype"] = node and _dtype_at(node)
     for node, number in numbers.items():
         is_size = isinstance(number, Size)
         copies[node] = (
             graph.call_method("size", (placeholders[number.input], number.dim)) if is_size else number
         )
-        if is_size:
-            copies[node].meta["example"] = example_of(node)
 
     def rule(graph: fx.Graph, node: fx.Node, args: Any, kwargs: Any) -> Any:
         if getattr(node.target, "__name__", "") == "register_hook":
@@ -219,9 +234,10 @@ def _portable(graph: fx.Graph, node: fx.Node, args: Any, kwargs: Any) -> Any:
     """The call, with each dtype and device that it implies named as an argument."""
     example, target = dynamo.example(node), node.target
     name = target if isinstance(target, str) else getattr(target, "__name__", "")
-    if name.startswith("as_strided"):
-        text = "it uses as_strided, which depends on how a tensor lies in memory; use unfold"
-        raise Unsupported(text, innermost_line(dynamo.stack_of(node)))
+    if cause := next((cause for names, cause in _REFUSED.items() if re.fullmatch(names, name)), None):
+        raise Unsupported(cause, innermost_line(dynamo.stack_of(node)))
+    if name == "_get_data_attr":  # `.data`, which would hide a change in place
+        return graph.call_method("detach", args)
     if node.op == "call_method" and name in _CASTS and isinstance(example, Tensor):
         is_copy = example is not dynamo.example(node.all_input_nodes[0])
         return graph.call_method("to", (args[0], example.device, example.dtype), {"copy": is_copy})
@@ -247,11 +263,14 @@ def _hooked(tensor: Tensor, hook: Any, *captured: Any) -> Tensor:
     return tensor
 
 
-def ancestors(nodes: Iterable[fx.Node]) -> set[fx.Node]:
+def ancestors(
+    nodes: Iterable[fx.Node],
+    arguments: Callable[[fx.Node], Iterable[fx.Node]] = operator.attrgetter("all_input_nodes"),
+) -> set[fx.Node]:
     """They include `nodes`."""
     found = set(waiting := list(nodes))
     while waiting:
-        earlier = set(waiting.pop().all_input_nodes) - found
+        earlier = set(arguments(waiting.pop())) - found
         found |= earlier
         waiting += earlier
     return found

@@ -51,6 +51,7 @@ class Joint(NamedTuple):
     module: torch.fx.GraphModule
     reached: list[Leaf]  # the inputs that get one
     reach: Reach
+    squeezes_batch: bool
 
 
 @cache
@@ -122,5 +123,14 @@ def joint(
         reached[:] = [leaf for leaf, grad in zip(learning.values(), grads, strict=False) if grad is not None]
         return [*results, *(grad for grad in grads if grad is not None)]
 
+    squeezed: list[Any] = []  # the sizes that a `squeeze` looked at
+
+    def squeeze(tensor: Tensor, dim: Any = None) -> Tensor:
+        dims = range(tensor.dim()) if dim is None else [dim] if isinstance(dim, int) else dim
+        squeezed.extend(tensor.shape[at] for at in dims if tensor.dim())
+        return aten.squeeze.dims(tensor, [*dims])  # type: ignore[no-any-return]
+
     fakes = [fake_of(leaf, batch, real) for leaf in (*inputs, *noise, *outputs)]
-    return Joint(record(both_passes, fakes, _decompositions()), reached, reach)
+    rules = _decompositions() | dict.fromkeys([aten.squeeze.default, aten.squeeze.dim], squeeze)
+    module = record(both_passes, fakes, rules)
+    return Joint(module, reached, reach, any(map(varies, squeezed)))

@@ -33,9 +33,9 @@ class Parts(NamedTuple):
 
 
 def split(graph: Captured, states: int) -> Parts | None:
-    """None if there is no such cut."""
+    """`graph` has been surveyed. None if there is no such cut."""
     cut = _Cut(graph, states)
-    if graph.leaves_autocast or isinstance(cut.batch, int) or any(map(_has_effect, cut.nodes)):
+    if graph.leaves_autocast or any(map(_has_effect, graph.module.graph.nodes)):
         return None
     core = cut.core()
     inside = cut.following({*core, *cut.old})
@@ -63,11 +63,14 @@ class _Cut:
         self.batch = _example(self.new[0]).shape[0]
         # Each part can ask its own input for the batch size.
         self.lengths = {node for node in self.nodes if _example(node) == Example((self.batch,))}
+        self.numbers = {node for node in self.nodes if _is_number(_example(node))}
+        needed = ancestors(results, self.arguments)  # which leaves out the nodes that only ask for sizes
+        self.nodes = [node for node in self.nodes if node in needed or node in inputs]
         batched = self.following({node for node in self.nodes if self.elements(node)})
         self.calls = {node for node in batched if node.op != "placeholder"}
 
     def arguments(self, node: fx.Node) -> list[fx.Node]:
-        return [] if node in self.lengths else node.all_input_nodes
+        return [] if node in self.lengths or node in self.numbers else node.all_input_nodes
 
     def following(self, sources: Collection[fx.Node]) -> set[fx.Node]:
         """They, and all that depends on them."""
@@ -97,7 +100,7 @@ class _Cut:
             if has_own_backward(node) or max(map(self.elements, (node, *self.arguments(node)))) >= matrix
         }
         while True:
-            more = self.following({*core, *self.old}) & ancestors([*core, *self.new])
+            more = self.following({*core, *self.old}) & ancestors([*core, *self.new], self.arguments)
             # What crosses into the loop or out of it has a row for each sample.
             for node in self.calls:
                 for arg in self.arguments(node):
@@ -115,8 +118,11 @@ class _Cut:
 
     def part(self, given: Sequence[fx.Node], wanted: Sequence[fx.Node]) -> fx.GraphModule:
         graph = fx.Graph()
-        copies = {node: graph.placeholder(f"input{at}") for at, node in enumerate([*given, *self.read])}
+        copies: dict[fx.Node, Any] = {
+            node: graph.placeholder(f"input{at}") for at, node in enumerate([*given, *self.read])
+        }
         copies |= dict.fromkeys(self.lengths, graph.call_method("size", (copies[given[0]], 0)))
+        copies |= {node: _example(node).shape[0] for node in self.numbers}
         needed = set(wanted)
         for node in reversed(self.nodes):
             needed.update(node.all_input_nodes if node in needed and node not in copies else ())
@@ -131,13 +137,17 @@ def _example(node: fx.Node) -> Example:
     return node.meta.get("example") or Example(())
 
 
+def _is_number(example: Example) -> bool:
+    return example.dtype is None and len(example.shape) == 1 and isinstance(example.shape[0], int)
+
+
 def _dtypes(nodes: Sequence[fx.Node]) -> list[Any]:
     return [_example(node).dtype for node in nodes]
 
 
 def _has_effect(node: fx.Node) -> bool:
     """Such a node would lose its place in the order."""
-    if not node.op.startswith("call") or node.target in (operator.and_, operator.or_):
+    if not node.op.startswith("call") or node.target in (operator.and_, operator.or_, operator.not_):
         return False
     name = node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
     named = dict(node.kwargs)

@@ -17,7 +17,14 @@ from layerswap.torch_private.tracing import modes_restored, needs_real_data, sym
 from layerswap.trace.arrays import Unsupported
 from layerswap.unrolling import nests
 from layerswap.unrolling.batch import BATCH_AS_NUMBER, MIXES, batch_axis, batch_multiple
-from layerswap.unrolling.captured import Captured, Interpreter, has_own_backward, line_of, rewritten
+from layerswap.unrolling.captured import (
+    Captured,
+    Interpreter,
+    has_own_backward,
+    line_of,
+    note_example,
+    rewritten,
+)
 from layerswap.unrolling.joint import Leaf, fake_of
 from layerswap.unrolling.noise import Drawing, Noise, noise_for
 
@@ -32,6 +39,7 @@ class Survey(NamedTuple):
     learning: list[bool]  # which of the results need a gradient
     first_decision: str | None  # the line at which PyTorch first asked about the batch size
     backward_on_weights: bool  # whether a Function or a hook takes a tensor without a batch axis
+    squeezes_batch: bool = False  # whether a `squeeze` would remove the batch axis, were its size 1
 
 
 class Guess(NamedTuple):
@@ -64,25 +72,26 @@ def survey(
         for leaf in inputs
     ]
     fakes = [fake_of(leaf, symbol, real).requires_grad_(leaf.learns).clone() for leaf in inputs]
-    # It changes this copy, whose dtypes all become those of a replay again.
-    module = rewritten(
-        graph.on(real, torch.device("cpu")),
-        lambda new, node, *given: new.create_node(node.op, node.target, *given),
-    )
-    run = _Run(module, batch if guess.names_batch else None, dict(zip(inputs, fakes, strict=True)))
+    # The run changes this copy.
+    module = rewritten(graph.module, lambda new, node, *given: new.create_node(node.op, node.target, *given))
+    graph = replace(graph, module=module)
+    run = _Run(graph, real, batch if guess.names_batch else None, dict(zip(inputs, fakes, strict=True)))
     with modes_restored(), symbolic_friendly(), Drawing(run.draw):
         results = run.run(*fakes)
     if any([*map(batch_multiple, result.shape)] != [1, *[0] * (result.dim() - 1)] for result in results):
         raise WrongGuess(MIXES)
     shapes = [tuple(map(int, result.shape[1:])) for result in results]
     learning = [result.requires_grad for result in results]
-    graph = replace(graph, module=module, noise=run.noise)
+    graph = replace(graph, noise=run.noise)
     return Survey(graph, inputs, shapes, learning, run.first_decision, run.backward_on_weights)
 
 
 class _Run(Interpreter):
-    def __init__(self, module: fx.GraphModule, named_batch: int | None, inputs: dict[Leaf, Tensor]) -> None:
-        super().__init__(module)
+    def __init__(
+        self, captured: Captured, real: torch.dtype, named_batch: int | None, inputs: dict[Leaf, Tensor]
+    ) -> None:
+        super().__init__(captured.module)
+        self.captured, self.where = captured, (real, torch.device("cpu"))
         self.named_batch, self.backward_on_weights = named_batch, False
         self.read = {leaf.name: t for leaf, t in inputs.items() if leaf.per in (Per.CALL, Per.SAMPLE)}
         self.noise: list[Noise] = []
@@ -92,6 +101,12 @@ class _Run(Interpreter):
     def draw(self, distribution: str, shape: Sequence[Any]) -> Tensor:
         self.noise.append(noise_for(distribution, shape))
         return torch.empty(shape, device="cpu")
+
+    def fetch_attr(self, target: str) -> Any:
+        return getattr(self.captured.on(*self.where), target)
+
+    def fetch_args_kwargs_from_env(self, n: fx.Node) -> Any:
+        return fx.map_arg(self.captured.arguments_on((n.args, n.kwargs), *self.where), self.env.__getitem__)
 
     def run_node(self, node: fx.Node) -> Any:
         name = node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
@@ -108,6 +123,7 @@ class _Run(Interpreter):
                     "it needs the values of a tensor; use torch.where", line_of(node)
                 ) from error
             raise WrongGuess(BATCH_AS_NUMBER, line_of(node)) from error
+        note_example(node, result)
         if self.decisions:
             self.first_decision = self.first_decision or line_of(node)
         if has_own_backward(node):
@@ -134,6 +150,7 @@ class _Run(Interpreter):
             sizes[dim] = node.graph.call_function(operator.mul, (length, sizes[dim] // batch))
         for added in (length, sizes[dim]):
             self.env[added] = super().run_node(added)
+            note_example(added, self.env[added])
         node.args = (
             (*node.args[:at], tuple(sizes), *node.args[at + 1 :]) if packed else (*node.args[:at], *sizes)
         )

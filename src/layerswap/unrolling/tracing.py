@@ -174,10 +174,14 @@ def _trace(graph: Captured, operands: Operands) -> Traced | Split:
     """A matrix state is tiled, if need be without the work on vectors around it. All else goes in rows."""
     start_autograd()
     whole = _Joined(_prepared(graph, operands))
+    if operands.batch == 1 and whole.survey.squeezes_batch:
+        raise ForOneSample(
+            "its squeeze also removes the batch axis, whose size is 1; name the axis to remove"
+        )
     rows, tiles = partial(whole.lowered, RowLowering), partial(whole.lowered, TileLowering)
 
     def in_parts() -> Split:
-        return _split(graph, operands, whole)
+        return _split(operands, whole)
 
     def tiles_on_a_grid() -> Traced:
         step = (traced := tiles()).lowered.step
@@ -186,7 +190,7 @@ def _trace(graph: Captured, operands: Operands) -> Traced | Split:
         return traced
 
     def without_copies_of_weights() -> Traced | Split:
-        if not (other := graph.with_weights_in_place()):
+        if not (other := whole.survey.graph.with_weights_in_place()):
             raise _NotThisWay
         return _trace(other, operands)
 
@@ -200,6 +204,10 @@ def _trace(graph: Captured, operands: Operands) -> Traced | Split:
         except _NotThisWay:
             pass
     raise errors[0]
+
+
+class ForOneSample(Unsupported):
+    """Larger batches may fuse."""
 
 
 class _NotThisWay(Exception):
@@ -216,9 +224,9 @@ def _has_matrix(surveyed: Survey) -> bool:
     )
 
 
-def _split(graph: Captured, operands: Operands, whole: _Joined) -> Split:
+def _split(operands: Operands, whole: _Joined) -> Split:
     rest = [leaf for leaf in operands.leaves if leaf.per is not Per.ROW]
-    if not (parts := split(graph, sum(leaf.per is Per.CARRY for leaf in rest))):
+    if not (parts := split(whole.survey.graph, sum(leaf.per is Per.CARRY for leaf in rest))):
         raise _NotThisWay
     check_apart(whole.joint, len(whole.outputs))
     check_guards(whole.shape_env, whole.survey.first_decision)
@@ -300,6 +308,7 @@ class _Joined:
                 raise Unsupported(
                     f"its backward cannot be traced ({text}); write it with other operations"
                 ) from error
+        self.survey = self.survey._replace(squeezes_batch=self.joint.squeezes_batch)
         self.shape_env = symbol.node.shape_env
 
     def lowered(self, lowering: type[Lowering]) -> Traced:

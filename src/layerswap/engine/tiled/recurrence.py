@@ -68,7 +68,10 @@ class TiledRecurrence(Loop):
 
     def saved_specs(self, extent: Extent) -> dict[Ref, Spec]:
         chunks = (extent.steps + CHUNK - 1) // CHUNK
-        return {saved(b.name): Spec((chunks, extent.batch, b.width), self.step.real) for b, _ in self.states}
+        # Flat, or an export with a dynamic length would ask whether there is only one chunk.
+        return {
+            saved(b.name): Spec((chunks * extent.batch * b.width,), self.step.real) for b, _ in self.states
+        }
 
     def flops(self, rows: int, backward: Collection[str] | None = None) -> int:
         return rows * self.step.products[backward is not None]
