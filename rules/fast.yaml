@@ -20,4 +20,10 @@ rules:
   - use: stock_depthwise_conv
     fold: true
     optional: true
+  - use: stock_ssm
+    keep_cuda_kernel: true
+    optional: true
+  - use: stock_delta_rule
+    keep_cuda_kernel: true
+    optional: true
   - stock_all

@@ -20,3 +20,4 @@ rules:
     optional: true
   - use: stock_rnn
     optional: true
+  - state_space

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import layerswap as ls
-from examples import demo, digits, my_layers, unrolled
+from examples import demo, digits, mamba, my_layers, unrolled
 from examples.own_kernel import train as own_kernel
 from layerswap import builtin
 from tests import mock_gpu
@@ -28,6 +28,13 @@ def test_training_on_kernels_follows_the_eager_formula(build, formula):
 def test_the_unrolled_cell_learns_as_its_loop_does():
     (looped, *_), (fused, *_) = unrolled.both(epochs=1).values()
     assert fused == pytest.approx(looped, rel=1e-3) and fused[0] < 2.25  # guessing gives ln 10
+
+
+@pytest.mark.full
+def test_a_mamba_recovers_from_a_change_of_its_recurrence(tmp_path):
+    trained, changed, tuned, reloaded = mamba.main(tmp_path, steps=40)
+    assert trained < 3.2 and changed != trained and tuned < changed  # guessing gives ln 256
+    assert reloaded == pytest.approx(tuned)
 
 
 def test_the_demos_tagger_learns_on_a_kernel(capsys):

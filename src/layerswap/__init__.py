@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from layerswap.kinds.norm.decorator import batch_norm, group_norm, instance_norm, layer_norm, rms_norm
     from layerswap.kinds.recurrent.decorator import gru, lstm, rnn
     from layerswap.kinds.recurrent.state import State
+    from layerswap.kinds.scan.decorator import delta_rule, ssm
     from layerswap.layers import feed
     from layerswap.swap import load_stock_state, plan, report, restore, rules_of, swap_layers
     from layerswap.swap.building import layer_class
@@ -50,6 +51,7 @@ __all__ = [
     "State",
     "batch_norm",
     "bench",
+    "delta_rule",
     "depthwise_conv",
     "device_of",
     "export_onnx",
@@ -69,6 +71,7 @@ __all__ = [
     "rnn",
     "rules_of",
     "show",
+    "ssm",
     "swap_layers",
     "unroll",
     "verify",
@@ -85,6 +88,7 @@ _HOMES = {
     "kinds.norm.decorator": ("batch_norm", "group_norm", "instance_norm", "layer_norm", "rms_norm"),
     "kinds.recurrent.decorator": ("gru", "lstm", "rnn"),
     "kinds.recurrent.state": ("State",),
+    "kinds.scan.decorator": ("delta_rule", "ssm"),
     "unrolling.api": ("unroll",),
     "layers": ("feed",),
     "swap.building": ("layer_class",),

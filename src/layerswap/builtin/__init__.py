@@ -51,6 +51,7 @@ from layerswap.builtin.norms import (
     stock_layer_norm,
     stock_rms_norm,
 )
+from layerswap.builtin.scans import comba, stock_delta_rule, stock_ssm, zoh_ssm
 from layerswap.formula import Formula
 
 __all__ = [
@@ -62,6 +63,7 @@ __all__ = [
     "causal_conv_silu",
     "central_difference",
     "choice_lstm",
+    "comba",
     "coupled_lstm",
     "dice",
     "dilation",
@@ -89,6 +91,7 @@ __all__ = [
     "recurrent_dropout",
     "slstm",
     "stock_batch_norm",
+    "stock_delta_rule",
     "stock_depthwise_conv",
     "stock_group_norm",
     "stock_gru",
@@ -97,8 +100,10 @@ __all__ = [
     "stock_lstm",
     "stock_rms_norm",
     "stock_rnn",
+    "stock_ssm",
     "variational_dropout",
     "weight_standardised",
+    "zoh_ssm",
     "zoneout",
 ]
 

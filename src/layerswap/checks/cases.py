@@ -84,7 +84,7 @@ class Case:
         layers = {"stock": sample.stock(self.device), "layerswap": sample.swapped(self.device)}
         forwards: dict[str, Any] = {way: partial(layer, x) for way, layer in layers.items()}
         layers["eager"], forwards["eager"] = plain(sample, x, compiled=False)
-        if self.compiled:
+        if self.compiled and samples_of(sample.formula.kind).compiles:
             torch.compiler.reset()
             layers["compile"], forwards["compile"] = plain(sample, x, compiled=True)
         runs = {way: step_of(forwards[way], [x, *layer.parameters()], True) for way, layer in layers.items()}

@@ -11,17 +11,16 @@ from layerswap.builtin import FORMULAS
 from layerswap.checks.recording import execute
 from layerswap.kinds.samples import samples_of
 from layerswap.programs.call import Call
-from layerswap.programs.formulas import FormulaProgram
 from layerswap.runtime import Binding, Runner
 
 
 @torch.no_grad()
 def drift(runner: Runner, call: Call[Any]) -> float | None:
     """`‖y − stock‖ / ‖stock‖`, or None where the stock maths cannot take the operands."""
-    if not isinstance(call.program, FormulaProgram):
+    if not isinstance(runner, Binding):
         return None
-    formula, signature = call.program.formula, call.program.signature
-    samples = samples_of(formula.kind)
+    samples = samples_of(runner.formula.kind)
+    formula, signature = runner.formula, samples.formula_program(call).signature
     added = {*formula.params, *formula.buffers, *formula.inputs, *formula.states, *formula.noise}
     plain = samples.as_stock(
         call._replace(tensors={name: t for name, t in call.tensors.items() if name not in added})
@@ -29,7 +28,8 @@ def drift(runner: Runner, call: Call[Any]) -> float | None:
     if plain is None:
         return None
     stock = Binding(FORMULAS[samples.stock_formula], backend="eager")
-    program = stock.program(signature.training, signature.dtype, tuple(plain.tensors), signature.kernel_size)
+    names, shapes = tuple(plain.tensors), stock.kind.shapes(formula, plain.tensors)
+    program = stock.program(signature.training, signature.dtype, names, signature.kernel_size, (), shapes)
     theirs = eager.run(plain._replace(program=program))["y"].to(signature.dtype)
     distance = (execute(runner, call)["y"] - theirs).norm()
     return float(distance / theirs.norm()) if distance else 0.0

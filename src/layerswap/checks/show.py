@@ -78,7 +78,7 @@ def source(sample: Sample, backend: str, full: bool, training: bool) -> str:
             raise LayerSwapError(f"the layer does not run on {sample}: {describe(error)}") from error
     if full:
         return str(backends.package_of(backend).source(call)).rstrip("\n")
-    return _maths(call.program, backends.package_of(backend).DIALECT)
+    return _maths(samples_of(sample.formula.kind).formula_program(call), backends.package_of(backend).DIALECT)
 
 
 def _maths(program: FormulaProgram, dialect: Dialect) -> str:

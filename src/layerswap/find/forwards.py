@@ -28,7 +28,8 @@ def search(inventory: Inventory, host: Candidate) -> None:
     reach = reach_of(host.module)
     if not reach.defined:
         return
-    if host.kind and host.kind not in CALLABLE:
+    is_subclass = host.kind and not LayerKind.named(host.kind).keeps_forward
+    if is_subclass and host.kind not in CALLABLE:
         if host.kind in reach.kinds or "super" not in reach.names:
             host.refusal = f"its forward goes around the stock layer's; {_CURE}"
         return
@@ -39,14 +40,14 @@ def search(inventory: Inventory, host: Candidate) -> None:
         )
     kinds = reach.kinds & CALLABLE.keys()
     seen = _seen_in_trial(inventory, host)
-    if not (kinds or seen or host.kind):
+    if not (kinds or seen or is_subclass):
         return
 
     modes = [list(paths(host.module, training=training)) for training in (True, False)]
     traces = [trace for traces in modes for trace in traces]
     for call in [*seen, *(call for trace in traces for call in trace.calls)]:
         _place(inventory, host, call)
-    if host.kind:
+    if is_subclass:
         _judge_subclass(host, reach, traces)
     is_traced = all(any(trace.finished for trace in traces) for traces in modes)
     if not (is_traced or inventory.was_visited(host) or isinstance(host.module, nn.modules.conv._ConvNd)):

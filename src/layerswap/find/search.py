@@ -13,6 +13,7 @@ from layerswap.find.inventory import Inventory
 from layerswap.find.strays import Strays
 from layerswap.find.trial import Trial
 from layerswap.layers import is_plain_forward
+from layerswap.layers.kind import LayerKind
 from layerswap.layers.site import CallSite
 
 
@@ -33,8 +34,9 @@ def find(model: nn.Module, trial: Trial | None = None) -> list[Candidate]:
     for module, host in inventory.modules.items():
         parents.refuse_if_bypassed(inventory, host)
         calls = inventory.calls[module]
-        explained = host.kind or calls or any(isinstance(child, CallSite) for child in module.children())
-        if not explained and (doubt := lookalikes.resembles_a_layer(module)):
+        explained = calls or any(isinstance(child, CallSite) for child in module.children())
+        doubt = None if host.kind else lookalikes.resembles_a_layer(module)
+        if doubt and (LayerKind.named(doubt[0]).keeps_forward or not explained):
             host.kind, host.doubt = doubt
         found += calls if host.claimed else [host, *calls]
         found += strays.held_by(host)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import nn
@@ -13,6 +13,7 @@ from torch import nn
 from layerswap.backends.kind import KernelKind
 from layerswap.backends.probes import Probes
 from layerswap.formula import Formula
+from layerswap.programs.call import Call
 from layerswap.programs.formulas import FormulaCall, FormulaProgram
 
 
@@ -35,6 +36,7 @@ class Samples(Probes[FormulaProgram]):
     shown: ClassVar[tuple[int, ...]]  # the input for which `show` prints the source
     checked: ClassVar[tuple[int, ...]]  # one that fills no tile and no vector evenly
     timed: ClassVar[Mapping[str, tuple[int, ...]]]  # by the type of device
+    compiles: ClassVar[bool] = True  # whether `selftest` can time the formula under torch.compile
 
     @abstractmethod
     def stock_layer(self, sample: Sizing) -> nn.Module: ...
@@ -44,6 +46,10 @@ class Samples(Probes[FormulaProgram]):
 
     def side_shape(self, shape: Sequence[int]) -> Sequence[int]:
         return (shape[0], *shape[2:])
+
+    def formula_program(self, call: Call[Any]) -> FormulaProgram:
+        """The formula's own trace, from which the call's program comes."""
+        return call.program  # type: ignore[no-any-return]
 
     def as_stock(self, call: FormulaCall) -> FormulaCall | None:
         """A call without the formula's own operands, as the stock formula takes it, if it can."""

@@ -29,6 +29,7 @@ class Settings:
     binding: Binding
     restart_states: bool = False
     sync: bool | None = None
+    keep_cuda_kernel: bool = False
     fed: SideInputs = field(default_factory=SideInputs, init=False, repr=False)
 
     @property
@@ -36,7 +37,7 @@ class Settings:
         return LayerKind.named(self.binding.kind.name)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Settings, (self.binding, self.restart_states, self.sync)
+        return Settings, (self.binding, self.restart_states, self.sync, self.keep_cuda_kernel)
 
 
 def settings_of(module: nn.Module) -> Settings | None:

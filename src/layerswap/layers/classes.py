@@ -35,10 +35,12 @@ def _gives_formula(cls: type) -> bool:
     return is_ours or "_layerswap_recipe" in vars(cls)
 
 
-def bases_for(base: type, mixin: type) -> tuple[type, type]:
+def bases_for(base: type, mixin: type) -> tuple[type, ...]:
     """A mixin that derives from a stock layer goes just above that layer in the MRO, so a subclass's own
     `forward` still runs and its `super().forward` reaches the mixin. Any other mixin goes first.
     """
+    if hasattr(mixin, "_bases_for"):
+        return mixin._bases_for(base)  # type: ignore[no-any-return]
     shared = next(cls for cls in mixin.__mro__ if issubclass(base, cls))
     return (mixin, base) if shared in (base, nn.Module, object) else (base, mixin)
 

@@ -110,7 +110,7 @@ class _Interceptor(TorchFunctionMode):
 
     def _enrol(self, module: nn.Module, parent: nn.Module | None, label: int = _UNSWAPPED) -> None:
         """Label the tensors of `module`. This is done on every call, since weights get replaced."""
-        is_layer = isinstance(module, Swapped)
+        is_layer = isinstance(module, Swapped) and not hasattr(module, "_bases_for")  # which audits itself
         tensors = {**module._parameters, **module._buffers}
         if isinstance(module, CallSite):
             if parent is not self.host or module.function is not None:
@@ -169,7 +169,7 @@ class _Interceptor(TorchFunctionMode):
         # Weight standardisation normalises a weight, but not with a layer's tensors, as learned queries are.
         if _key(arguments["input"]) in self.lineage.weights and (own is None or not labels):
             return None
-        if not labels and isinstance(self.host, Swapped) and kinds[0] == kind:
+        if not labels and self.layers and self.layers[0] is self.host and kinds[0] == kind:
             return 0
         if not labels and kind in kinds:
             mixed = self.lineage.mixed.get(_key(own), ())

@@ -39,6 +39,7 @@ class LayerKind(BoundKind):
     functions: ClassVar[StockFunctions | None] = None  # if calls of those can take a formula
     graph_ops: ClassVar[Mapping[Any, GraphLayers]] = {}  # or else, its ATen ops and what lifts each
     hooks_forward: ClassVar[bool] = True  # so calling the stock class's `forward` goes around the formula
+    keeps_forward: ClassVar[bool] = False  # a layer is any module whose own code calls certain functions
     absorbs_norm: ClassVar[bool] = False  # deployment tools fuse a batch norm into the layer before it
     takes_residual: ClassVar[bool] = False  # a side input may have the shape of its input
 

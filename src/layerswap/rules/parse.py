@@ -27,7 +27,7 @@ KINDS = tuple(kind.name for kind in LayerKind.all())
 # Each switch, and the kinds of formula on which it does something.
 SWITCHES = {"optional": KINDS} | {
     switch: tuple(kind.name for kind in LayerKind.all() if switch in kind.switches)
-    for switch in ("restart_states", "sync", "fold")
+    for switch in ("restart_states", "sync", "fold", "keep_cuda_kernel")
 }
 RULE_KEYS = ("match", "use", "with", *SWITCHES, "inherit", "then")
 
@@ -203,6 +203,10 @@ class RuleParser:
                 self._complain(self.entry, key, f"{key}: is true or false, not {value!r}")
             elif value and not applies:
                 self._complain(self.entry, key, f"{key}: is only for {' and '.join(SWITCHES[key])} formulas")
+            elif value and key == "keep_cuda_kernel" and isinstance(use, Formula) and not use.is_stock:
+                self._complain(
+                    self.entry, key, f"{key}: would run the stock maths in the place of {use.name}"
+                )
         return switches
 
     def _inherit(self, use: Use | None) -> bool | None:

@@ -34,3 +34,4 @@ class Rule:
     where: str = field(default="rule 1", compare=False)
     inherit: bool | None = None  # None: if `use` is a subclass of the layer's class
     then: tuple[Rule, ...] = ()  # for the layers of the module that `use` builds
+    keep_cuda_kernel: bool = False

@@ -12,7 +12,7 @@ import torch
 from layerswap import backends
 from layerswap.backends.kind import KernelKind
 from layerswap.errors import FormulaError
-from layerswap.formula import Formula
+from layerswap.formula import Formula, Option
 from layerswap.onnx.kind import OnnxKind
 from layerswap.programs import stored
 from layerswap.programs.call import Tensors
@@ -55,6 +55,14 @@ class BoundKind(TracedKind, KernelKind[FormulaProgram], OnnxKind):
         """As in `Signature`. A kind that takes side inputs must list each that is `learning`."""
         return ()
 
+    def shapes(self, formula: Formula, tensors: Tensors) -> tuple[tuple[str, tuple[int, ...]], ...]:
+        """As in `Signature`."""
+        return ()
+
+    def program(self, source: Source, signature: Signature, options: Mapping[str, Option]) -> Any:
+        """The program that a layer's call runs."""
+        return source.program(signature, options)
+
     def protected(self, binding: Binding, call: FormulaCall) -> FormulaCall:
         """A pure call on operands that will still be the same in its backward, and in a recomputation."""
         return call
@@ -75,6 +83,7 @@ class Binding(Runner):
         self.source = formula if isinstance(formula, Source) else source_of(formula)
         self.formula = self.source.formula
         super().__init__(self.formula.name, backend, strict)
+        self.is_stock = self.formula.is_stock
         self.kind = BoundKind.named(self.formula.kind)
         self.options = Options(self.source, options or {})
         self.program_group = _groups.setdefault(self.source, str(self.layer_id)) + backend + str(strict)
@@ -96,19 +105,21 @@ class Binding(Runner):
         names: tuple[str, ...],
         kernel_size: tuple[int, ...] = (),
         sides: tuple[Side, ...] = (),
+        shapes: tuple[Any, ...] = (),
     ) -> FormulaProgram:
         """The program for a call whose operands have `names`."""
-        program = self._programs.get((self.options.stamp, training, dtype, names, kernel_size, sides))
+        traits = training, dtype, names, kernel_size, sides, shapes
+        program = self._programs.get((self.options.stamp, traits))
         if program is None:
             optional = {**self.kind.optional, **{name: name for name in self.formula.inputs}}
             absent = frozenset(name for name, operand in optional.items() if operand not in names)
             compute = torch.float64 if dtype == torch.float64 else torch.float32
-            signature = Signature(training, compute, absent, kernel_size, "weight_hr" in names, sides)
-            program = self.source.program(signature, self.options)
+            signature = Signature(training, compute, absent, kernel_size, "weight_hr" in names, sides, shapes)
+            program = self.kind.program(self.source, signature, self.options)
             self.options.refresh()
             if program.reason and self.backend != "eager":
                 self.fall_back(FormulaError(program.reason), "language")
-            self._programs[self.options.stamp, training, dtype, names, kernel_size, sides] = program
+            self._programs[self.options.stamp, traits] = program
         return program
 
     def prepare(

@@ -84,7 +84,8 @@ def traits(
 ) -> tuple[Any, ...]:
     """The arguments of `Binding.program`."""
     sides = binding.kind.sides(binding.formula, tensors, _learning_sides(binding, tensors, checking))
-    return training, tensors["x"].dtype, tuple(tensors), binding.kind.kernel_size(geometry), sides
+    size, shapes = binding.kind.kernel_size(geometry), binding.kind.shapes(binding.formula, tensors)
+    return training, tensors["x"].dtype, tuple(tensors), size, sides, shapes
 
 
 def facts(binding: Binding, training: bool, tensors: Tensors, geometry: Any) -> Facts | None:

@@ -124,7 +124,7 @@ def _bind(layer: nn.Module, backend: str, strict: bool) -> None:
     if (backend != "auto" or strict) and (old := layers.settings_of(layer)) and layers.kind_of(layer):
         binding = runtime.Binding(old.binding.formula, old.binding.options, backend=backend, strict=strict)
         binding.fold = old.binding.fold and Fold(old.binding.fold.routes)
-        settings = layers.Settings(binding, old.restart_states, old.sync)
+        settings = layers.Settings(binding, old.restart_states, old.sync, old.keep_cuda_kernel)
         layers.check(layer, settings)
         layers.convert(layer, settings)
 

@@ -126,7 +126,7 @@ def _decide(
             decision.graph_fold, decision.reason = graph_folds.prepare(model, found, formula)
             formula = decision.graph_fold.formula if decision.graph_fold else formula
         binding = runtime.Binding(formula, rule.options, backend=backend, strict=strict)
-        decision.settings = layers.Settings(binding, rule.restart_states, rule.sync)
+        decision.settings = layers.Settings(binding, rule.restart_states, rule.sync, rule.keep_cuda_kernel)
         _check(found, decision.settings)
         if not found.site:
             decision.warning = layers.overwritten(found.module, decision.settings, rule.options)

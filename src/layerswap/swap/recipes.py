@@ -50,6 +50,8 @@ def formula_rule(layer: nn.Module) -> RuleData:
         rule["with"] = options
     if settings.restart_states:
         rule["restart_states"] = True
+    if settings.keep_cuda_kernel:
+        rule["keep_cuda_kernel"] = True
     if settings.sync is not None:
         rule["sync"] = settings.sync
     if folded or settings.binding.fold:

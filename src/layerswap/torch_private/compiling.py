@@ -51,6 +51,14 @@ def wrapped_after_dynamo(wrapper: Callable[..., Any], body: Callable[[], Any]) -
     return torch.ops.higher_order.dynamo_bypassing_wrapper(wrapper, body)
 
 
+def with_side_effects(fn: Callable[..., object], *args: Any) -> None:
+    """Call `fn`. Dynamo lets it change objects even within a checkpoint, so the caller must undo that."""
+    if torch.compiler.is_dynamo_compiling():
+        torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(fn, *args)
+    else:
+        fn(*args)
+
+
 def floats_as_constants() -> Any:
     """A context for Dynamo to trace, in which it guards on the value of each float that it meets."""
     patch = torch._dynamo.config.patch(specialize_float=True)

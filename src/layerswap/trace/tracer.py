@@ -46,7 +46,7 @@ from layerswap.trace.watch import (
 )
 
 # Stand-in lengths, unlike each other and unlike any static size that a formula is likely to use.
-_HINTS = {"N": 1009, "S": 1013, "H": 1019, "C": 1021}
+_HINTS = {"N": 1009, "S": 1013, "H": 1019, "C": 1021, "k": 1031, "v": 1033}
 _DEPENDS_ON_SIZE = "PyTorch cannot trace an operation here for all sizes; write it with others"
 
 

@@ -27,6 +27,9 @@ class Signature:
     kernel_size: tuple[int, ...] = ()
     projected: bool = False
     sides: tuple[Side, ...] = ()  # the side inputs that learn, or have another form than the kind's usual one
+    shapes: tuple[
+        tuple[str, tuple[int, ...]], ...
+    ] = ()  # of the operands, if a kernel is for one set of them
 
 
 class Layer:

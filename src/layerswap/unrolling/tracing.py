@@ -126,6 +126,23 @@ def trace(graph: Captured, operands: Operands) -> Traced | Split:
     return _known.get(key) or _known.setdefault(key, isolated(lambda: _trace(graph, operands)))
 
 
+def trace_whole(graph: Captured, operands: Operands) -> Traced:
+    """For a graph that cannot be cut, nor told from others by its text."""
+
+    def whole() -> Traced:
+        start_autograd()
+        joined = _Joined(_prepared(graph, operands))
+        try:
+            return joined.lowered(TileLowering)
+        except Unsupported as error:
+            try:
+                return joined.lowered(RowLowering)
+            except Unsupported:
+                raise error from None
+
+    return isolated(whole)
+
+
 def without_gradients(traced: Traced, unused: Collection[str]) -> Traced:
     """The same forward, with a backward that leaves the outputs `unused` out."""
     return isolated(lambda: _Joined(_prepared_of(traced), unused).lowered(_lowering(traced.is_tiled)))
