@@ -3,7 +3,7 @@
     python benchmarks/state_space.py [mamba mamba2 qwen3_5]
 
 A training step is forward and backward. Memory is the peak of the tensors that it makes. A token is one
-cached forward at batch 1.
+cached call of the swapped layer alone, at batch 1.
 """
 
 import copy
@@ -14,6 +14,7 @@ from statistics import median
 import steady  # noqa: F401
 import torch
 from state_space_zoo import small
+from transformers import DynamicCache
 
 import layerswap as ls
 from layerswap.backends.timing import ratio, turns
@@ -22,7 +23,7 @@ from layerswap.checks.steps import step_of
 
 LINEAR = {"linear_num_key_heads": 8, "linear_num_value_heads": 8, "linear_key_head_dim": 64}
 MODELS = {
-    "mamba": ({"state_size": 16}, "zoh_ssm"),
+    "mamba": ({"state_size": 16, "intermediate_size": 512}, "zoh_ssm"),
     "mamba2": (
         {"num_heads": 8, "head_dim": 64, "state_size": 64, "n_groups": 1, "chunk_size": 64},
         "zoh_ssm",
@@ -36,12 +37,11 @@ def built(name):
     return small(name, **sizes | ({"layer_types": ["linear_attention"] * 2} if name == "qwen3_5" else {}))
 
 
-def decoding(model, tokens):
-    model = copy.deepcopy(model).eval()
+def decoding(model, path):
+    layer, cache = copy.deepcopy(model.get_submodule(path)).eval(), DynamicCache(config=model.config)
     with torch.no_grad():
-        name, cache = next(pair for pair in model(tokens, use_cache=True).items() if "logits" not in pair[0])
-    positions = {"position_ids": tokens[:, :1]} if "qwen" in model.config.model_type else {}
-    return step_of(partial(model, tokens[:, :1], use_cache=True, **{name: cache}, **positions), (), False)
+        layer(torch.randn(1, 8, 256), cache)
+    return step_of(partial(layer, torch.randn(1, 1, 256), cache), (), False)
 
 
 def rows(name):
@@ -58,7 +58,8 @@ def rows(name):
         for way, model in models.items()
     }
     times, peaks = turns(steps, seconds=6), {way: peak_bytes(step) / 1e6 for way, step in steps.items()}
-    token = turns({way: decoding(model, tokens[:1, :8]) for way, model in models.items()}, seconds=2)
+    path = ls.report(models["state_space"])[0].name
+    token = turns({way: decoding(model, path) for way, model in models.items()}, seconds=2)
     for way in list(models)[:-1]:
         cells = [f"{1e3 * median(times[way]):.0f}", ratio(times[way], times["stock"])]
         cells += [f"{peaks[way]:.0f} of {peaks['stock']:.0f}", ratio(token[way], token["stock"])]
