@@ -1,6 +1,6 @@
 """Whole models with the set `fast`, as a multiple of the stock model in the same layout.
 
-    python benchmarks/fold.py [words] [--compiled]         times and memory on the CPU
+    python benchmarks/fold.py [words] [--compiled stock fast]  times and memory on the CPU
     python -m tests.mock_gpu benchmarks/fold.py            launches and bytes for CUDA; nothing is run
     python -m tests.mock_gpu --idle benchmarks/fold.py     the host's time for CUDA; launches do nothing
 
@@ -24,7 +24,12 @@ import layerswap as ls
 from layerswap.backends.timing import ratio, turns
 from layerswap.checks.steps import step_of
 
-NAMES = {"MobileNetV2": "mobilenet_v2", "EfficientNet-B0": "efficientnet_b0", "ResNet-50": "resnet50"}
+NAMES = {
+    "MobileNetV2": "mobilenet_v2",
+    "EfficientNet-B0": "efficientnet_b0",
+    "ResNet-18": "resnet18",
+    "ResNet-50": "resnet50",
+}
 LAYOUTS = {"contiguous": torch.contiguous_format, "channels-last": torch.channels_last}
 RULES = {"fast": "fast", "unfolded": "stock"}
 
@@ -52,7 +57,7 @@ class Row(NamedTuple):
 
 def rows():
     for model in NAMES:
-        for trains in (True,) if model == "ResNet-50" else (True, False):
+        for trains in (True, False):
             yield from (Row(model, trains, layout) for layout in LAYOUTS)
 
 
@@ -95,7 +100,8 @@ def on_cpu(row, options):
     steps = {way: row.step(model, x) for way, model in models.items()}
     if options.compiled:
         torch.compiler.reset()
-        steps["torch.compile"] = row.step(torch.compile(copy.deepcopy(models["stock"])), x)
+        for way in options.compiled:
+            steps[f"{way}, compiled"] = row.step(torch.compile(copy.deepcopy(models[way])), x)
     steps["floor"] = floor(row, models["stock"], x)
     times = turns(steps, seconds=options.seconds * (1 if row.trains else 0.25))
     cells = {"Stock, ms": f"{1e3 * median(times['stock']):.3g}"}
@@ -158,7 +164,7 @@ def on_mock(row, options):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("words", nargs="*", help="keep the rows that mention all of these")
-    parser.add_argument("--compiled", action="store_true", help="also time torch.compile of the stock model")
+    parser.add_argument("--compiled", nargs="+", choices=["stock", *RULES], help="also time these compiled")
     parser.add_argument("--seconds", type=float, default=20, help="for each training row")
     options = parser.parse_args()
     measure, header = on_mock if "MOCK_GPU_DEVICES" in os.environ else on_cpu, None

@@ -10,14 +10,12 @@ from layerswap.builtin import stock_batch_norm, stock_depthwise_conv
 from layerswap.errors import LayerSwapError
 from layerswap.fold.folds import Fold
 from layerswap.fold.hosts import Host
-from layerswap.fold.routes import Route, Stop
 from layerswap.fold.spellings import FoldStep
 from layerswap.layers.classes import add_mixin
 
 _LAYERS = {1: (nn.Conv1d, nn.BatchNorm1d), 2: (nn.Conv2d, nn.BatchNorm2d), 3: (nn.Conv3d, nn.BatchNorm3d)}
 
-_STOP = Stop(("norm",), None, entered=False)
-_ROUTE = Route("FReLU", ("norm",), (FoldStep("maximum"),), (_STOP,), steering=())
+_STEPS = (FoldStep("maximum"),)
 
 
 class FReLU(nn.Module):
@@ -35,7 +33,7 @@ class FReLU(nn.Module):
                 settings = layers.Settings(runtime.Binding(formula))
                 layers.check(layer, settings)
                 layers.convert(layer, settings)
-        vars(self.norm)["_layerswap"].binding.fold = Fold({True: _ROUTE, False: _ROUTE})
+        Fold({True: _STEPS, False: _STEPS}).attach(vars(self.norm)["_layerswap"].binding)
         add_mixin(self, Host)
 
     def forward(self, x: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ from layerswap.checks.recording import recorded
 from layerswap.checks.replacements import Comparison, compared
 from layerswap.display import Table
 from layerswap.errors import LayerSwapError
-from layerswap.fold.hosts import unfolded
+from layerswap.fold.watchers import unfolded
 from layerswap.inputs import as_call, preserved
 from layerswap.layers import settings_of
 from layerswap.programs.call import Call

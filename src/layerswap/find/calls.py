@@ -11,7 +11,7 @@ import torch
 from torch import fx, nn
 from torch.overrides import TorchFunctionMode
 
-from layerswap.layers.calls import CALLABLE, STOCK_FUNCTIONS, Lineage, is_weight, name_arguments, tensors_in
+from layerswap.layers.calls import CALLABLE, STOCK_FUNCTIONS, Lineage, is_weight, name_arguments
 
 
 @dataclass
@@ -58,7 +58,6 @@ class Watch(TorchFunctionMode):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.calls: list[FunctionCall] = []
-        self.touched: list[str] = []  # the model's tensors that were used where no trace shows it
         self.lineage = Lineage()
         modules = dict(model.named_modules(remove_duplicate=False))
         for path, tensor in named_tensors(model):
@@ -89,8 +88,6 @@ class Watch(TorchFunctionMode):
             )
             if CALLABLE[kind].may_be_layer(call.arguments):
                 self.calls.append(call)
-        if isinstance(result, torch.Tensor | None):  # a setter returns None
-            self.touched += [str(at) for one in tensors_in(args) for at in self.lineage.origins(one) or ()]
         self.lineage.follow(func, args, kwargs, result)
         return result
 

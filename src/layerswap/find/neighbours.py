@@ -81,7 +81,7 @@ class Neighbours:
         return Neighbour(join(host, node.name), (function,), node)
 
 
-def _traces(module: nn.Module) -> list[Trace] | None:
+def _traces(module: nn.Module) -> Trace | None:
     """A module counts as one neighbour unless it has children or makes a stock layer's call."""
     is_stock = str(getattr(type(module).forward, "__module__", "")).startswith(("torch.nn.", "layerswap."))
     is_identity = type(module) is nn.Identity
@@ -89,9 +89,7 @@ def _traces(module: nn.Module) -> list[Trace] | None:
         return None
     found = trace(module)
     return (
-        [found]
-        if is_identity or found.calls or module._modules or isinstance(module, fx.GraphModule)
-        else None
+        found if is_identity or found.calls or module._modules or isinstance(module, fx.GraphModule) else None
     )
 
 

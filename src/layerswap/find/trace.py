@@ -12,9 +12,9 @@ import math
 import operator
 import random
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from io import StringIO
 from typing import Any
@@ -26,15 +26,13 @@ from torch.nn.utils import parametrize
 
 from layerswap.find.calls import FunctionCall, Watch
 from layerswap.layers.reach import users_class
-from layerswap.torch_private.compiling import dynamo_callback
-from layerswap.torch_private.recomputing import autograd_context, next_node_number, recomputed_region
-from layerswap.torch_private.trees import tree_leaves
 
 _ATTEMPTS = 12
 _MAX_NODES = 20_000
 _MAX_BRANCHES = 200
 _PLAIN = (bool, int, float, str, type(None), torch.dtype, torch.device)
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+Adapt = Callable[[nn.Module], Any]  # given the replica, what to trace in the place of its `forward`
 
 
 @dataclass
@@ -43,7 +41,6 @@ class Trace:
     calls: list[FunctionCall]
     finished: bool
     guessed: bool  # it took one side of a branch on a tensor, so there are other paths
-    kept: list[fx.Node] = field(default_factory=list)  # whose values the forward left in its module
 
 
 class _Proxy(fx.Proxy):
@@ -55,35 +52,13 @@ class _Proxy(fx.Proxy):
 
 
 class _Tracer(GraphAppendingTracer):
-    """Answers each branch on a tensor from `answers`, then with False.
-
-    A node's `meta` says what came just before it that no node shows: an event, and tensors that were used.
-    """
+    """Answers each branch on a tensor from `answers`, then with False."""
 
     def __init__(self, answers: list[bool]) -> None:
         super().__init__(fx.Graph())
         self.answers = answers
         self.asked = 0
         self.watch: Watch | None = None
-        self.seen = self._state()
-
-    def _state(self) -> dict[str, object]:
-        return {
-            "a branch": self.asked,
-            "compiled code": torch.compiler.is_compiling() or dynamo_callback() is not None,
-            "a checkpoint or an autograd.Function": (
-                next_node_number(),
-                recomputed_region(),
-            ),
-            "a change of the gradient mode": autograd_context(),
-        }
-
-    def create_node(self, *args: Any, **kwargs: Any) -> fx.Node:
-        node, before, self.seen = super().create_node(*args, **kwargs), self.seen, self._state()
-        node.meta["after"] = next((event for event, now in self.seen.items() if now != before[event]), None)
-        if self.watch:
-            node.meta["touched"], self.watch.touched = self.watch.touched, []
-        return node
 
     def proxy(self, node: fx.Node) -> fx.Proxy:
         return _Proxy(node, self)
@@ -123,12 +98,12 @@ def trace(module: nn.Module) -> Trace:
     return max(attempts, key=lambda attempt: len(attempt.graph.nodes))
 
 
-def paths(module: nn.Module, *, training: bool | None = None) -> Iterator[Trace]:
+def paths(module: nn.Module, *, training: bool | None = None, adapt: Adapt | None = None) -> Iterator[Trace]:
     """A trace for each way through the branches on tensors, up to a dozen."""
     answers: list[bool] = []
     for _ in range(_ATTEMPTS):
         with _quietly():
-            attempt = _attempt(module, training, answers)
+            attempt = _attempt(module, training, answers, adapt)
         yield attempt
         while answers and answers[-1]:
             answers.pop()
@@ -137,23 +112,20 @@ def paths(module: nn.Module, *, training: bool | None = None) -> Iterator[Trace]
         answers[-1] = True
 
 
-def _attempt(module: nn.Module, training: bool | None, answers: list[bool]) -> Trace:
+def _attempt(module: nn.Module, training: bool | None, answers: list[bool], adapt: Adapt | None) -> Trace:
     tracer = _Tracer(answers)
-    finished, kept = False, []
+    finished = False
     with suppress(Exception):  # the user's code meets proxies, and may fail in any way
         root = _replica(module, tracer, training)
-        forward = partial(users_class(module).forward, root)
+        forward = adapt(root) if adapt else partial(users_class(module).forward, root)
         args = [tracer.create_proxy("placeholder", name, (), {}) for name in _required(forward)]
         tracer.watch = Watch(root)
         with tracer.watch:
             result = forward(*args)
         result = dict(result) if isinstance(result, dict) else result
         tracer.create_node("output", "output", (tracer.create_arg(result),), {})
-        finished, kept = (
-            True,
-            [one.node for one in tree_leaves(vars(root)) if type(one) is _Proxy],
-        )
-    return Trace(tracer.graph, tracer.watch.calls if tracer.watch else [], finished, tracer.asked > 0, kept)
+        finished = True
+    return Trace(tracer.graph, tracer.watch.calls if tracer.watch else [], finished, tracer.asked > 0)
 
 
 def _required(forward: Any) -> list[str]:

@@ -1,214 +1,136 @@
-"""What a folded layer holds: its route in each mode, and the bindings of its composed formulas."""
+"""What a folded layer holds: the steps that the plan saw after it, and a binding for each run of them."""
 
 from __future__ import annotations
 
+import weakref
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
-from layerswap.backends.plan import PLAIN
-from layerswap.fold import formulas, hosts
+from layerswap.fold import formulas
 from layerswap.fold.formulas import NORM, OPERAND
-from layerswap.fold.pending import Pending, Residual, Snapshot, Work
-from layerswap.fold.routes import Route, binding_at
-from layerswap.fold.scopes import LayerCall, Scope
 from layerswap.fold.spellings import FoldStep
-from layerswap.programs.call import Call, Tensors
-from layerswap.programs.formulas import FormulaProgram
-from layerswap.programs.layout import Spec
+from layerswap.programs.call import Tensors
 from layerswap.runtime import Binding
-from layerswap.runtime.library import traits
-from layerswap.runtime.overrides import overrides
-from layerswap.runtime.recall import note, recall
-from layerswap.torch_private.modes import is_traced_or_transformed
-from layerswap.torch_private.recomputing import (
-    AutogradContext,
-    autograd_context,
-    checkpoint_region,
-    checkpoints,
-)
 
-_OUTLINES = 64  # remembered for each layer
-_SUM = (FoldStep("add"),)
-_WORTH_A_SUM = 1 << 18  # elements, whose pass over memory takes as long as the Python of a pending tensor
+Steps = tuple[FoldStep, ...]
+_STATISTICS = ("running_mean", "running_var")
 
 
-class _Outline(NamedTuple):
-    """What is known of a call before it runs."""
+# Saved models hold this class: keep the order of its fields.
+class Norm(NamedTuple):
+    """A batch norm in eval mode, as far as it decides the kernel of the convolution that it joins."""
 
-    spec: Spec | None  # of its result; None if it has no kernel
-    moving: list[str]  # the buffers that it both reads and moves
-    steady: list[str]  # the operands that no call of the layer changes
-    is_synchronised: bool
+    binding: Binding
+    names: tuple[str, ...]  # of the stock tensors that it has
+    dtype: torch.dtype
+    eps: float
+
+    def program(self) -> Any:
+        return self.binding.program(False, self.dtype, self.names)
 
 
-# Saved models name this class: keep its name, module and argument.
+# Saved models name this class: keep its name, module and arguments.
 class Fold:
-    def __init__(self, routes: dict[bool, Route]) -> None:
-        self.routes = routes  # by the host's `training`
-        self.bindings: dict[Any, Binding] = {}
-        self._options: dict[Binding, Any] = {}  # the layers' own, when each binding last took them
-        self._outlines: dict[Any, _Outline] = {}
-        self._remark: str | None = None
-        self._calls = 0  # the layer's, with the last one that came here
+    def __init__(
+        self, routes: Mapping[bool, Steps], others: Iterable[Steps] = (), norm: Norm | None = None
+    ) -> None:
+        self.routes = dict(routes)  # the longest run of steps, by the layer's `training`
+        self.others, self.norm = tuple(others), norm
+        self.bindings: dict[Steps, Composed] = {}
+        self.folded_calls = 0  # the layer's `calls` after the last one that was folded
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Fold, (self.routes,)
+        return Fold, (self.routes, self.others, self.norm)
+
+    def attach(self, own: Binding) -> None:
+        """Make the bindings now, as compiled code cannot. They trace nothing until they are called."""
+        own.fold = self
+        for planned in (*self.routes.values(), *self.others):
+            if self.norm or not planned[0].is_norm:
+                runs = {planned[: last + 1] for last in range(len(planned))}
+                self.bindings |= {steps: Composed(own, steps, self.norm) for steps in runs}
 
     def name(self, binding: Binding, training: bool) -> str:
-        route = self.routes.get(training)
-        return formulas.name_of(binding.formula, route.steps if route else ())
+        return formulas.name_of(binding.formula, self.routes.get(training, ()))
 
     def remark(self, binding: Binding) -> str | None:
-        """Why the last call was not folded as planned."""
-        is_compiled = self.routes and binding.calls > self._calls
-        return "not folded: it is compiled or exported" if is_compiled else self._remark
-
-    def note(self, remark: str | None) -> None:
-        if overrides().counting:
-            self._remark = remark
-
-    def count(self, own: Binding, composed: Binding, remark: str | None = None) -> None:
-        """A call of `composed` is one of the layer."""
-        self._remark = remark
-        self._calls = own.calls = own.calls + 1
-        own.last_backend, own.reason = composed.last_backend, composed.reason
-
-    def defer(self, arguments: Any) -> Tensor | None:
-        """Given the arguments of `runtime.run`, what stands for its result. None if it is to run now."""
-        call = LayerCall(*arguments)
-        binding, x = call.binding, call.tensors["x"]
-        if overrides().counting:
-            self._remark, self._calls = None, binding.calls + 1
-        if type(x) is Pending:
-            if x.work.norm is binding and not x.taken and _joins(call, x.work):
-                x.work.snapshots.append(Snapshot(call, [name for name in call.tensors if name != "x"]))
-                return x.advance(call, False)
-            x.settle("the layer after it cannot join its kernel")
-        scope = hosts.innermost() if self.routes else None
-        while scope is not None:
-            route = self.routes.get(scope.host.training)
-            if route is not None and binding_at(scope.host, route.layer) is binding:
-                return self._defer(call, scope, route)
-            scope = scope.outer
-        if len(self.routes) == 2:
-            self.note(f"not folded: it was called outside {self.routes[True].host}.forward")
-        return None
-
-    def _defer(self, call: LayerCall, scope: Scope, route: Route) -> Tensor | None:
-        context = autograd_context()
-        if not context[0] and route.steps == _SUM and call.tensors["x"].numel() < _WORTH_A_SUM:
-            self.note("not folded: without gradients, so small a sum is faster on its own")
+        if len(self.routes) < 2 or binding.calls == self.folded_calls:
             return None
-        found = self._admit(call, scope, route, context)
-        # A recomputation must save what its forward did, though a hook may have been removed since.
-        if checkpoint_region(context)[0] is not None:
-            around = checkpoints()
-            found = recall(around, self) or found
-            for checkpoint in around.running:
-                note(checkpoint, self, found if isinstance(found, str) else None)
-        if isinstance(found, str):
-            self.note(f"not folded: {found}")
+        return "not folded in its last call: it was hooked, traced or synchronised, or other code followed it"
+
+    def kernel(
+        self, own: Binding, steps: Steps, tensors: Tensors, operand: Any
+    ) -> tuple[Binding, Tensors] | None:
+        """The binding and the operands for a call with `steps` after it, if the plan saw those."""
+        if steps[0].is_norm:
+            return self._with_norm(own, steps, tensors, operand)
+        if (binding := self.bindings.get(steps)) is None:
             return None
-        assert found.spec
-        norm = None if route.norm is None else binding_at(scope.host, route.norm)
-        before = {name: call.tensors[name].clone() for name in found.moving}
-        snapshots = [Snapshot(call, found.steady)]
-        return Work(self, scope, route, call, context, found.spec, norm, before, snapshots).pending()
+        if not binding.has_operand:
+            return binding, tensors
+        x = tensors["x"]  # which autocast may have cast, or an instance norm given a batch axis
+        if operand.dtype != x.dtype or operand.dim() != x.dim() or operand.device != x.device:
+            return None
+        return binding, {**tensors, OPERAND: operand}
 
-    def _admit(self, call: LayerCall, scope: Scope, route: Route, context: AutogradContext) -> _Outline | str:
-        """The call's outline, or why it must run now."""
-        x = call.tensors["x"]
-        if type(x) not in PLAIN or x.is_meta or is_traced_or_transformed():
-            return "it is traced or transformed"
-        if context != scope.context and checkpoint_region(context) != checkpoint_region(scope.context):
-            return f"a checkpoint holds only a part of {route.host}.forward"
-        if obstacle := route.obstacle(scope.host):
-            return obstacle
-        if torch.is_inference_mode_enabled() and not route.is_certain(scope.host):
-            return f"in inference mode, a branch of {route.host}.forward could change its input unseen"
-        outline = self._outline(call)
-        if outline.spec is None:
-            return "the formula runs eagerly"
-        if outline.is_synchronised:  # a rank with a hook, say, would send its sums in another order
-            return "it is synchronised, and all ranks must run the same kernel"
-        return outline
-
-    def _outline(self, call: LayerCall) -> _Outline:
-        binding, tensors, training, settings, _ = call
-        x = tensors["x"]
-        key = (
-            training,
-            settings,
-            binding.options.stamp,
-            x.dtype,
-            x.stride(),
-            *tensors,
-            *map(Tensor.size, tensors.values()),
-        )
-        if (found := self._outlines.get(key)) is None:
-            if len(self._outlines) >= _OUTLINES:
-                self._outlines.clear()
-            kind = binding.kind
-            geometry = kind.geometry(binding, tensors, *settings)
-            program = binding.program(*traits(binding, training, tensors, geometry))
-            stay = not training or (program.trace and kind.commits_in_kernel(program))
-            spec = kind.outputs(Call(program, tensors, {}, geometry))["y"] if program.trace else None
-            buffers = kind.buffers(binding.formula)
-            found = self._outlines[key] = _Outline(
-                spec and spec._replace(shape=torch.Size(spec.shape)),
-                [name for name in buffers if name in tensors and not stay],
-                [name for name in tensors if not (training and name in (*buffers, *kind.on_host))],
-                kind.local(geometry) is not geometry,
-            )
-        return found
-
-    def compose(self, call: LayerCall, steps: tuple[FoldStep, ...], operand: Any) -> LayerCall:
-        """The layer's call with `steps` after it. `operand` is that of the binary step or norm among them."""
-        own, tensors = call[:2]
-        norm: FormulaProgram | None = None
-        options: Any = own.options.current
-        if type(operand) is Residual:
-            tensors = {**tensors, OPERAND: operand.tensor}
-        elif operand is not None:
-            norm = _program(operand)
-            options = (options, operand.binding.options.current, operand.numbers)
-            tensors = tensors | _norm_tensors(operand, norm)
-        binding = self.bindings.get((steps, norm))
-        if binding is None:
-            source = formulas.composed(own.source, steps, norm)
-            binding = self.bindings[steps, norm] = Binding(source, None, own.backend, own.strict)
-        if self._options.get(binding) != options:
-            self._take_options(binding, own, operand if norm else None)
-        return LayerCall(binding, tensors, *call[2:])
-
-    def _take_options(self, binding: Binding, own: Binding, norm: Any) -> None:
-        taken: Any = dict(own.options.current)
-        binding.options.update(taken)
-        if norm:
-            theirs = dict(norm.binding.options.current)
-            numbers = theirs | dict(zip(norm.binding.kind.numbers, norm.numbers, strict=True))
-            binding.options.update({NORM + n: v for n, v in numbers.items() if NORM + n in binding.options})
-            taken = (taken, theirs, norm.numbers)
-        self._options[binding] = taken
+    def _with_norm(self, own: Binding, steps: Steps, tensors: Tensors, layer: Any) -> Any:
+        theirs = layer._layerswap.binding
+        names = ("weight", "bias", *_STATISTICS, *theirs.formula.params, *theirs.formula.buffers)
+        given: dict[str, Tensor] = {name: one for name in names if (one := getattr(layer, name)) is not None}
+        norm = norm_of(theirs, given, tensors["x"].dtype, layer.eps)
+        binding = self.bindings.get(steps)
+        if binding is None or not binding.serves(norm):
+            is_planned = any(one[: len(steps)] == steps for one in (*self.routes.values(), *self.others))
+            if is_dynamo_compiling() or not (
+                is_planned and norm.eps > 0 and formulas.is_pointwise(norm.program())
+            ):
+                return None
+            self.norm = norm
+            binding = self.bindings[steps] = Composed(own, steps, norm)
+        read = {NORM + name: given[name] for name in binding.norm_reads}
+        if torch.is_grad_enabled():  # a training call may move the buffers before this one's backward runs
+            read |= {name: read[name].clone() for name in binding.norm_buffers}
+        return binding, tensors | read
 
 
-def _program(norm: LayerCall) -> FormulaProgram:
-    x = norm.tensors["x"]
-    dtype = x.work.call.tensors["x"].dtype if type(x) is Pending else x.dtype
-    return norm.binding.program(norm.training, dtype, tuple(norm.tensors))
+def norm_of(binding: Binding, names: Iterable[str], dtype: torch.dtype, eps: float) -> Norm:
+    stock = tuple([name for name in ("weight", "bias", *_STATISTICS) if name in names])
+    return Norm(binding, stock, dtype if dtype == torch.float64 else torch.float32, eps)
 
 
-def _joins(norm: LayerCall, work: Work) -> bool:
-    if norm.training or autograd_context() != work.context:
-        return False
-    return formulas.is_pointwise(_program(norm))
+class Composed(Binding):
+    """A layer's formula with steps after it. It takes its options from the layers, and counts for them."""
 
+    def __init__(self, own: Binding, steps: Steps, norm: Norm | None) -> None:
+        self.norm = norm if steps[0].is_norm else None
+        program = self.norm.program() if self.norm else None
+        self._layers: list[Any] = []
+        super().__init__(formulas.composed(own.source, steps, program), None, own.backend, own.strict)
+        self._layers.append(weakref.ref(own))
+        self.has_operand = OPERAND in self.formula.inputs
+        own.options.lead(self.options, "")
+        if self.norm and program:
+            self._layers.append(weakref.ref(self.norm.binding))
+            self.norm_stamp = self.norm.binding.options.stamp
+            self.norm_reads = [
+                name.removeprefix(NORM) for name in self.formula.params if name.startswith(NORM)
+            ]
+            self.norm_buffers = [NORM + name for name in program.buffers if name in self.norm_reads]
+            self.norm.binding.options.lead(self.options, NORM)
+            self.options[NORM + "eps"] = self.norm.eps
 
-def _norm_tensors(norm: LayerCall, program: FormulaProgram) -> Tensors:
-    found = {NORM + name: t for name, t in norm.tensors.items() if name != "x" and name in program.reads}
-    if torch.is_grad_enabled():  # a training call may move the buffers before this one's backward runs
-        moving = (NORM + name for name in program.buffers)
-        found |= {name: found[name].clone() for name in moving if name in found}
-    return found
+    def serves(self, norm: Norm) -> bool:
+        mine = self.norm
+        if mine is None or mine.binding is not norm.binding or self.norm_stamp != norm.binding.options.stamp:
+            return False
+        return mine[1:] == norm[1:]
+
+    def count(self, backend: str, calls: int) -> None:
+        for reference in self._layers:
+            if (layer := reference()) is not None:
+                layer.count(backend, calls)
+                layer.reason, layer.fold.folded_calls = self.reason, layer.calls

@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 
 from torch import Tensor
 
-from layerswap.fold.spellings import BINARY, FoldStep, activate
+from layerswap.fold.spellings import ADD, BINARY, RELU, FoldStep, activate
 from layerswap.formula import Formula, Param
 from layerswap.ir import REDUCTIONS, walk
 from layerswap.programs.formulas import FormulaProgram, Source, per_program
@@ -45,7 +45,7 @@ def _compose(formula: Formula, steps: tuple[FoldStep, ...], norm: FormulaProgram
     changes: dict[str, Any] = {}
     if any(step.is_binary for step in steps):
         changes["inputs"] = {**formula.inputs, OPERAND: 0.0}
-        changes["rectified"] = OPERAND if steps[-2:] == (FoldStep("add"), FoldStep("relu")) else None
+        changes["rectified"] = OPERAND if steps[-2:] == (ADD, RELU) else None
     if norm is not None:
         numbers = dict.fromkeys((*norm.kind.numbers, *norm.runtime), 0.0)
         leads = {one.name: one.lead for one in norm.formula_kind.operands(norm.formula) if not one.axes}

@@ -41,6 +41,7 @@ class FoldStep(NamedTuple):
         return not self.is_norm and self.name in BINARY
 
 
+ADD, RELU = FoldStep("add"), FoldStep("relu")
 _RELU6 = FoldStep("hardtanh", (0, 6))  # as nn.ReLU6 spells it
 
 
@@ -80,10 +81,27 @@ def step_of(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[
 
 def step_of_module(module: nn.Module) -> FoldStep | None:
     """Not for a subclass, which may compute anything."""
-    for name, (cls, defaults) in ACTIVATIONS.items():
-        if type(module) is cls:
-            return FoldStep(name, tuple(getattr(module, key) for key in defaults))
-    return None
+    if (name := _MODULES.get(type(module))) is None:
+        return None
+    return FoldStep(name, tuple([getattr(module, key) for key in ACTIVATIONS[name][1]]))
+
+
+def _code_of(name: str) -> list[tuple[Any, str, Any]]:
+    """Each place through which an activation's spellings reach their kernel, and what it holds now."""
+    names = (name, name + "_", *["hardtanh"] * (name == "relu6"))
+    places = [(ACTIVATIONS[name][0], "forward"), *((home, one) for home in (F, torch) for one in names)]
+    return [(home, one, getattr(home, one)) for home, one in places if hasattr(home, one)]
+
+
+_MODULES = {cls: name for name, (cls, _) in ACTIVATIONS.items()}
+_CODE = {name: _code_of(name) for name in ACTIVATIONS}
+
+
+def is_patched(step: FoldStep | None) -> bool:
+    for home, name, original in _CODE.get(step.name, ()) if step else ():
+        if getattr(home, name) is not original:
+            return True
+    return False
 
 
 # Saved graphs name this function.

@@ -18,6 +18,7 @@ import torch
 from torch import fx, nn
 from torch.overrides import TorchFunctionMode
 
+from layerswap import runtime
 from layerswap.backends.vmap import in_formula
 from layerswap.errors import FormulaError, LayerSwapError, warn
 from layerswap.layers.base import Settings, Swapped
@@ -35,6 +36,7 @@ from layerswap.layers.reach import methods_that_call
 from layerswap.layers.site import CallSite, run_call
 from layerswap.runtime.overrides import overrides
 from layerswap.torch_private.compiling import current_trace
+from layerswap.torch_private.modes import function_modes
 from layerswap.torch_private.recomputing import recomputed_region
 
 _UNSWAPPED = -1  # the label of tensors that belong to no swapped layer
@@ -60,7 +62,7 @@ class Intercepting(nn.Module):
         base, mixin = vars(cls).get("_layerswap_parts", (None, None))
         if mixin is Intercepting:
             for name in {"forward", *methods_that_call(base)}:
-                setattr(cls, name, _intercepted(getattr(base, name), is_forward=name == "forward"))
+                setattr(cls, name, intercepted(getattr(base, name), is_forward=name == "forward"))
 
     def __prepare_scriptable__(self) -> None:
         raise LayerSwapError(
@@ -69,9 +71,9 @@ class Intercepting(nn.Module):
         )
 
 
-def _intercepted(method: Callable[..., Any], is_forward: bool) -> Callable[..., Any]:
+def intercepted(method: Callable[..., Any], is_forward: bool) -> Callable[..., Any]:
     @functools.wraps(method)
-    def intercepted(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    def within(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         inputs = tensors_in([*args, *kwargs.values()])
         proxies = [value for value in inputs if isinstance(value, fx.Proxy)]
         interceptor = _Interceptor(self, proxies[0].tracer if proxies else None)
@@ -86,7 +88,19 @@ def _intercepted(method: Callable[..., Any], is_forward: bool) -> Callable[..., 
                 torch.compiler.disable(_audit_broken_graph)(interceptor, is_forward)
         return result
 
-    return intercepted
+    return within
+
+
+def is_interceptor(mode: object) -> bool:
+    return type(mode) is _Interceptor
+
+
+def call_with_run(run: runtime.Run, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Call a stock function. If that is a layer's call, `run` takes the place of `runtime.run`."""
+    modes: list[Any] = function_modes()
+    if modes and is_interceptor(modes[-1]):
+        modes[-1].run = run
+    return function(*args, **kwargs)
 
 
 class _Interceptor(TorchFunctionMode):
@@ -98,6 +112,7 @@ class _Interceptor(TorchFunctionMode):
         self.ran: list[Hashable] = []
         self.weightless: dict[str, int | None] = {}  # by kind, the layer that takes calls with no tensors
         self.strays: list[str] = []  # the kinds of the stock calls whose weights came from nowhere known
+        self.run: runtime.Run | None = None  # for the next call alone
         self.tracer = tracer  # of torch.fx, if it is tracing
         self._enrol(host, None)
         self.lineage.watched = list(range(len(self.layers)))
@@ -142,13 +157,17 @@ class _Interceptor(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
-        kwargs = kwargs or {}
+        kwargs, run = kwargs or {}, self.run
+        if run is not None:
+            self.run = None
         if func in STOCK_FUNCTIONS and (torch.compiler.is_dynamo_compiling() or not in_formula()):
             kind, arguments = name_arguments(func, args, kwargs)
             label = self._label(kind, arguments)
             if label is not None:
                 self._refuse_recomputation(func)
                 self.ran.append(label)
+                if run is not None:
+                    return CALLABLE[kind].run(self.layers[label], arguments, run)
                 return run_call(self.layers[label], kind, arguments, func.__name__)
         result = func(*args, **kwargs)
         if getattr(func, "__name__", "") in _OUR_OPS:  # all that Dynamo shows of a layer's own call
@@ -254,7 +273,8 @@ def _audit_broken_graph(interceptor: _Interceptor, is_forward: bool) -> None:
 
 def _visits(layer: Any) -> int:
     binding = layer._layerswap.binding
-    return binding.calls + binding.visits  # type: ignore[no-any-return]
+    composed = binding.fold.bindings.values() if binding.fold else ()
+    return binding.calls + binding.visits + sum(one.visits for one in composed)  # type: ignore[no-any-return]
 
 
 def _key(tensor: Any) -> Any:

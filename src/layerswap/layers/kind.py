@@ -8,8 +8,10 @@ from typing import Any, ClassVar, Protocol
 
 from torch import Tensor, fx, nn
 
+from layerswap import runtime
 from layerswap.formula import Formula
 from layerswap.layers.extras import Exchange
+from layerswap.runtime import Run
 from layerswap.runtime.binding import Binding, BoundKind
 
 Arguments = Mapping[str, Any]  # of a stock function, by name
@@ -49,6 +51,14 @@ class LayerKind(BoundKind):
 
     def mixin_for(self, cls: type) -> Any:
         return next(mixin for stock, mixin in self.layers.items() if issubclass(cls, stock))
+
+    def is_direct(self, cls: Any, forward: Any) -> bool:
+        """Whether `forward`, on a swapped layer of class `cls`, does just what `run_layer` does."""
+        return bool(forward is cls._run)
+
+    def run_layer(self, layer: Any, run: Run, /, *args: Any, **kwargs: Any) -> Any:
+        """The layer's `forward`, with `run` in the place of `runtime.run`. For the kinds that fold."""
+        return layer._run(*args, _run=run, **kwargs)
 
     def function_name(self, module: Any) -> str:
         """That of the function which the stock layer's `forward` calls."""
@@ -117,5 +127,5 @@ class StockFunctions(ABC):
         """As `LayerKind.prepare`."""
 
     @abstractmethod
-    def run(self, owner: Any, arguments: Arguments) -> Tensor:
+    def run(self, owner: Any, arguments: Arguments, run: Run = runtime.run) -> Tensor:
         """What the function would return if it did the maths of `owner`'s formula."""

@@ -2,8 +2,8 @@
 
 from layerswap.programs.formulas import read_once
 from layerswap.runtime.binding import Binding
-from layerswap.runtime.dispatch import run
+from layerswap.runtime.dispatch import Run, run
 from layerswap.runtime.overrides import forced, intercepted, uncounted
 from layerswap.runtime.runner import Runner
 
-__all__ = ["Binding", "Runner", "forced", "intercepted", "read_once", "run", "uncounted"]
+__all__ = ["Binding", "Run", "Runner", "forced", "intercepted", "read_once", "run", "uncounted"]

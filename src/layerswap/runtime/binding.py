@@ -63,7 +63,7 @@ class BoundKind(TracedKind, KernelKind[FormulaProgram], OnnxKind):
 class Binding(Runner):
     kind: BoundKind
     fold: Any = None  # a `Fold`, if the steps after the layer may run in its kernel
-    visits = 0  # the calls that `calls` may lack: put off, traced or uncounted
+    visits = 0  # the calls that `calls` may lack: traced or uncounted
 
     def __init__(
         self,
@@ -84,6 +84,9 @@ class Binding(Runner):
         # Saved models call the constructor with these arguments: keep their order.
         arguments = (self.source, dict(self.options), self.backend, self.strict)
         return Binding, arguments, self.fold and {"fold": self.fold}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state["fold"].attach(self)
 
     def shown_name(self, training: bool) -> str:
         """The formula's, with the steps that are folded into it in this mode."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -27,6 +27,7 @@ from layerswap.torch_private.modes import (
 
 _FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 _PLANS = 64  # for each layer
+Run = Callable[..., tuple[Tensor, ...]]  # `run`, or what a fold puts in its place
 
 
 def run(
@@ -35,18 +36,12 @@ def run(
     training: bool,
     settings: tuple[Hashable, ...] = (),
     numbers: tuple[float, ...] = (),
-    defers: bool = True,
 ) -> tuple[Tensor, ...]:
     """The differentiable outputs of one call.
 
     `tensors` are the operands, `x` first. `settings` go to the kind's `geometry`, and `numbers` are its
-    `numbers`. If it `defers`, a folded layer may return a tensor that only stands for its output.
+    `numbers`.
     """
-    if binding.fold is not None and defers and not is_dynamo_compiling():
-        pending = binding.fold.defer((binding, tensors, training, settings, numbers))
-        if pending is not None:
-            binding.visits += 1
-            return (pending,)
     if not is_dynamo_compiling() and overrides() is NO_OVERRIDES:
         operands = tuple(tensors.values())
         if type(operands[0]) in PLAIN and not (forward_ad_active() or dispatch_modes()):
@@ -56,8 +51,7 @@ def run(
             for plan in binding.plans.get(key, ()):
                 if plan.guard(*operands):
                     outputs = plan.run(operands, (*numbers, *options.floats.values()))
-                    binding.calls += plan.calls
-                    binding.last_backend = plan.backend
+                    binding.count(plan.backend, plan.calls)
                     return outputs
 
     geometry = _checked(binding, tensors, settings)
@@ -69,14 +63,6 @@ def run(
         return torch.compiler.disable(_run_cold)(*arguments)  # type: ignore[no-any-return]
     call: Call[Any] = Call(facts, tensors, _named(binding, numbers), geometry)
     return _committed(binding, call, library.through_op(binding, binding.protected(call)))
-
-
-def warm_plan(binding: Binding, tensors: Tensors, training: bool, settings: Hashable) -> CallPlan | None:
-    """The plan that `run` would replay now."""
-    if overrides() is not NO_OVERRIDES or forward_ad_active() or dispatch_modes():
-        return None
-    plans = binding.plans.get(_cache_key(binding, tensors, training, settings), ())
-    return next((plan for plan in plans if plan.guard(*tensors.values())), None)
 
 
 def _cache_key(binding: Binding, tensors: Tensors, training: bool, settings: Hashable) -> Hashable:

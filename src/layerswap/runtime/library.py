@@ -245,14 +245,17 @@ def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> N
     ctx.operation = operation._replace(tensors=[])
     ctx.set_materialize_grads(not program.kind.skips_unused_outputs)
     ctx.mark_non_differentiable(*output[len(program.differentiable) :])
-    named = zip(operation.names.split(","), operation.tensors, strict=True)
-    kept = [output[0] if name == program.rectified else tensor for name, tensor in named]
+    named = dict(zip(operation.names.split(","), operation.tensors, strict=True))
+    # As many tensors as a `CallPlan` saves, since a checkpoint's recomputation may take the other way.
+    ctx.buffers = {name: named.pop(name).clone() for name in program.buffers if name in named}
+    kept = [output[0] if name == program.rectified else tensor for name, tensor in named.items()]
     ctx.save_for_backward(*kept, *output[len(program.outputs) :])
 
 
 def _differentiate(name: str, ctx: Any, arriving: list[Tensor]) -> tuple[Any, ...]:
     names, kept = ctx.operation.names.split(","), list(ctx.saved_tensors)
-    operation = ctx.operation._replace(tensors=kept[: len(names)])
+    tensors = [ctx.buffers[name] if name in ctx.buffers else kept.pop(0) for name in names]
+    operation = ctx.operation._replace(tensors=tensors)
     program = program_for(operation.program)
     grads = {
         name: grad for name, grad in zip(program.differentiable, arriving, strict=False) if grad is not None
@@ -275,7 +278,7 @@ def _differentiate(name: str, ctx: Any, arriving: list[Tensor]) -> tuple[Any, ..
             specs = program.kind.outputs(call := operation.call(real=False))
             grads = {n: grads[n] if n in grads else specs[n].empty(call.x.device).zero_() for n in specs}
         op = getattr(torch.ops.layerswap, f"{name}_backward")
-        found = op(kept[len(names) :], list(grads.values()), ",".join(needs), *operation)
+        found = op(kept, list(grads.values()), ",".join(needs), *operation)
     by_name = dict(zip(needs, found, strict=True))
     # torch matches this against the arguments, and takes an empty list for a list of tensors.
     nothing: list[Any] = [[] if argument == [] else None for argument in operation[3:]]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import struct
+import weakref
 from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any
 
@@ -25,6 +26,7 @@ class Options(MutableMapping[str, Option]):
 
     def __init__(self, source: Source, values: Mapping[str, object]) -> None:
         self.source = source
+        self.followers: list[tuple[weakref.ref[Options], str]] = []
         self.current = dict(source.formula.defaults)
         self.update(values)  # type: ignore[arg-type]
         self.refresh()
@@ -41,11 +43,23 @@ class Options(MutableMapping[str, Option]):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.source, self.current = state["source"], dict(state["current"])
+        self.followers = []
         self.refresh()
 
     def __setitem__(self, name: str, value: object) -> None:
         self.current[name] = self.source.formula.option(name, value)
         self.refresh()
+        for reference, prefix in self.followers:
+            if (follower := reference()) is not None and prefix + name in follower.current:
+                follower[prefix + name] = value
+
+    def lead(self, follower: Options, prefix: str) -> None:
+        """Keep each option of `follower` that is named `prefix` and one of these equal to that one."""
+        self.followers = [
+            *(one for one in self.followers if one[0]() is not None),
+            (weakref.ref(follower), prefix),
+        ]
+        follower.update({prefix + n: value for n, value in self.items() if prefix + n in follower.current})
 
     def __getitem__(self, name: str) -> Option:
         return self.current[name]

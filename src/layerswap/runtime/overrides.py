@@ -50,5 +50,4 @@ def intercepted(handler: Interceptor | None) -> AbstractContextManager[None]:
 
 def count(runner: Runner | None, backend: str, calls: int = 1) -> None:
     if runner and overrides().counting:
-        runner.calls += calls
-        runner.last_backend = backend
+        runner.count(backend, calls)

@@ -48,6 +48,10 @@ class Runner(ABC):
         """Whether the user has demanded a kernel."""
         return self.backend != "eager" and (self.strict or self.backend != "auto")
 
+    def count(self, backend: str, calls: int) -> None:
+        self.calls += calls
+        self.last_backend = backend
+
     def fall_back(self, error: FormulaError | BackendError, topic: str | None = None) -> None:
         """Accept that the maths runs eagerly because of `error`, or raise it if a kernel was demanded."""
         if self.insists:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +13,6 @@ from layerswap import layers, runtime
 from layerswap.errors import RuleError
 from layerswap.find import Candidate, Trial
 from layerswap.find.trial import Visit
-from layerswap.fold.folds import Fold
 from layerswap.layers.extras import Exchange, template_of
 from layerswap.layers.per_call import PerCall
 from layerswap.rules import Rule
@@ -123,7 +123,8 @@ def _bind(layer: nn.Module, backend: str, strict: bool) -> None:
     """Hand the call's back end on to a swapped layer that the factory made."""
     if (backend != "auto" or strict) and (old := layers.settings_of(layer)) and layers.kind_of(layer):
         binding = runtime.Binding(old.binding.formula, old.binding.options, backend=backend, strict=strict)
-        binding.fold = old.binding.fold and Fold(old.binding.fold.routes)
+        if old.binding.fold:
+            copy.copy(old.binding.fold).attach(binding)
         settings = layers.Settings(binding, old.restart_states, old.sync)
         layers.check(layer, settings)
         layers.convert(layer, settings)

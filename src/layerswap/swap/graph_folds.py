@@ -12,8 +12,8 @@ from torch import fx, nn
 
 from layerswap.errors import LayerSwapError
 from layerswap.find import Candidate
-from layerswap.fold.routes import is_hooked
 from layerswap.fold.spellings import SPELLINGS, FoldStep, activate, step_of, step_of_module
+from layerswap.fold.watchers import is_hooked
 from layerswap.formula import Formula, without_fold
 from layerswap.layers.site import CallSite
 from layerswap.rules.naming import name_of

@@ -14,6 +14,14 @@ dispatch_modes: Callable[[], int] = private("torch._C._len_torch_dispatch_stack"
 function_modes_active: Callable[[], bool] = private("torch._C._is_torch_function_mode_enabled")
 
 
+def function_modes() -> list[object]:
+    """The `TorchFunctionMode`s that are active, outermost first, but for that of a default device."""
+    if not function_modes_active():
+        return []
+    modes = torch.overrides._get_current_function_mode_stack()
+    return [mode for mode in modes if type(mode).__name__ != "DeviceContext"]
+
+
 jit_tracing: Callable[[], bool] = private("torch._C._is_tracing")
 
 

@@ -13,32 +13,22 @@ from torch.autograd.function import BackwardCFunction
 from layerswap.errors import LayerSwapError
 from layerswap.torch_private import private
 
-AutogradContext = tuple[bool, bool, Any, bool]
-
-
 _saved_tensor_hooks = private("torch._C._autograd._top_saved_tensors_default_hooks")
 
 
-def autograd_context() -> AutogradContext:
-    """The gradient mode, then all else that decides how an operation is recorded."""
-    return (
-        torch.is_grad_enabled(),
-        torch.is_inference_mode_enabled(),
-        _saved_tensor_hooks(True),
-        torch._C._is_fwd_grad_enabled(),
-    )
+def _innermost_checkpoint() -> object:
+    hooks = _saved_tensor_hooks(True)
+    return hooks[0] if hooks and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint" else None
 
 
-def checkpoint_region(context: AutogradContext) -> tuple[object, bool]:
-    """The innermost non-reentrant checkpoint, and whether this is outside any `autograd.Function`."""
-    _, infers, hooks, forward_grad = context
-    is_checkpoint = hooks and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
-    return hooks[0] if is_checkpoint else None, forward_grad or infers
+def in_checkpoint() -> bool:
+    """Whether what is saved now goes to a non-reentrant checkpoint, in its forward or its recomputation."""
+    return _innermost_checkpoint() is not None
 
 
 def recomputed_region() -> tuple[object, bool]:
     """A value that changes on entering a checkpoint, reentrant or not, or an `autograd.Function`."""
-    return checkpoint_region(autograd_context())
+    return _innermost_checkpoint(), torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()
 
 
 class Checkpoints(NamedTuple):
@@ -85,8 +75,3 @@ def _pack_hooks() -> list[Any]:
 def is_compiled_graph(checkpoint: object) -> bool:
     """Whether it is the Function that runs a graph of `torch.compile`, which may hold checkpoints."""
     return type(checkpoint).__name__ == "CompiledFunctionBackward"
-
-
-def next_node_number() -> int:
-    """The number that this thread's next autograd node will get."""
-    return torch._C._autograd._get_sequence_nr()

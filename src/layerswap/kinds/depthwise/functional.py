@@ -8,10 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from layerswap import runtime
 from layerswap.kinds.depthwise.geometry import geometry_of
 from layerswap.layers.base import autocast_dtype, empty_result
 from layerswap.layers.kind import Arguments, StockFunctions
-from layerswap.runtime import Binding, run
+from layerswap.runtime import Binding, Run
 from layerswap.torch_private.modes import func_transforms_active
 
 aten = torch.ops.aten
@@ -27,11 +28,12 @@ def depthwise_conv(
     bias: Tensor | None,
     steps: tuple[Any, ...],
     padding_mode: str = "zeros",
+    run: Run = runtime.run,
 ) -> Tensor:
     """`steps` are the stride, the padding and the dilation."""
     strides = weight.stride()
     if input.dim() == len(strides) - 1:
-        return depthwise_conv(owner, input[None], weight, bias, steps, padding_mode)[0]
+        return depthwise_conv(owner, input[None], weight, bias, steps, padding_mode, run)[0]
     if (dtype := autocast_dtype(input)) is not None:
         input = input.to(dtype)
     elif input.dtype != weight.dtype:
@@ -108,9 +110,9 @@ class ConvFunctions(StockFunctions):
         if not self.lacks_shapes(attributes):  # or else the first call traces it
             binding.prepare(attributes["dtype"], ["bias"] * attributes["bias"], attributes["kernel_size"])
 
-    def run(self, owner: Any, arguments: Arguments) -> Tensor:
+    def run(self, owner: Any, arguments: Arguments, run: Run = runtime.run) -> Tensor:
         return depthwise_conv(
-            owner, arguments["input"], arguments["weight"], arguments["bias"], _steps(arguments)
+            owner, arguments["input"], arguments["weight"], arguments["bias"], _steps(arguments), run=run
         )
 
 

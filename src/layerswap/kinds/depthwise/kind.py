@@ -22,9 +22,11 @@ from layerswap.layers.kind import LayerKind
 from layerswap.programs.call import Tensors
 from layerswap.programs.formulas import FormulaCall
 from layerswap.programs.layout import Spec, expect_shapes, format_of
-from layerswap.runtime import Binding
+from layerswap.runtime import Binding, Run
 from layerswap.trace.kind import Operand
 from layerswap.trace.view import View
+
+_FORWARDS = (nn.Conv1d.forward, nn.Conv2d.forward, nn.Conv3d.forward)
 
 
 class DepthwiseKind(LayerKind):
@@ -92,6 +94,12 @@ class DepthwiseKind(LayerKind):
 
     def accepts(self, module: Any) -> bool:
         return super().accepts(module) and module.groups == module.in_channels > 1
+
+    def is_direct(self, cls: Any, forward: Any) -> bool:
+        return forward in _FORWARDS and cls._conv_forward is cls._run
+
+    def run_layer(self, layer: Any, run: Run, /, input: Tensor) -> Any:  # type: ignore[override]
+        return layer._run(input, layer.weight, layer.bias, run)
 
     def eager(self, call: FormulaCall, tensors: Tensors) -> Tensors:
         return eager.run(call, tensors, maths_of(call))

@@ -11,10 +11,11 @@ from layerswap.formula import Formula
 from layerswap.kinds.depthwise.functional import depthwise_conv, hashable
 from layerswap.layers.base import Swapped
 from layerswap.layers.extras import Extra, extras_for
+from layerswap.runtime import Run, run
 
 
 class _Conv(Swapped, _ConvNd):
-    def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None, run: Run = run) -> Tensor:
         if isinstance(input, fx.Proxy):
             return self._record(input, weight, bias)
         rank = weight.dim()
@@ -25,7 +26,13 @@ class _Conv(Swapped, _ConvNd):
                 f"but got {input.shape[1 - rank]} channels instead"
             )
         return depthwise_conv(
-            self, input, weight, bias, hashable(self.stride, self.padding, self.dilation), self.padding_mode
+            self,
+            input,
+            weight,
+            bias,
+            hashable(self.stride, self.padding, self.dilation),
+            self.padding_mode,
+            run,
         )
 
     _run = _conv_forward

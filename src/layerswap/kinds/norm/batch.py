@@ -11,13 +11,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from layerswap import runtime
 from layerswap.kinds.norm import exchange
 from layerswap.kinds.norm.geometry import COUNT, STOCK, Update
 from layerswap.kinds.norm.sharded import run_sharded
 from layerswap.kinds.norm.sides import run_with_sides
 from layerswap.layers.base import Settings, empty_result
 from layerswap.layers.kind import Arguments, StockFunctions
-from layerswap.runtime import Binding, run
+from layerswap.runtime import Binding, Run
 
 aten = torch.ops.aten
 _ATEN = ("input", *STOCK, "training", "momentum", "eps")
@@ -38,6 +39,7 @@ def batch_norm(
     count: Tensor | None = None,
     counted: int = 0,
     sides: Mapping[str, Any] = {},
+    run: Run = runtime.run,
 ) -> Tensor:
     """With `track` the buffers move, and `count` gains one for each chunk, less what has been `counted`."""
     settings = owner._layerswap
@@ -77,8 +79,10 @@ def batch_norm(
     geometry, numbers = (update, counted, 0, 0, group), (eps, 0.0 if momentum is None else momentum)
     if type(input) is not Tensor and hasattr(input, "device_mesh"):
         return run_sharded(owner, sides, tensors, training, geometry, numbers)
+    if group:  # all ranks must run the same kernel, though a hook may keep one of them from folding
+        run = runtime.run
     if formula.inputs or sides:
-        return run_with_sides(owner, sides, 0, tensors, training, geometry, numbers)
+        return run_with_sides(run, owner, sides, 0, tensors, training, geometry, numbers)
     return run(binding, tensors, training, geometry, numbers)[0]
 
 
@@ -153,7 +157,7 @@ class BatchNormFunctions(StockFunctions):
         names = [name for name, there in zip(STOCK, present, strict=True) if there]
         prepare(binding, attributes.get("dtype", torch.float32), names)
 
-    def run(self, owner: Any, arguments: Arguments) -> Tensor:
+    def run(self, owner: Any, arguments: Arguments, run: Run = runtime.run) -> Tensor:
         input, training, momentum = arguments["input"], arguments["training"], arguments["momentum"]
         if input.dim() < 2:
             raise ValueError(f"expected at least 2D input (got {input.dim()}D input)")
@@ -164,5 +168,6 @@ class BatchNormFunctions(StockFunctions):
         if (chunked or momentum is None) and training and isinstance(owner, _BatchNorm):
             count = owner.num_batches_tracked
             momentum = None if count is not None and owner.momentum is None else momentum
-        tensors = [arguments.get(name) for name in STOCK]
-        return batch_norm(owner, input, *tensors, training, momentum, arguments["eps"], True, count, 1)  # type: ignore[call-arg, arg-type]
+        tensors: Any = [arguments.get(name) for name in STOCK]
+        rest = (training, momentum, arguments["eps"], True, count, 1, {}, run)
+        return batch_norm(owner, input, *tensors, *rest)

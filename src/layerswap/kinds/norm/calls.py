@@ -9,11 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from layerswap import runtime
 from layerswap.kinds.norm import per_sample
 from layerswap.kinds.norm.batch import prepare
 from layerswap.kinds.norm.geometry import STATISTICS
 from layerswap.layers.kind import Arguments, StockFunctions
-from layerswap.runtime import Binding
+from layerswap.runtime import Binding, Run
 
 aten = torch.ops.aten
 
@@ -44,9 +45,9 @@ class _Functions(StockFunctions):
         names += ["bias"] * attributes["bias"] + [*STATISTICS] * attributes.get("track_running_stats", False)
         prepare(binding, attributes.get("dtype", torch.float32), names)
 
-    def run(self, owner: Any, arguments: Arguments) -> Tensor:
+    def run(self, owner: Any, arguments: Arguments, run: Run = runtime.run) -> Tensor:
         names = self.positional[getattr(F, self.label)]
-        return getattr(per_sample, self.label)(owner, *[arguments[name] for name in names], {})  # type: ignore[no-any-return]
+        return getattr(per_sample, self.label)(owner, *[arguments[name] for name in names], {}, run)  # type: ignore[no-any-return]
 
 
 class GroupNormFunctions(_Functions):

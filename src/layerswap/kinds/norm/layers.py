@@ -16,6 +16,7 @@ from layerswap.kinds.norm.per_sample import group_norm, instance_norm, layer_nor
 from layerswap.kinds.norm.sides import batched
 from layerswap.layers.base import Swapped
 from layerswap.layers.extras import Extra, extras_for
+from layerswap.runtime import Run, run
 
 
 class _WithStatistics(Swapped):
@@ -31,7 +32,7 @@ class _WithStatistics(Swapped):
 
 
 class BatchNorm(_WithStatistics, _BatchNorm):
-    def forward(self, input: Tensor, **sides: Any) -> Tensor:
+    def forward(self, input: Tensor, *, _run: Run = run, **sides: Any) -> Tensor:
         if isinstance(input, fx.Proxy):
             return self._record(input, **sides)
         self._check_input_dim(input)  # type: ignore[no-untyped-call]
@@ -43,7 +44,7 @@ class BatchNorm(_WithStatistics, _BatchNorm):
             check_eps(eps, training)
         weight, bias = self.weight, self.bias
         return batch_norm(
-            self, input, weight, bias, mean, var, training, self.momentum, eps, track, count, 0, sides
+            self, input, weight, bias, mean, var, training, self.momentum, eps, track, count, 0, sides, _run
         )
 
     _run = forward
@@ -54,7 +55,7 @@ class SyncBatchNorm(BatchNorm, nn.SyncBatchNorm):
 
 
 class InstanceNorm(_WithStatistics, _InstanceNorm):
-    def forward(self, input: Tensor, **sides: Any) -> Tensor:
+    def forward(self, input: Tensor, *, _run: Run = run, **sides: Any) -> Tensor:
         if isinstance(input, fx.Proxy):
             return self._record(input, **sides)
         self._check_input_dim(input)  # type: ignore[no-untyped-call]
@@ -65,7 +66,7 @@ class InstanceNorm(_WithStatistics, _InstanceNorm):
             input, sides = input[None], batched(self, sides, input.device)
         own = self.training or not self.track_running_stats
         tensors = self.running_mean, self.running_var, self.weight, self.bias
-        output = instance_norm(self, input, *tensors, own, self.momentum or 0.0, self.eps, sides)
+        output = instance_norm(self, input, *tensors, own, self.momentum or 0.0, self.eps, sides, _run)
         return output if axis else output[0]
 
     _run = forward
@@ -81,10 +82,10 @@ class InstanceNorm(_WithStatistics, _InstanceNorm):
 
 
 class GroupNorm(Swapped, nn.GroupNorm):
-    def forward(self, input: Tensor, **sides: Any) -> Tensor:
+    def forward(self, input: Tensor, *, _run: Run = run, **sides: Any) -> Tensor:
         if isinstance(input, fx.Proxy):
             return self._record(input, **sides)
-        return group_norm(self, input, self.num_groups, self.weight, self.bias, self.eps, sides)
+        return group_norm(self, input, self.num_groups, self.weight, self.bias, self.eps, sides, _run)
 
     _run = forward
 
@@ -100,18 +101,18 @@ class _OverRows(Swapped):
 
 
 class LayerNorm(_OverRows, nn.LayerNorm):
-    def forward(self, input: Tensor, **sides: Any) -> Tensor:
+    def forward(self, input: Tensor, *, _run: Run = run, **sides: Any) -> Tensor:
         if isinstance(input, fx.Proxy):
             return self._record(input, **sides)
-        return layer_norm(self, input, self.normalized_shape, self.weight, self.bias, self.eps, sides)
+        return layer_norm(self, input, self.normalized_shape, self.weight, self.bias, self.eps, sides, _run)
 
     _run = forward
 
 
 class RMSNorm(_OverRows, nn.RMSNorm):
-    def forward(self, x: Tensor, **sides: Any) -> Tensor:
+    def forward(self, x: Tensor, *, _run: Run = run, **sides: Any) -> Tensor:
         if isinstance(x, fx.Proxy):
             return self._record(x, **sides)
-        return rms_norm(self, x, self.normalized_shape, self.weight, self.eps, sides)
+        return rms_norm(self, x, self.normalized_shape, self.weight, self.eps, sides, _run)
 
     _run = forward

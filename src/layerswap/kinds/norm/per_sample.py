@@ -15,7 +15,7 @@ from layerswap.kinds.norm.sharded import run_sharded
 from layerswap.kinds.norm.sides import joined, run_with_sides
 from layerswap.layers.base import empty_result
 from layerswap.programs.call import Tensors
-from layerswap.runtime import run
+from layerswap.runtime import Run
 from layerswap.torch_private.modules import autocast_devices, jagged_like
 
 Sides = Mapping[str, Any]
@@ -32,11 +32,12 @@ def group_norm(
     bias: Tensor | None,
     eps: float,
     sides: Sides,
+    run: Run,
 ) -> Tensor:
     tensors = _operands(owner, _autocast(input, "group_norm"), weight, bias)
     if input.dim() < 2 or num_groups < 1 or input.shape[1] % num_groups or input.numel() == num_groups:
         F.group_norm(torch.empty(input.shape, device="cpu"), num_groups)  # raises PyTorch's own error
-    return _run(owner, tensors, sides, True, (_STAY, 0, num_groups, 0), (eps, 0.0))
+    return _run(run, owner, tensors, sides, True, (_STAY, 0, num_groups, 0), (eps, 0.0))
 
 
 def instance_norm(
@@ -50,6 +51,7 @@ def instance_norm(
     momentum: float,
     eps: float,
     sides: Sides,
+    run: Run,
 ) -> Tensor:
     tensors, update = _operands(owner, input, weight, bias), _STAY
     if use_input_stats and math.prod(input.shape[2:]) == 1:
@@ -61,7 +63,7 @@ def instance_norm(
         raise RuntimeError(
             "Expected running_mean and running_var to be defined when use_input_stats is false"
         )
-    return _run(owner, tensors, sides, use_input_stats, (update, 0, 0, 0), (eps, momentum))
+    return _run(run, owner, tensors, sides, use_input_stats, (update, 0, 0, 0), (eps, momentum))
 
 
 def layer_norm(
@@ -72,17 +74,18 @@ def layer_norm(
     bias: Tensor | None,
     eps: float,
     sides: Sides,
+    run: Run,
     function: str = "layer_norm",
 ) -> Tensor:
     if input.is_nested:  # as `nn.TransformerEncoder` makes of a padded batch
-        arguments = (normalized_shape, weight, bias, eps, joined(owner, sides, input), function)
+        arguments = (normalized_shape, weight, bias, eps, joined(owner, sides, input), run, function)
         return _nested(input, lambda rows: layer_norm(owner, rows, *arguments))
     features = len(normalized_shape)
     if input.shape[-features:] != tuple(normalized_shape) or not features:
         stock = getattr(F, function)
         stock(torch.empty(input.shape, device="cpu"), normalized_shape)  # raises PyTorch's own error
     tensors = _operands(owner, _autocast(input, function), weight, bias)
-    return _run(owner, tensors, sides, True, (_STAY, 0, 0, features), (eps, 0.0))
+    return _run(run, owner, tensors, sides, True, (_STAY, 0, 0, features), (eps, 0.0))
 
 
 def rms_norm(
@@ -92,9 +95,10 @@ def rms_norm(
     weight: Tensor | None,
     eps: float | None,
     sides: Sides,
+    run: Run,
 ) -> Tensor:
     eps = _EPS.get(input.dtype, _EPS[torch.float32]) if eps is None else eps
-    return layer_norm(owner, input, normalized_shape, weight, None, eps, sides, "rms_norm")
+    return layer_norm(owner, input, normalized_shape, weight, None, eps, sides, run, "rms_norm")
 
 
 def _autocast(input: Tensor, function: str) -> Tensor:
@@ -120,6 +124,7 @@ def _operands(owner: Any, input: Tensor, weight: Tensor | None, bias: Tensor | N
 
 
 def _run(
+    run: Run,
     owner: Any,
     tensors: Tensors,
     sides: Sides,
@@ -133,7 +138,7 @@ def _run(
     if not x.numel():
         return empty_result(x.shape, x, list(tensors.values())[1:])
     if binding.formula.inputs or sides:
-        return run_with_sides(owner, sides, geometry[-1], tensors, training, geometry, numbers)
+        return run_with_sides(run, owner, sides, geometry[-1], tensors, training, geometry, numbers)
     return run(binding, tensors, training, geometry, numbers)[0]
 
 

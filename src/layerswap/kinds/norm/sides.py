@@ -12,15 +12,15 @@ from torch import Tensor
 from layerswap.formula import Formula
 from layerswap.layers.side_inputs import Sides, fit, is_one, with_keywords
 from layerswap.programs.call import Tensors
-from layerswap.runtime import run
+from layerswap.runtime import Run
 from layerswap.torch_private.modes import is_exporting
 from layerswap.trace.view import Side
 
 
 def run_with_sides(
-    owner: Any, keywords: Mapping[str, Any], features: int, tensors: Tensors, *arguments: Any
+    run: Run, owner: Any, keywords: Mapping[str, Any], features: int, tensors: Tensors, *arguments: Any
 ) -> Tensor:
-    """`runtime.run`, with what has been fed and what came by keyword."""
+    """`run`, with what has been fed and what came by keyword."""
     x = tensors["x"]
     stored = as_operands(broadcastable(owner, keywords, x, features), x, features)
     return run(owner._layerswap.binding, tensors | stored, *arguments)[0]
