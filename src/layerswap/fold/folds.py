@@ -41,6 +41,7 @@ class Fold:
         self.routes = dict(routes)  # the longest run of steps, by the layer's `training`
         self.others, self.norm = tuple(others), norm
         self.bindings: dict[Steps, Composed] = {}
+        self.replays: dict[Steps, Any] = {}  # of the last call with those steps
         self.folded_calls = 0  # the layer's `calls` after the last one that was folded
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -132,5 +133,5 @@ class Composed(Binding):
     def count(self, backend: str, calls: int) -> None:
         for reference in self._layers:
             if (layer := reference()) is not None:
-                layer.count(backend, calls)
-                layer.reason, layer.fold.folded_calls = self.reason, layer.calls
+                layer.fold.folded_calls = layer.calls = layer.calls + calls
+                layer.last_backend, layer.reason = backend, self.reason

@@ -8,13 +8,15 @@ from types import FunctionType
 from typing import Any
 
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 
-from layerswap.fold.rewriting import FOLDER, rewritten
+from layerswap.fold.rewriting import rewritten
 from layerswap.fold.running import Folder, runs_in_turn
 from layerswap.fold.watchers import decider, is_watched
 from layerswap.layers.classes import without
 from layerswap.layers.intercept import Intercepting, intercepted
 from layerswap.layers.reach import method_reach, methods
+from layerswap.runtime.overrides import NO_OVERRIDES, overrides
 
 
 # Saved models name this class: keep its name and module.
@@ -57,7 +59,8 @@ def _choosing(cls: type, name: str, copy: Callable[..., Any]) -> Callable[..., A
         current, decide = getattr(cls, name), decider()
         folds = current is original and current.__code__ is code and not is_watched()  # it may be patched
         if folds if decide is None else decide((self, name), folds):
-            return copy(self, *args, **kwargs, **{FOLDER: Folder(decide)})
+            replays = decide is None and not is_dynamo_compiling() and overrides() is NO_OVERRIDES
+            return copy(self, *args, **kwargs, _layerswap_folder=Folder(decide, replays))
         return current(self, *args, **kwargs)
 
     method.__code__ = method.__code__.replace()  # Dynamo limits the graphs of each code object

@@ -76,7 +76,7 @@ class _Planner(Folder):
         replaced: Container[nn.Module],
         found: dict[Any, Finding],
     ) -> None:
-        super().__init__(None)
+        super().__init__(None, False)
         self.host, self.training = host, training
         self.bindings, self.replaced, self.found = bindings, replaced, found
         self.originals: dict[nn.Module, nn.Module] = {}  # of the modules in the trace's replica
@@ -97,10 +97,19 @@ class _Planner(Folder):
         self.sequences.pop()
         return x
 
-    def _module(self, module: Any, x: Any, /, **kwargs: Any) -> Any:
-        if not isinstance(x, Held | fx.Proxy):
-            return module(x, **kwargs)
-        return super()._module(self.originals.get(module, module), x, **kwargs)
+    def child(self, module: Any, x: Any) -> Any:
+        if isinstance(module, nn.Module) and not isinstance(x, Held | fx.Proxy):
+            return self._start(module, self.done(x), {})
+        return super().child(
+            self.originals.get(module, module) if isinstance(module, nn.Module) else module, x
+        )
+
+    def _start(self, module: Any, x: Any, kwargs: dict[str, Any]) -> Any:
+        if not isinstance(x, fx.Proxy):
+            return module(x, **kwargs) if module in self.originals else x  # the model's own may not be called
+        module = self.originals.get(module, module)
+        binding = self._binding(module, type(module).forward)
+        return self._hold(module, binding, (x,), kwargs) if binding and self._skips(module) else x
 
     def _hold(self, head: Any, binding: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Held:
         if binding is None:  # a stock function, whose weights tell its layer
@@ -144,9 +153,6 @@ class _Planner(Folder):
 
     def _fits(self, other: Any, x: Any, leads: bool) -> bool:
         return isinstance(other, fx.Proxy)
-
-    def _run(self, module: Any, x: Any, kwargs: dict[str, Any]) -> Any:
-        return x
 
     def _compute(self, held: Held) -> Any:
         self._note(held.head, held.steps)

@@ -1,9 +1,9 @@
 """A copy of a method that makes its calls of children, activations and sums through a `Folder`.
 
-    y = self.norm(x)              y = folder.call(self.norm, x)
+    y = self.norm(x)              y = folder.child(self.norm, x)
     if self.logs:                 if folder.tested(self.logs):
         print(y)                      folder.settle() or print(folder.read(y))
-    return F.relu(y)              return folder.done(folder.call(F.relu, y))
+    return F.relu(y)              return folder.done(folder.child(F.relu, y))
 
 A layer's call may then give a `Held` in the place of its result. Two rules keep that from all other code:
 
@@ -149,7 +149,10 @@ class _Rewriter:
             case ast.Call(ast.Attribute(tensor, name), args) if name in _METHODS and self._is_value(tensor):
                 call = _folder("method", ast.Constant(name), *self._arguments([tensor, *args]), at=node)
             case ast.Call(callee, [_, *_] as args) if self._may_fold(callee):
-                call = _folder("call", self.unwrap(callee), *self._arguments(args), at=node)
+                is_simple = len(args) == 1 and not (node.keywords or isinstance(args[0], ast.Starred))
+                call = _folder(
+                    "child" if is_simple else "call", self.unwrap(callee), *self._arguments(args), at=node
+                )
             case _:
                 return self._plain(node)
         for word in node.keywords:  # `**` unpacks, which may run code

@@ -17,6 +17,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from layerswap import runtime
 from layerswap.backends.plan import PLAIN
+from layerswap.fold.replays import replay_of
 from layerswap.fold.spellings import ADD, RELU, FoldStep, is_patched, step_of, step_of_module
 from layerswap.fold.watchers import is_hooked
 from layerswap.layers.calls import STOCK_FUNCTIONS
@@ -37,37 +38,41 @@ def runs_in_turn(cls: Any) -> bool:
 class Held:
     """A call of a layer or of a stock function, the steps that have followed it, and at last their result."""
 
+    steps: tuple[FoldStep, ...] = ()
+    links: tuple[Link, ...] = ()  # each step as the user wrote it
+    operand: Any = None  # the other tensor of a binary step, or the layer that is a norm step
+    taken = 0  # the steps that the kernel did
+    made: Any = None  # the arguments with which it ran
+    value: Any = None
+    is_private = True  # whether no code of the user's has seen the value
+
     def __init__(self, head: Any, binding: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.head, self.binding, self.args, self.kwargs = head, binding, args, kwargs
-        self.steps: tuple[FoldStep, ...] = ()
-        self.links: list[Link] = []  # each step as the user wrote it
-        self.operand: Any = None  # the other tensor of a binary step, or the layer that is a norm step
-        self.taken = 0  # the steps that the kernel did
-        self.value: Any = None
-        self.is_private = True  # whether no code of the user's has seen the value
 
     def run(self, binding: Binding, tensors: Tensors, *arguments: Any) -> tuple[Tensor, ...]:
         """`runtime.run`, with as many of the steps as the layer has a kernel for."""
         for taken in range(len(self.steps) if binding.fold else 0, 0, -1):
             if found := binding.fold.kernel(binding, self.steps[:taken], tensors, self.operand):
-                self.taken = taken
-                return runtime.run(*found, *arguments)
-        return runtime.run(binding, tensors, *arguments)
+                self.taken, (binding, tensors) = taken, found
+                break
+        self.made = (binding, tensors, *arguments)
+        return runtime.run(*self.made)
 
 
 class Folder:
-    """`decide(key, answer)` gives the answer that counts; see `watchers.decider`."""
+    """`decide` is from `watchers.decider`. If it `replays`, no mode, override or compiler is at work."""
 
-    def __init__(self, decide: Callable[[Hashable, bool], bool] | None) -> None:
-        self.decide = decide
-        self.held: Held | None = None
+    held: Held | None = None
+
+    def __init__(self, decide: Callable[[Hashable, bool], bool] | None, replays: bool) -> None:
+        self.decide, self.replays = decide, replays
 
     def settle(self) -> None:
         """Run the layer that is held, if any."""
         if (held := self.held) is not None:
             self.held = None
             held.value = self._compute(held)
-            held.args, held.kwargs, held.links, held.operand = (), {}, [], None  # so that they can be freed
+            held.args, held.links, held.operand, held.made = (), (), None, None  # so that they can be freed
 
     def read(self, value: Any) -> Any:
         if type(value) is not Held:
@@ -78,22 +83,25 @@ class Folder:
         return value.value
 
     def done(self, value: Any) -> Any:
-        self.settle()
-        return self.read(value)
+        if self.held is not None:
+            self.settle()
+        return self.read(value) if type(value) is Held else value
 
     def tested(self, value: Any) -> Any:
         return value if isinstance(value, _INERT) else self.done(value)
 
     def in_turn(self, sequence: Any, x: Any) -> Any:
         for module in sequence:
-            x = self._module(module, x)
+            x = self.child(module, x)
         return x
 
-    def add(self, left: Any, right: Any) -> Any:
-        return self.call(operator.add, left, right)
+    def add(self, left: Any, right: Any, function: Any = operator.add) -> Any:
+        if self.held is not None and self._combines(ADD, function, left, right, function is operator.iadd):
+            return self.held
+        return function(self.done(left), self.read(right))
 
     def iadd(self, left: Any, right: Any) -> Any:
-        return self.call(operator.iadd, left, right)
+        return self.add(left, right, operator.iadd)
 
     def method(self, name: str, x: Any, /, *args: Any, **kwargs: Any) -> Any:
         if self.held is not None and self._joins(getattr(Tensor, name, None), (x, *args), kwargs):
@@ -102,7 +110,7 @@ class Folder:
 
     def call(self, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
         if isinstance(callee, nn.Module) and len(args) == 1:
-            return self._module(callee, args[0], **kwargs)
+            return self._start(callee, self.done(args[0]), kwargs) if kwargs else self.child(callee, args[0])
         is_function = isinstance(callee, (FunctionType, BuiltinFunctionType))
         if is_function and self.held is not None and self._joins(callee, args, kwargs):
             return self.held
@@ -115,24 +123,22 @@ class Folder:
                 return self._hold(callee.__self__, binding, args, kwargs)  # `super().forward(x)`
         return callee(*args, **kwargs)
 
-    def _module(self, module: Any, x: Any, /, **kwargs: Any) -> Any:
-        cls, held = type(module), self.held
-        if held is not None and x is held and not kwargs:
-            if cls.forward is _IDENTITY and self._skips(module):
-                return x
-            step = step_of_module(module) or self._norm_step(module, held)
+    def child(self, module: Any, x: Any) -> Any:
+        """`call`, for the usual case of a module and one argument."""
+        if not isinstance(module, nn.Module):
+            return self.call(module, x)
+        if isinstance(module, nn.Sequential) and self._enters(module):
+            return self.in_turn(module, x)
+        if (held := self.held) is not None:
+            step = (step_of_module(module) or self._norm_step(module, held)) if x is held else None
             if step and self._takes(held, step) and self._skips(module, step):
                 self._extend(held, step, (module.forward, (), (), {}))
                 held.operand = module if step.is_norm else held.operand
                 return held
-        if held is not None and cls.forward is _IDENTITY and not kwargs and self._skips(module):
-            return self.read(x)  # a shortcut that does nothing leaves the other branch held
-        if isinstance(module, nn.Sequential) and not kwargs and self._enters(module):
-            return self.in_turn(module, x)
-        x = self.done(x)
-        if (binding := self._binding(module, cls.forward)) and self._is_data(x) and self._skips(module):
-            return self._hold(module, binding, (x,), kwargs)
-        return self._run(module, x, kwargs)
+            if type(module).forward is _IDENTITY and self._skips(module):
+                return x if x is held else self.read(x)  # as a shortcut, it leaves the other branch held
+            self.settle()
+        return self._start(module, self.read(x) if type(x) is Held else x, {})
 
     def _hold(self, head: Any, binding: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Held:
         self.held = Held(head, binding, args, kwargs)
@@ -141,30 +147,34 @@ class Folder:
     def _joins(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """Add a function's call to the steps of the held layer, if it can be one."""
         held, found = self.held, step_of(function, args, kwargs)
-        if held is None or found is None or not self._takes(held, found[0]) or is_patched(found[0]):
+        if held is None or found is None:
             return False
-        (step, in_place), leads = found, args[0] is held
-        link: Link = (function, (), args[1:], kwargs)
+        step, in_place = found
         if step.is_binary:
-            other = args[1] if leads else args[0]
-            # `other += held` changes `other`, which matters unless nothing else can know of that tensor.
-            if not (
-                leads or (args[1] is held and (not in_place or (type(other) is Held and other.is_private)))
-            ):
-                return False
-            other = other.value if type(other) is Held else other
-            if not self._fits(other, held.args[0], leads):
-                return False
-            held.operand = other
-            link = (function, (), (other,), {}) if leads else (function, (other,), (), {})
-        elif not leads:
+            return self._combines(step, function, args[0], args[1], in_place)
+        if args[0] is not held or not self._takes(held, step) or is_patched(step):
             return False
-        self._extend(held, step, link)
+        self._extend(held, step, (function, (), args[1:], kwargs))
+        return True
+
+    def _combines(self, step: FoldStep, function: Any, left: Any, right: Any, in_place: bool) -> bool:
+        """As `_joins`, for a binary step."""
+        held: Any = self.held
+        leads = left is held
+        # `left += held` changes `left`, which matters unless nothing else can know of that tensor.
+        if not leads and (right is not held or (in_place and not (type(left) is Held and left.is_private))):
+            return False
+        other = right if leads else left
+        other = other.value if type(other) is Held else other
+        if not (self._takes(held, step) and self._fits(other, held.args[0], leads)):
+            return False
+        held.operand = other
+        self._extend(held, step, (function, (), (other,), {}) if leads else (function, (other,), (), {}))
         return True
 
     def _extend(self, held: Held, step: FoldStep, link: Link) -> None:
         held.steps += (step,)
-        held.links.append(link)
+        held.links += (link,)
 
     def _takes(self, held: Held, step: FoldStep) -> bool:
         if held.operand is None:
@@ -182,27 +192,31 @@ class Folder:
 
     # What follows needs real tensors and swapped layers. The planner has neither, and overrides it.
 
+    def _start(self, module: Any, x: Any, kwargs: dict[str, Any]) -> Any:
+        """Hold a folded layer, and call any other module."""
+        binding = "_layerswap" in module.__dict__ and self._binding(module, type(module).forward)
+        if binding and self._is_data(x) and self._skips(module):
+            return self._hold(module, binding, (x,), kwargs)
+        return module(x, **kwargs)
+
     def _binding(self, layer: Any, forward: Any) -> Any:
         """That of a folded layer, if `forward` does nothing but call its formula."""
         settings = getattr(layer, "__dict__", {}).get("_layerswap")
         is_folded = settings is not None and settings.binding.fold is not None
-        return (
-            settings.binding if is_folded and settings.binding.kind.is_direct(type(layer), forward) else None
-        )
+        return is_folded and settings.binding.kind.is_direct(type(layer), forward) and settings.binding
 
     def _skips(self, module: nn.Module, step: FoldStep | None = None) -> bool:
         """Go around `module.__call__`, unless anything could tell."""
-        is_plain = type(module).__call__ is _CALL and not is_hooked(module) and not is_patched(step)
-        if not (is_plain if self.decide is None else self.decide(module, is_plain)):
-            return False
-        for hook in module._forward_pre_hooks.values() if is_plain else ():  # our own, which count calls
-            hook(module, ())
-        return True
+        is_plain = type(module).__call__ is _CALL and not (is_hooked(module) or (step and is_patched(step)))
+        skips = is_plain if self.decide is None else self.decide(module, is_plain)
+        if skips and is_plain and (ours := module.__dict__["_forward_pre_hooks"]):
+            for hook in ours.values():  # these count calls
+                hook(module, ())
+        return skips
 
     def _enters(self, sequence: nn.Module) -> bool:
-        return runs_in_turn(getattr(sequence, "_layerswap_sequence", type(sequence))) and self._skips(
-            sequence
-        )
+        cls = type(sequence)
+        return runs_in_turn(getattr(cls, "_layerswap_sequence", cls)) and self._skips(sequence)
 
     def _is_data(self, x: Any) -> bool:
         return type(x) is Tensor and not x.is_nested
@@ -221,15 +235,19 @@ class Folder:
             return False
         return bool(other.shape == x.shape and (leads or other.is_contiguous(memory_format=format_of(x))))
 
-    def _run(self, module: Any, x: Any, kwargs: dict[str, Any]) -> Any:
-        return module(x, **kwargs)
-
     def _compute(self, held: Held) -> Any:
+        may_replay = self.replays and held.binding is not None and len(held.args) == 1 and not held.kwargs
+        replay = held.binding.fold.replays.get(held.steps) if may_replay else None
+        if replay is not None and (y := replay(held.head, held.args[0], held.operand)) is not None:
+            return y
         if held.binding is not None:
             y = held.binding.kind.run_layer(held.head, held.run, *held.args, **held.kwargs)
         else:
             y = call_with_run(held.run, held.head, held.args, held.kwargs)
         if held.taken == len(held.links):
+            if may_replay and held.made:
+                layers = [held.head, held.operand] if isinstance(held.operand, nn.Module) else [held.head]
+                held.binding.fold.replays[held.steps] = replay_of(layers, held.args[0], *held.made)
             return y
         if not held.taken and held.steps[0].is_norm:  # the norm has a kernel of its own for the rest
             rest = Held(held.operand, held.operand._layerswap.binding, (y,), {})

@@ -81,27 +81,26 @@ def step_of(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[
 
 def step_of_module(module: nn.Module) -> FoldStep | None:
     """Not for a subclass, which may compute anything."""
-    if (name := _MODULES.get(type(module))) is None:
-        return None
-    return FoldStep(name, tuple([getattr(module, key) for key in ACTIVATIONS[name][1]]))
+    if (bare := _MODULES.get(type(module))) is None or not ACTIVATIONS[bare.name][1]:
+        return bare
+    return FoldStep(bare.name, tuple([getattr(module, key) for key in ACTIVATIONS[bare.name][1]]))
 
 
-def _code_of(name: str) -> list[tuple[Any, str, Any]]:
-    """Each place through which an activation's spellings reach their kernel, and what it holds now."""
+def _code_of(name: str) -> tuple[tuple[Any, ...], ...]:
+    """The homes, names and present values of all through which an activation reaches its kernel."""
     names = (name, name + "_", *["hardtanh"] * (name == "relu6"))
     places = [(ACTIVATIONS[name][0], "forward"), *((home, one) for home in (F, torch) for one in names)]
-    return [(home, one, getattr(home, one)) for home, one in places if hasattr(home, one)]
+    found = [(home, one, getattr(home, one)) for home, one in places if hasattr(home, one)]
+    return tuple(zip(*found, strict=True))
 
 
-_MODULES = {cls: name for name, (cls, _) in ACTIVATIONS.items()}
+_MODULES = {cls: FoldStep(name) for name, (cls, _) in ACTIVATIONS.items()}
 _CODE = {name: _code_of(name) for name in ACTIVATIONS}
 
 
-def is_patched(step: FoldStep | None) -> bool:
-    for home, name, original in _CODE.get(step.name, ()) if step else ():
-        if getattr(home, name) is not original:
-            return True
-    return False
+def is_patched(step: FoldStep) -> bool:
+    homes, names, originals = _CODE.get(step.name, ((), (), ()))
+    return tuple(map(getattr, homes, names)) != originals
 
 
 # Saved graphs name this function.

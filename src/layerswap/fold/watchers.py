@@ -11,7 +11,12 @@ from torch.compiler import is_dynamo_compiling
 
 from layerswap.layers.intercept import is_interceptor
 from layerswap.runtime.recall import note, recall
-from layerswap.torch_private.modes import function_modes, is_exporting, is_traced_or_transformed
+from layerswap.torch_private.modes import (
+    function_modes,
+    function_modes_active,
+    is_exporting,
+    is_traced_or_transformed,
+)
 from layerswap.torch_private.modules import global_module_hooks
 from layerswap.torch_private.recomputing import checkpoints, in_checkpoint
 
@@ -33,18 +38,19 @@ def is_watched() -> bool:
     """Whether anything expects to see every module or every operation."""
     if is_exporting() if is_dynamo_compiling() else is_traced_or_transformed() or not _enabled.get():
         return True
-    return any(_GLOBAL_HOOKS) or not all(map(is_interceptor, function_modes()))
+    return any(_GLOBAL_HOOKS) or (function_modes_active() and not all(map(is_interceptor, function_modes())))
 
 
 def is_hooked(module: nn.Module, entered: bool = True) -> bool:
     """Pre-hooks see only what enters. Ours, which count calls, read nothing."""
-    if module._forward_hooks or module._backward_hooks or module._backward_pre_hooks:
+    own = module.__dict__  # a module's attributes are slow to read
+    if own["_forward_hooks"] or own["_backward_hooks"] or own["_backward_pre_hooks"]:
         return True
-    if "forward" in module.__dict__ or module._compiled_call_impl is not None:
+    if "forward" in own or own.get("_compiled_call_impl") is not None:
         return True
-    if not (entered and module._forward_pre_hooks):
+    if not (entered and own["_forward_pre_hooks"]):
         return False
-    homes = [str(getattr(hook, "__module__", "")) for hook in module._forward_pre_hooks.values()]
+    homes = [str(getattr(hook, "__module__", "")) for hook in own["_forward_pre_hooks"].values()]
     return not all(home.startswith("layerswap.") for home in homes)
 
 

@@ -65,6 +65,12 @@ def run(
     return _committed(binding, call, library.through_op(binding, binding.protected(call)))
 
 
+def warm_plan(binding: Binding, tensors: Tensors, training: bool, settings: Hashable) -> CallPlan | None:
+    """The plan that `run` would replay for this call, outside any override, mode or transform."""
+    plans = binding.plans.get(_cache_key(binding, tensors, training, settings), ())
+    return next((plan for plan in plans if plan.guard(*tensors.values())), None)
+
+
 def _cache_key(binding: Binding, tensors: Tensors, training: bool, settings: Hashable) -> Hashable:
     return (training, settings, torch.is_grad_enabled(), binding.options.stamp, tensors["x"].shape, *tensors)
 

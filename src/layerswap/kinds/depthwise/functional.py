@@ -55,7 +55,7 @@ def depthwise_conv(
     # As in the stock layer, a channels-last weight gives a channels-last result.
     if len(strides) > 3 and strides[1] == 1 < strides[0] and tensors["x"].dim() == len(strides):
         tensors["x"] = _channels_last(tensors["x"])
-    return run(binding, tensors, owner.training, steps)[0]
+    return run(binding, tensors, owner.training, steps, ())[0]
 
 
 def _channels_last(x: Tensor) -> Tensor:
