@@ -99,11 +99,21 @@ def modulated(device, name="modulated_norm", first=3):
 
 @check
 def kernels_run_with_one_all_reduce_for_each_sweep(device="cpu"):
-    for name, sweeps in (("modulated_norm", [2, 1]), ("range_norm", [1, 1])):
+    for name, sweeps in (("modulated_norm", [1, 1]), ("l1_norm", [2, 1])):
         layer, *collectives = modulated(device, name)
         assert collectives == sweeps
         assert ls.report(layer)[0].backend == ("cpp" if device == "cpu" else "triton")
         modulated(device, name, first=0)
+
+
+@check
+def ranks_whose_data_lie_far_from_zero_and_from_each_other():
+    for first, apart in ((2, 0.0), (5, 300.0), (0, 0.0)):
+        x = 1e4 + torch.randn(7, 3, 500)
+        x[:first] += apart
+        layer = ls.swap_layers(nn.SyncBatchNorm(3, momentum=1.0), ls.builtin.stock_batch_norm)
+        layer(share(x, first))
+        assert_close(layer.running_var.double(), x.double().var((0, 2)), rtol=1e-5, atol=0)
 
 
 @check

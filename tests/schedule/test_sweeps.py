@@ -24,7 +24,7 @@ def schedule_of(formula, training=True):
 @pytest.mark.parametrize(
     ("formula", "training", "forward", "backward"),
     [
-        ("stock_batch_norm", True, 3, 2),  # mean, variance, y; all sums of the gradient, then dx
+        ("stock_batch_norm", True, 2, 2),  # mean and variance, y; all sums of the gradient, then dx
         ("stock_batch_norm", False, 1, 1),
         ("l1_norm", True, 3, 2),
         ("mean_only_norm", True, 2, 2),
@@ -54,8 +54,32 @@ def test_a_step_without_reductions_has_one_product_in_its_loop(name):
         assert sum(isinstance(stage, Product) for stage in loop) == 1 and len(loop) <= 3
 
 
-def test_a_variance_squares_what_is_already_centred():
-    mean, variance, _ = schedule_of("stock_batch_norm").forward.sweeps
-    (square,) = variance.terms
-    assert (square.op, square.args[0].op) == ("mul", "sub")
-    assert mean.reductions[0] in walk([square])
+@pytest.mark.parametrize(
+    "spread",
+    [
+        "x.var()",
+        "x.std()",
+        "((x - x.mean()) ** 2).mean()",
+        "(x.mean() - x).square().sum()",
+        "torch.linalg.vector_norm(x - x.mean())",
+        "(x - x.amax()).pow(2).mean()",
+        "x.tanh().var() + x.var()",
+    ],
+)
+def test_a_sum_of_squares_joins_the_sweep_of_its_mean(spread):
+    first, _ = schedule_of(define("batch_norm", f"x / ({spread})")).forward.sweeps
+    assert len(first.centres) == spread.count("+") + 1
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        "masked_norm",
+        define("batch_norm", "x / (x.exp() * (x - x.mean()) ** 2).sum()"),  # weighted
+        define("batch_norm", "x / ((x - x.mean(1, keepdim=True)) ** 2).sum()"),  # about each sample's mean
+        define("batch_norm", "x / (x.var() + (x - x.mean()).abs().mean())"),  # the second sweep would stay
+        define("batch_norm", "x / ((x - layer.running_mean) ** 2).sum()"),  # it waits for nothing
+    ],
+)
+def test_other_sums_of_squares_stay_as_written(formula):
+    assert not any(sweep.centres for sweep in schedule_of(formula).forward.sweeps)

@@ -10,6 +10,10 @@ Besides the pointwise operations and the reductions there are these leaves:
     size    attr is an axis: its length
     index   the position along `K`
     tap     attr is a position along `K`: the one argument, an input, read there
+
+A norm's schedule adds one more, which no trace holds:
+
+    centre  attr is a set of axes: a value near the mean of the one argument along them, as the kernel picks
 """
 
 from __future__ import annotations
@@ -147,6 +151,9 @@ class Graph:
         """A sum that a sweep really takes, even of a constant, with a value for each place along `kept`."""
         return self._make("sum", (self.number(node),), frozenset(axes), kept, False)
 
+    def centre(self, node: Node, axes: frozenset[str]) -> Node:
+        return self._make("centre", (node,), axes, node.axes - axes, False)
+
     def number(self, value: Node | float) -> Node:
         node = value if isinstance(value, Node) else self.const(value)
         return self("where", node, 1.0, 0.0) if node.boolean else node
@@ -183,6 +190,8 @@ class Graph:
         args = [changed.get(arg, arg) for arg in node.args]
         if node.op in REDUCTIONS:
             return self.reduce(node.op, args[0], node.attr)
+        if node.op == "centre":
+            return self.centre(args[0], node.attr)
         return self(node.op, *args) if node.op in POINTWISE else node
 
 

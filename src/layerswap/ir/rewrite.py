@@ -30,7 +30,7 @@ def exact_nodes(roots: Iterable[Node]) -> set[Node]:
     feeding = [arg for node in nodes if node.op in _JUMPS for arg in node.args]
     # A difference that is exactly 0 as written, such as 1 − x / max(x), must not come out just below it.
     feeding += [node.args[0] for node in nodes if node.op in _FROM_ZERO and node.args[0].op == "sub"]
-    return set(walk(feeding, stop=lambda node: node.op in ("sum", "product")))
+    return set(walk(feeding, stop=lambda node: node.op in ("sum", "centre", "product")))
 
 
 def invert_divisors(trace: Trace, inner: str) -> Trace:

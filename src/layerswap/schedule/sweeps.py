@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 from layerswap.ir import REDUCTIONS, Graph, Node, Ref, Trace, walk
 from layerswap.ir.rewrite import exact_nodes, invert_divisors, push_sums
+from layerswap.schedule.centres import Centre, centres_of
 
 _CHEAP = {
     "const",
@@ -42,13 +43,19 @@ class Sweep:
     reductions: tuple[Node, ...]  # the reductions it finishes
     terms: tuple[Node, ...]  # what each reduction takes in at one element
     stores: tuple[Node, ...]  # what it writes at one element; empty in all sweeps but one
+    centres: tuple[Centre, ...]  # uniforms that it picks itself
+
+    @property
+    def slots(self) -> tuple[Node, ...]:
+        """Those that it fills."""
+        return (*(centre.node for centre in self.centres), *self.reductions)
 
 
 @dataclass(frozen=True)
 class Pass:
     """Forward or backward."""
 
-    slots: tuple[Node, ...]  # those given, then the reductions of each sweep in order
+    slots: tuple[Node, ...]  # those given, then those of each sweep in order
     given: int
     sweeps: tuple[Sweep, ...]
     stores: Mapping[Ref, Node]
@@ -57,6 +64,7 @@ class Pass:
 
     @property
     def reductions(self) -> tuple[Node, ...]:
+        """With their centres."""
         return self.slots[self.given :]
 
 
@@ -100,8 +108,8 @@ def plan_pass(
         stored = tuple(stores.values()) if index == storing else ()
         read = walk([*terms, *stored], stop=lambda n: inner not in n.axes or is_leaf(n))
         uniforms = tuple(node for node in read if inner not in node.axes and node.op != "const")
-        sweeps.append(Sweep(uniforms, here, terms, stored))
-    slots = (*given, *(reduction for sweep in sweeps for reduction in sweep.reductions))
+        sweeps.append(Sweep(uniforms, here, terms, stored, centres_of(here)))
+    slots = (*given, *(slot for sweep in sweeps for slot in sweep.slots))
     return Pass(slots, len(given), tuple(sweeps), stores, results, frozenset(exact))
 
 

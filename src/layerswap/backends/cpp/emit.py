@@ -13,7 +13,7 @@ import torch
 from layerswap.backends.cpp.structs import Struct
 from layerswap.ir import POINTWISE, Node, walk
 from layerswap.ir.listing import Dialect
-from layerswap.schedule import Pass, instructions
+from layerswap.schedule import Pass, Sweep, instructions
 
 _TEMPLATES = Path(__file__).with_name("templates")
 _TYPES = {torch.float32: "float", torch.float64: "double", torch.float16: "Half", torch.bfloat16: "BFloat16"}
@@ -101,6 +101,19 @@ def _struct(head: str, members: Iterable[str]) -> str:
     return "\n".join([f"{head} {{", *lines, "};"])
 
 
+def _centres(sweep: Sweep) -> list[str]:
+    squares = {
+        node: (at, scale) for at, one in enumerate(sweep.centres) for node, scale in one.squares.items()
+    }
+    about = [squares.get(node, (-1, 0.0)) for node in sweep.reductions]
+    return [
+        integers(centres=len(sweep.centres)),
+        array("int", "deviations", (sweep.reductions.index(one.deviations) for one in sweep.centres)),
+        array("int", "about", (at for at, _ in about)),
+        array("double", "scale", (literal(scale) for _, scale in about)),
+    ]
+
+
 def emit_pass(
     name: str,
     plan: Pass,
@@ -120,6 +133,7 @@ def emit_pass(
     )
     parts, first = [_struct(f"struct {name}", members)], plan.given
     for index, sweep in enumerate(plan.sweeps):
+        first += len(sweep.centres)
         read = set(walk([*sweep.terms, *sweep.stores], stop={*sweep.uniforms, *elements}))
         counts = {
             "uniforms": len(sweep.uniforms),
@@ -132,6 +146,7 @@ def emit_pass(
             integers(first=first, **counts),
             array("Reduction", "reduction", (reduction.op for reduction in sweep.reductions)),
             array("bool", "reads", [node in read for node in elements]),
+            *_centres(sweep),
             *_function("prepare", {"slot": plan.slots[:first]}, {"u": sweep.uniforms}, plan.exact, copies[0]),
             *_function("element", given, found, plan.exact, copies[1]),
         ]

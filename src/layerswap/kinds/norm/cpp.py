@@ -29,6 +29,7 @@ from layerswap.programs.formulas import FormulaCall, FormulaProgram
 from layerswap.programs.layout import Spec
 from layerswap.programs.stages import Stages, Value
 from layerswap.schedule import Pass
+from layerswap.schedule.centres import MOST_CANCELLED
 
 _TEMPLATE = Path(__file__).with_name("templates") / "norm.h"
 _TABLES = Struct("Reductions", of_chunk="real*", of_sample="real*")
@@ -112,6 +113,7 @@ def source(
             x_input=inputs.index(Ref("x")) if Ref("x") in inputs else -1,
             has_rows=int(maths.has_rows),
         ),
+        f"constexpr double most_cancelled = {MOST_CANCELLED};",
         streams("input_stream", inputs),
         emit.array("bool", "is_table", (maths.is_side(node.attr, Form.CHANNELS) for node in maths.given)),
         emit.array("bool", "is_copy", (ref.role is Role.SAVED for ref in maths.passes[False].results)),

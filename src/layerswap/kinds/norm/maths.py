@@ -6,10 +6,13 @@ import math
 from enum import IntEnum
 from functools import cached_property
 
+import torch
+
 from layerswap.ir import Node, Ref, Role, Trace, gradient, saved, walk
 from layerswap.kinds.norm.geometry import Form, axes_of, form_of
 from layerswap.programs.formulas import FormulaCall, FormulaProgram
-from layerswap.schedule import schedule
+from layerswap.schedule import plan_pass, schedule
+from layerswap.schedule.centres import about_centres
 
 
 class Stream(IntEnum):
@@ -82,7 +85,21 @@ class Maths:
             return not self.is_side(ref, Form.CHANNELS)
         return ref.name in ("x", "y") or self.has_rows
 
+    def _with_fewest_sweeps(self, trace: Trace) -> Trace:
+        """Centres cost work, which pays only if a whole sweep goes. None has a value for each sample."""
+        if (
+            self.has_rows
+        ):  # a row stays in registers or the first cache, where a sweep costs less than they do
+            return trace
+
+        def sweeps(candidate: Trace) -> int:
+            stores = {Ref("y"): candidate.outputs[Ref("y")]}
+            return len(plan_pass(trace.graph, "S", (), stores, candidate.outputs, set()).sweeps)
+
+        return min(trace, about_centres(trace, "S", "C", torch.finfo(self.program.dtype).min), key=sweeps)
+
     def _amended(self, trace: Trace) -> Trace:
+        trace = self._with_fewest_sweeps(trace)
         graph, done = trace.graph, dict[Node, Node]()
         if self.synchronised:  # the batch's sizes become sums, and are exchanged with the others
             one = graph.const(1)

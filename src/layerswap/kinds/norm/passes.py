@@ -186,8 +186,8 @@ class NormPass(ABC):
         for end, rows in self._exchanges():
             self.launch(range(first, end), False)
             if group != ALONE:
-                ops = [reduction.op for reduction in self.plan.reductions[rows]]
-                self.stages.add(exchange.all_reduce, self.tables[self.backward][OF_CHUNK], rows, ops, group)
+                table, count = self.tables[self.backward][OF_CHUNK], self.sizes.samples * self.sizes.positions
+                self.stages.add(exchange.all_reduce, table, rows, self.plan.sweeps[end - 1], count, group)
             first = end
         self.launch(range(first, len(self.plan.sweeps)), True)
 
@@ -196,8 +196,8 @@ class NormPass(ABC):
         first = 0
         for end, sweep in enumerate(self.plan.sweeps if self.maths.synchronised else (), 1):
             if any("N" in reduction.attr for reduction in sweep.reductions):
-                yield end, slice(first, first + len(sweep.reductions))
-            first += len(sweep.reductions)
+                yield end, slice(first, first + len(sweep.slots))
+            first += len(sweep.slots)
 
 
 def _entry(tensor: Tensor, at: int) -> Tensor:

@@ -65,6 +65,9 @@ class _Values:
     def sweep(self, backward: bool, index: int, stores: dict[Ref, Tensor]) -> None:
         plan = self.maths.passes[backward]
         sweep, shape = plan.sweeps[index], self.sizes[:3]
+        for node in (centre.node for centre in sweep.centres):
+            mean = self._evaluate(node.args[0])[0].expand(shape).mean((0, 2), keepdim=True)
+            self.known[node].copy_(mean.nan_to_num(0, 0, 0))
         for node in sweep.reductions:
             (term,), dims = self._evaluate(node.args[0]), [{"N": 0, "S": 2}[axis] for axis in node.attr]
             term = term.expand(*shape[:2], shape[2] if "S" in node.attr else 1)

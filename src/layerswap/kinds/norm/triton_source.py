@@ -6,11 +6,14 @@ from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
 
+import torch
+
 from layerswap.backends.triton import emit, load
 from layerswap.ir import Ref, Role
 from layerswap.kinds.norm.geometry import Form
 from layerswap.kinds.norm.maths import Maths, Stream, maths_of
 from layerswap.programs.formulas import FormulaCall
+from layerswap.schedule.centres import MOST_CANCELLED
 
 _TEMPLATE = Path(__file__).with_name("templates") / "norm.py"
 
@@ -22,7 +25,7 @@ class NormSource:
         self.maths, (forward, backward) = maths, maths.passes
         self.sweeps = (*forward.sweeps, *backward.sweeps)
         self.reductions = (*forward.reductions, *backward.reductions)
-        self.opens = tuple(accumulate((len(sweep.reductions) for sweep in self.sweeps), initial=0))
+        self.opens = tuple(accumulate((len(sweep.slots) for sweep in self.sweeps), initial=0))
         self.contract = emit.may_contract(forward, backward)
         self.numbers = [
             node for node in maths.given if node.attr.role is Role.OPTION or node.attr.name == "eps"
@@ -40,11 +43,23 @@ class NormSource:
             ({"uniform": sweep.uniforms, "elements": self.elements}, [sweep.terms, sweep.stores])
             for sweep in self.sweeps
         ]
+        centres = [centre for sweep in self.sweeps for centre in sweep.centres]
+        about = {node: one for one in centres for node in (one.node, one.deviations, *one.squares)}
+        families = [about.get(node) for node in self.reductions]
+        scales = {node: scale for centre in centres for node, scale in centre.squares.items()}
         return load.render(
             [_TEMPLATE],
             maths.program.dtype,
             emit.constants(
-                REDUCTIONS=[emit.REDUCTION_CODES[reduction.op] for reduction in self.reductions],
+                REDUCTIONS=[
+                    emit.REDUCTION_CODES["sum" if n.op == "centre" else n.op] for n in self.reductions
+                ],
+                CENTRES=[len(sweep.centres) for sweep in self.sweeps],
+                CENTRE=[self.reductions.index(one.node) if one else -1 for one in families],
+                DEVIATIONS=[self.reductions.index(one.deviations) if one else -1 for one in families],
+                SCALE=[scales.get(node, 0.0) for node in self.reductions],
+                MOST_CANCELLED=MOST_CANCELLED,
+                LOWEST=torch.finfo(maths.program.dtype).min,
                 EACH=["N" in reduction.axes for reduction in self.reductions],
                 GROUPED=["C" in reduction.attr for reduction in self.reductions],
                 OPENS=self.opens,

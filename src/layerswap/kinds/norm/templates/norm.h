@@ -4,6 +4,7 @@
 // of some whole groups. One thread does all sweeps of a tile in a row, so that later ones find it in cache. If
 // tiles are too few for that, the threads `cooperate` on each, with a barrier after each sweep.
 #pragma once
+#include "centres.h"
 #include "planes.h"
 #include "pixels.h"
 
@@ -62,11 +63,26 @@ void run_tile(const Arguments& a, const Tile& tile, const Team& team, Column<Pas
   unroll<Pass::sweeps>([&](auto i) {
     using Sweep = SweepOf<Pass, i>;
     if (i < a.first_sweep || i >= a.end_sweep) return;
-    for (i64 c = 0; c < columns; c++)
-      for (int f = 0; f < Sweep::reductions; f++) own[c].total[f].start(Sweep::reduction[f]);
-    if constexpr (channels_last) sweep_pixels<Pass, i>(a, tile, team, own, streams);
-    else sweep_planes<Pass, i>(a, tile, team, own, streams);
-    if constexpr (Sweep::reductions > 0) join<Pass, Sweep>(a, tile, team, all);
+    auto start = [&] {
+      for (i64 c = 0; c < columns; c++)
+        for (int f = 0; f < Sweep::reductions; f++) own[c].total[f].start(Sweep::reduction[f]);
+    };
+    auto sweep = [&] {
+      start();
+      if constexpr (channels_last) sweep_pixels<Pass, i>(a, tile, team, own, streams);
+      else sweep_planes<Pass, i>(a, tile, team, own, streams);
+      if constexpr (Sweep::reductions > 0) join<Pass, Sweep>(a, tile, team, all);
+    };
+    if constexpr (Sweep::centres > 0) {
+      start();
+      const i64 few = sweep_few<Pass, Sweep>(a, tile, team, own, streams), count = (tile.end - tile.begin) * a.positions;
+      join<Pass, Sweep>(a, tile, team, all);
+      move_centres<Pass, Sweep>(a, tile, team, few);
+      sweep();
+      if (!is_off_centre<Pass, Sweep>(a, tile, count)) return;
+      move_centres<Pass, Sweep>(a, tile, team, count);
+    }
+    sweep();
   });
   if constexpr (Pass::results > 0)
     for (i64 c = team.begin(columns); c < team.end(columns) && a.writes_results; c++) write_results<Pass>(a, tile, c);

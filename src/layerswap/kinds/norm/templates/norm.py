@@ -14,6 +14,9 @@
 #   EACH[f]        whether the reduction has a value for each sample
 #   GROUPED[f]     whether it goes on over the channels of a group
 #   OPENS[s]       the first reduction of sweep s
+#   CENTRES[s]     how many of those are centres, as in schedule/centres.py. Each part picks its own.
+#   CENTRE[f], DEVIATIONS[f]    for a centre and the sums about it: that centre, and the sum of x - centre; or -1
+#   SCALE[f]       that of a sum of squares about a centre, or 0
 #   SAVED          the number of reductions in the forward
 #   SINGLE         whether each chunk is one sample; BY_SAMPLE, whether each part is
 #   INPUTS[i], OUTPUTS[b][i]    DENSE, SIDE or SHARED, as `Stream` in maths.py; X is the place of x
@@ -124,8 +127,9 @@ def norm(
                 if job == ONLY_SWEEP:
                     value = tl.load(total_at, mine)
                 else:
+                    centre = slots[len(slots) - f + CENTRE[f]] if CENTRE[f] >= 0 and CENTRE[f] < f else None
                     value = combined(
-                        partials, rows, group * parts, tl.cdiv(N * S, step), members, c, C, f, WIDTH
+                        partials, rows, group * parts, N * S, step, members, centre, c, C, f, WIDTH
                     )
                     tl.store(total_at, value, leads)
                 slots += (value,)
@@ -134,17 +138,21 @@ def norm(
         if HELD:
             held = elements_at(streams, (begin + tl.arange(0, BLOCK))[:, None], end, c, mine, sizes, LAST)
         for s in tl.static_range(FIRST, END):
-            reduced, sums = sweep(
-                streams, held, outs, sums, uniforms(slots, s), begin, end, c, mine, sizes,
-                s, OUTS, HELD, BACKWARD, LAST, BLOCK, WIDTH,
-            )  # fmt: skip
+            if CENTRES[s] > 0:
+                reduced = centred_sweep(
+                    streams, outs, slots, members, begin, end, c, mine, sizes, s, OUTS, WHOLE, LAST, BLOCK, WIDTH
+                )  # fmt: skip
+            else:
+                reduced, sums = sweep(
+                    streams, held, outs, sums, uniforms(slots, s), members, begin, end, c, mine, sizes,
+                    s, OUTS, WHOLE, HELD, BACKWARD, LAST, BLOCK, WIDTH,
+                )  # fmt: skip
+            slots += reduced
             for f in tl.static_range(tl.constexpr(OPENS[s]), tl.constexpr(OPENS[s + 1])):
                 if WHOLE:
-                    slots += (over_group(reduced[f - OPENS[s]], members, f, WIDTH),)
-                    tl.store(entry(totals, chunks, group, c, C, f), slots[len(slots) - 1], mine)
+                    tl.store(entry(totals, chunks, group, c, C, f), reduced[f - OPENS[s]], mine)
                 else:
-                    slots += (reduced[f - OPENS[s]],)
-                    tl.store(entry(partials, rows, row, c, C, f), slots[len(slots) - 1], mine)
+                    tl.store(entry(partials, rows, row, c, C, f), reduced[f - OPENS[s]], mine)
 
         if COLUMNS > 0:
             values = results(slots, BACKWARD)
@@ -205,11 +213,13 @@ def store_sum(out, values, p, end, sizes):
 
 @triton.jit
 def sweep(
-    streams, held, outs, sums, uniform, begin, end, c, mine, sizes, SWEEP: tl.constexpr, OUTS: tl.constexpr,
-    HELD: tl.constexpr, BACKWARD: tl.constexpr, LAST: tl.constexpr, BLOCK: tl.constexpr, WIDTH: tl.constexpr,
+    streams, held, outs, sums, uniform, members, begin, end, c, mine, sizes, SWEEP: tl.constexpr,
+    OUTS: tl.constexpr, WHOLE: tl.constexpr, HELD: tl.constexpr, BACKWARD: tl.constexpr, LAST: tl.constexpr,
+    BLOCK: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
+    OPEN: tl.constexpr = OPENS[SWEEP] + CENTRES[SWEEP]
     running = ()
-    for f in tl.static_range(tl.constexpr(OPENS[SWEEP]), tl.constexpr(OPENS[SWEEP + 1])):
+    for f in tl.static_range(OPEN, tl.constexpr(OPENS[SWEEP + 1])):
         running += (tl.full((BLOCK, WIDTH), neutral(REDUCTIONS[f]), DTYPE),)
     tiles = 1 if HELD else tl.cdiv(end - begin, BLOCK)
     for tile in range(tiles):
@@ -220,9 +230,7 @@ def sweep(
         taken, stored = terms(uniform, elements, SWEEP)
         updated = ()
         for i in tl.static_range(len(taken)):
-            updated += (
-                tl.where(live, combine(running[i], taken[i], REDUCTIONS[OPENS[SWEEP] + i]), running[i]),
-            )
+            updated += (tl.where(live, combine(running[i], taken[i], REDUCTIONS[OPEN + i]), running[i]),)
         running = updated
         for i in tl.static_range(len(stored) if OUTS > 0 else 0):
             if outs[i] is not None and OUTPUTS[BACKWARD][i] == DENSE:
@@ -236,8 +244,48 @@ def sweep(
             sums = added
     reduced = ()
     for i in tl.static_range(len(running)):
-        reduced += (reduce(running[i], 0, REDUCTIONS[OPENS[SWEEP] + i]),)
+        value = reduce(running[i], 0, REDUCTIONS[OPEN + i])
+        reduced += (over_group(value, members, OPEN + i, WIDTH) if WHOLE else value,)
     return reduced, sums
+
+
+@triton.jit
+def centred_sweep(
+    streams, outs, slots, members, begin, end, c, mine, sizes, SWEEP: tl.constexpr, OUTS: tl.constexpr,
+    WHOLE: tl.constexpr, LAST: tl.constexpr, BLOCK: tl.constexpr, WIDTH: tl.constexpr,
+):  # fmt: skip
+    # Round 0 sweeps one tile about zero, and round 1 all tiles about that tile's mean. Only if that lay too far
+    # from the mean of all does round 2 sweep again. Returns the centres, and then the reductions.
+    OPEN: tl.constexpr = OPENS[SWEEP]
+    found, centres = (), ()
+    for f in tl.static_range(OPEN, tl.constexpr(OPENS[SWEEP + 1])):
+        found += (tl.zeros((1, WIDTH), DTYPE),)
+        if CENTRE[f] == f:
+            centres += (tl.zeros((1, WIDTH), DTYPE),)
+    turn = tl.full((), 0, tl.int32)
+    while turn < 3:
+        stop = tl.where(turn == 0, tl.minimum(begin + BLOCK, end), end)
+        reduced, _ = sweep(
+            streams, (), outs, (), uniforms(slots + centres, SWEEP), members, begin, stop, c, mine, sizes,
+            SWEEP, OUTS, WHOLE, False, 0, LAST, BLOCK, WIDTH,
+        )  # fmt: skip
+        found = centres + reduced
+        means, off = (), tl.zeros((1, WIDTH), tl.float32)
+        for f in tl.static_range(OPEN, tl.constexpr(OPENS[SWEEP + 1])):
+            if CENTRE[f] >= 0:
+                deviations = found[DEVIATIONS[f] - OPEN]
+                count = tl.maximum(stop - begin, 1).to(DTYPE) * (members if WHOLE and GROUPED[f] else 1)
+                if CENTRE[f] == f:
+                    mean = found[f - OPEN] + deviations / count
+                    means += (tl.where(tl.abs(mean) < float("inf"), mean, found[f - OPEN]),)
+                elif SCALE[f] != 0:
+                    scaled, squares = deviations * tl.full((), SCALE[f], DTYPE), found[f - OPEN]
+                    off = tl.where(scaled * (scaled / count) > squares * MOST_CANCELLED, 1, off)
+                    if SCALE[f] == 1:
+                        off = tl.where(squares == float("inf"), 1, off)
+        centres = means
+        turn = tl.where((turn == 0) | (tl.max(off) > 0), turn + 1, 3)
+    return found
 
 
 @triton.jit
@@ -250,14 +298,31 @@ def over_group(value, members, F: tl.constexpr, WIDTH: tl.constexpr):
 
 
 @triton.jit
-def combined(partials, rows, first, count, members, c, C, F: tl.constexpr, WIDTH: tl.constexpr):
+def combined(
+    partials, rows, first, length, step, members, centre, c, C, F: tl.constexpr, WIDTH: tl.constexpr
+):
+    # The parts have `step` of `length` positions each. Their centres are averaged, and their sums moved to that.
     ROWS: tl.constexpr = 256 if WIDTH <= 8 else 2048 // WIDTH
     running = tl.full((ROWS, WIDTH), neutral(REDUCTIONS[F]), DTYPE)
-    each = members if GROUPED[F] else 1
+    count, each = tl.cdiv(length, step), members if GROUPED[F] else 1
     for start in range(0, count * each, ROWS):
         k = (start + tl.arange(0, ROWS))[:, None]
-        at = entry(partials, rows, first + k // each, c // each * each + k % each if GROUPED[F] else c, C, F)
-        value = tl.load(at, (k < count * each) & (c < C), neutral(REDUCTIONS[F]))
+        row, channel = first + k // each, c // each * each + k % each if GROUPED[F] else c
+        live = (k < count * each) & (c < C)
+        value = tl.load(entry(partials, rows, row, channel, C, F), live, neutral(REDUCTIONS[F]))
+        size = tl.minimum(step, length - k // each * step).to(DTYPE)
+        if CENTRE[F] == F:
+            value *= size / (length.to(DTYPE) * each)
+        elif CENTRE[F] >= 0:
+            own = tl.load(entry(partials, rows, row, channel, C, CENTRE[F]), live)
+            offset = tl.where(live, own - centre, 0)
+            if DEVIATIONS[F] == F:
+                value += size * offset
+            else:
+                deviations = tl.load(entry(partials, rows, row, channel, C, DEVIATIONS[F]), live, 0)
+                scale = tl.full((), SCALE[F], DTYPE)
+                correction = (offset * scale) * ((2 * deviations + size * offset) * scale)
+                value += maximum(correction, tl.full((), LOWEST, DTYPE))
         running = combine(running, value, REDUCTIONS[F])
     return reduce(running, 0, REDUCTIONS[F])
 
