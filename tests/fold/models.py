@@ -1,6 +1,11 @@
 """Blocks as people write them, and the comparison of a folded model with its stock twin."""
 
 import copy
+import itertools
+import linecache
+import sys
+import textwrap
+import types
 
 import torch
 import torch.nn.functional as F
@@ -10,19 +15,33 @@ from torch.testing import assert_close
 import layerswap as ls
 from tests.swap.models import swap
 
+_HEAD = """
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from tests.fold.models import Delegating, NormAct, Reversed
+"""
+_NUMBERS = itertools.count()
 
-class Block(nn.Module):
-    """Its `forward` is the function that it is given."""
 
-    def __init__(self, body, **children):
-        super().__init__()
-        self.body = body
-        self.conv, self.norm, self.act = nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4), nn.ReLU(inplace=True)
-        for name, child in children.items():
-            setattr(self, name, child)
+def module_from(text):
+    """As if it had been imported from a file, whose source a fold needs."""
+    name, text = f"generated_{next(_NUMBERS)}", _HEAD + text
+    module = sys.modules[name] = types.ModuleType(name)
+    linecache.cache[name] = (len(text), None, text.splitlines(keepends=True), name)
+    exec(compile(text, name, "exec"), vars(module))
+    return module
 
-    def forward(self, x):
-        return self.body(self, x)
+
+def block(body, **children):
+    """A module with a convolution, a norm and a ReLU, and with the lines of `body` as its `forward(self, x)`."""
+    lines = textwrap.indent(textwrap.dedent(body), " " * 8)
+    module = module_from(f"class Block(nn.Module):\n    def forward(self, x):\n{lines}\n").Block()
+    usual = {"conv": nn.Conv2d(4, 4, 1), "norm": nn.BatchNorm2d(4), "act": nn.ReLU(inplace=True)}
+    for name, child in (usual | children).items():
+        setattr(module, name, child)
+    return module
 
 
 class Residual(nn.Module):
@@ -50,6 +69,11 @@ class NormAct(nn.BatchNorm2d):
     def forward(self, x):
         x = F.batch_norm(x, self.running_mean, self.running_var, self.weight, self.bias, self.training)
         return self.act(self.drop(x))
+
+
+class Delegating(nn.BatchNorm2d):
+    def forward(self, x):
+        return F.silu(super().forward(x))
 
 
 class Reversed(torch.autograd.Function):

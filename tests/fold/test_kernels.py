@@ -2,12 +2,11 @@
 
 import pytest
 import torch
-import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
 
 import layerswap as ls
-from tests.fold.models import Block, Residual, assert_alike, formulas, image, notes, pair, separable
+from tests.fold.models import Residual, assert_alike, block, formulas, image, notes, pair, separable
 
 GPU = pytest.mark.gpu
 FULL = [GPU, pytest.mark.full]
@@ -47,7 +46,7 @@ def test_a_residual_block(device):
 def test_a_convolution_its_norm_and_its_activation(device, layout):
     model = check(lambda: separable(nn.SiLU(), 20), device, image(2, 20, 5, 6), layout, modes=[False])
     assert formulas(model)["0"] == "depthwise_conv+batch_norm+silu"
-    assert not model[1]._layerswap.binding.fold.bindings  # the norm has run in no kernel of its own
+    assert not any(one.plans for one in model[1]._layerswap.binding.fold.bindings.values())  # none of its own
 
 
 @pytest.mark.parametrize(
@@ -59,8 +58,8 @@ def test_a_convolution_its_norm_and_its_activation(device, layout):
     ],
 )
 def test_every_kind_of_norm(kind, device):
-    body = lambda self, x: F.relu(x + self.norm(self.conv(x)))  # noqa: E731
-    model = check(lambda: Block(body, norm=NORMS[kind]()), device, image(), modes=[True])
+    body = "return F.relu(x + self.norm(self.conv(x)))"
+    model = check(lambda: block(body, norm=NORMS[kind]()), device, image(), modes=[True])
     assert formulas(model) == {"norm": f"{kind}+add+relu"}
 
 
@@ -77,13 +76,10 @@ def saved_bytes(model, x):
     return sum(sizes.values())
 
 
-def overwritten(self, x):
-    r = x * 2
-    y = self.norm(self.conv(x)) + r
-    return y + r.zero_()
+OVERWRITTEN = "r = x * 2; y = self.norm(self.conv(x)) + r; return y + r.zero_()"
 
 
-@pytest.mark.parametrize("build", [Residual, lambda: Block(overwritten)])
+@pytest.mark.parametrize("build", [Residual, lambda: block(OVERWRITTEN)])
 def test_a_residual_is_not_saved_and_second_derivatives_are_right(build):
     model, stock = pair(build(), "fast", "cpp", torch.float32)
     x, results = image().float().requires_grad_(), []
@@ -106,4 +102,5 @@ def test_verify_checks_the_folded_kernels_too():
     model = pair(Residual(), "fast", "cpp", torch.float32)[0]
     result = ls.verify(model, image().float())
     assert result.ok and max(row.from_stock for row in result) < 1e-5
-    assert model.bn2._layerswap.binding.fold.bindings and not any(row.calls for row in ls.report(model))
+    assert any(one.visits for one in model.bn2._layerswap.binding.fold.bindings.values())
+    assert not any(row.calls for row in ls.report(model))

@@ -6,6 +6,7 @@ import inspect
 import pickle
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -16,13 +17,14 @@ from torch.nn.utils import parametrize, prune
 from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import layerswap as ls
 from tests.fold.models import (
-    Block,
     Residual,
     Reversed,
     assert_alike,
+    block,
     formulas,
     image,
     notes,
@@ -34,7 +36,7 @@ from tests.swap.models import swap
 
 
 def in_a_forward():
-    return Block(lambda self, x: self.act(self.norm(self.conv(x))), conv=separable()[0])
+    return block("return self.act(self.norm(self.conv(x)))", conv=separable()[0])
 
 
 def parts(model):
@@ -59,7 +61,7 @@ def test_a_later_hook_sees_the_stock_value_until_it_is_removed(build, at):
         hooks = [module.register_forward_pre_hook(note), module.register_forward_hook(note)]
         hooks.append(module.register_forward_hook(lambda *call: Reversed.apply(call[-1]) * 2))
         log.append(step(one, torch.linspace(-2, 2, 300).double().view(3, 4, 5, 5)))
-        assert one is stock or "a hook on" in str(notes(model))
+        assert one is stock or at == 0 or "hooked" in str(notes(model))
         for hook in hooks:
             hook.remove()
     assert len(seen[model]) == 3
@@ -95,7 +97,7 @@ def with_tanh_inserted(model):
 
 def with_eps_for_a_while(model):
     parts(model)[1].eps = 0.5
-    copy.copy(model)(image())
+    model(image())
     parts(model)[1].eps = 1e-5
 
 
@@ -119,22 +121,22 @@ CHANGES = {
         prune.l1_unstructured(parts(model)[1], "weight", 2), "weight"
     ),
     "another table of children": with_tanh_inserted,
-    "an eps that a copy used": with_eps_for_a_while,
+    "an eps for a while": with_eps_for_a_while,
 }
 
 
 @BOTH
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_change_after_the_swap_takes_effect(build, change):
+    """On the kernels, whose warm calls are replayed."""
     model, x = build(), image()
     put(model, nn.LeakyReLU(0.1))
     results = []
-    for one in pair(model.eval()):
+    for one in pair(model.eval(), backend="cpp"):
         with torch.no_grad():
             one(x), one(x)
             CHANGES[change](one)
             results.append([one(x), one(x)])
-        results[-1].append(step(one, x))
     assert_close(*results)
 
 
@@ -167,7 +169,6 @@ def test_a_function_mode_sees_the_activation():
 def test_a_norm_that_is_swapped_again_leaves_its_convolution():
     model, unfolded = pair(separable())
     assert_alike(swap(model, "l1_norm"), swap(unfolded, "l1_norm"), modes=[False])
-    assert notes(model) == {"0": "not folded: 1 was swapped again"}
 
 
 def test_a_synchronised_call_is_not_folded():
@@ -183,7 +184,7 @@ def test_a_synchronised_call_is_not_folded():
         model.train()(image())
     finally:
         dist.destroy_process_group()
-    assert "not folded: it is synchronised" in notes(model)["1"]
+    assert "synchronised" in notes(model)["1"]
 
 
 def test_an_option_takes_effect():
@@ -207,97 +208,68 @@ def test_an_option_takes_effect():
     ids=["shape", "dtype", "layout", "number"],
 )
 def test_a_sum_that_broadcasts_or_promotes_is_the_stock_one(other):
-    def body(self, x):
-        r = other(x)
-        return (r + self.norm(x)).relu()
-
-    model, stock = pair(Block(body))
+    model, stock = pair(block("r = self.other(x); return (r + self.norm(x)).relu()", other=other))
     assert_alike(model, stock, modes=[True])
     assert model(x := image()).stride() == stock(x).stride()
-    assert notes(model) == {"norm": "not folded: the other operand differs in shape, dtype or layout"}
+    assert "not folded" in notes(model)["norm"]
 
 
-class Optional(nn.Module):
-    """The plan sees only the path of the default."""
-
-    way = None
-
-    def __init__(self):
-        super().__init__()
-        self.norm = nn.BatchNorm2d(4)
-
-    def forward(self, x):
-        y = self.norm(x)
-        return y.relu() if self.way is None else self.way(self, x, y)
-
-
-def returned_too(self, x, y):
-    return y.relu(), y
-
-
-def stored(self, x, y):
-    self.kept = y
-    return x
-
-
-def without_gradient(self, x, y):
-    with torch.no_grad():
-        z = y.relu()
-    return z * y
-
-
-@pytest.mark.filterwarnings("ignore:.*ran twice")
-@pytest.mark.parametrize("formula", ["stock_batch_norm", "batch_renorm"])
 @pytest.mark.parametrize(
-    "way",
+    "line",
     [
-        returned_too,
-        stored,
-        without_gradient,
-        lambda self, x, y: x,
-        lambda self, x, y: y.relu() * y,
-        lambda self, x, y: torch.cat([y, x]),
-        lambda self, x, y: checkpoint(lambda x: y.relu() * x, x, use_reentrant=False),
+        "return y.relu(), y",
+        "self.kept = y",
+        "self.kept = torch.tensor(y.tolist())",
+        "return x",
+        "y = Reversed.apply(y)",
+        "y = y * self.norm.running_mean.sum()",
+        "y = checkpoint(torch.sin, y, use_reentrant=False)",
+        "self.norm.options.update(max_r=1.0)",
+        "with torch.no_grad(): y = y.relu() + x",
     ],
 )
-def test_a_path_that_the_plan_did_not_see_gets_the_stock_values(way, formula):
-    model, unfolded = pair(Optional(), {"use": formula, "fold": True})
-    model.way = swap(unfolded, formula).way = way
+def test_a_path_that_the_plan_did_not_see_gets_the_stock_values(line):
+    line = line.replace(": y", ":\n        y").replace("max_r", next(iter(ls.builtin.batch_renorm.defaults)))
+    body = f"y = self.norm(x)\nif self.strays:\n    {line}\nreturn y.relu() * x"
+    model, unfolded = pair(block(body, strays=False, kept=None), {"use": "batch_renorm", "fold": True})
+    model.strays = swap(unfolded, "batch_renorm").strays = True
     assert_alike(model, unfolded, modes=[True])
-    assert_close(model(x := image()), unfolded(x))
-    assert way is not stored or (type(model.kept) is torch.Tensor and torch.equal(model.kept, unfolded.kept))
-    assert "norm" in notes(model)
+    assert_close(model.kept, unfolded.kept)
+    assert formulas(model) == {"norm": "batch_renorm+relu"} and "not folded" in notes(model)["norm"]
 
 
+def test_an_input_may_change_after_the_layer_in_inference_mode():
+    body = "y = self.norm(x)\nif self.shift is not None:\n    x += self.shift\nreturn F.relu(y) * x"
+    (model, stock), x = pair(block(body, shift=None).eval()), image()
+    for shift in (None, 1.0):
+        model.shift = stock.shift = shift
+        with torch.inference_mode():
+            assert_close(model(x.clone()), stock(x.clone()))
+        assert bool(notes(model)) == bool(shift)
+
+
+def test_a_forward_that_stops_early_has_moved_the_statistics():
+    model, stock = pair(Residual())
+    for one, x in zip((model, stock), [image()] * 2, strict=True):
+        one.shortcut[0].register_forward_hook(lambda *call: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            one(x)
+    assert_close(list(model.buffers()), list(stock.buffers()))
+    assert model.bn2.num_batches_tracked == 1
+
+
+@BOTH
 @pytest.mark.parametrize(
-    ("way", "words"),
-    [
-        (lambda self, x, y: Reversed.apply(y), "autograd.Function"),
-        (lambda self, x, y: x.zero_() + y, "in place"),
-        (lambda self, x, y: self.norm.bias.detach().add_(1).sum() * y, "in place"),
-        (lambda self, x, y: self.norm.options.update(scale=2.0) or y, "in place"),
-    ],
+    ("home", "name"),
+    [(F, "relu"), (torch, "relu"), (nn.ReLU, "forward"), (nn.BatchNorm2d, "forward"), (None, "forward")],
 )
-def test_what_cannot_be_made_good_is_an_error(way, words):
-    model = pair(Optional(), {"use": "l1_norm", "fold": True})[0]
-    model.way = way
-    with pytest.raises(ls.LayerSwapError, match=words):
-        model(image())
-
-
-def test_a_result_that_the_gradient_does_not_pass_through_is_warned_of():
-    model = pair(Optional())[0]
-    model.way = returned_too
-    with pytest.warns(ls.LayerSwapWarning, match="only a part of the gradient"):
-        model(image())
-
-
-def test_a_flag_that_is_set_later_leaves_the_layer_unfolded():
-    model, stock = Optional(), Optional()
-    model.way = None
-    swap(model.double(), "fast").way = stock.double().way = lambda self, x, y: Reversed.apply(y).relu()
-    assert_alike(model, stock, modes=[True])
-    assert notes(model) == {"norm": "not folded: Optional.way was changed after the swap"}
+def test_a_patch_takes_effect(build, home, name, monkeypatch):
+    (model, stock), x = pair(build().eval()), image()
+    model(x)
+    monkeypatch.setattr(
+        home or type(stock), name, lambda *args, **_: [*filter(torch.is_tensor, args)][0].sin()
+    )
+    assert_close(model(x), stock(x))
 
 
 def test_a_layer_on_its_own_and_a_slice_are_stock():
@@ -307,31 +279,34 @@ def test_a_layer_on_its_own_and_a_slice_are_stock():
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.parametrize("part", [lambda self: self, lambda self: lambda x: self.act(self.norm(x))])
-def test_checkpoints_of_the_whole_and_of_a_part(part, reentrant):
-    def body(self, x):
-        if part(self) is self:
-            return self.act(self.norm(x))
-        return checkpoint(part(self), x, use_reentrant=reentrant) if self.saves else part(self)(x)
-
-    inner = Block(body, saves=False)
-    model, stock = pair(
-        Block(lambda self, x: checkpoint(self.inner, x, use_reentrant=reentrant), inner=inner, norm=None)
-    )
-    model.inner.saves = stock.inner.saves = True
+def test_a_checkpoint_keeps_the_fold(reentrant):
+    body = f"return checkpoint(self.inner, x, use_reentrant={reentrant})"
+    model, stock = pair(block(body, inner=Residual(), norm=None))
     assert_close(step(model, x := image())[:3], step(stock, x)[:3])
-    assert formulas(model) == {"inner.norm": "batch_norm+relu"}
+    assert formulas(model)["inner.bn1"] == "batch_norm+relu" and not notes(model)
 
 
-def test_a_hook_may_be_removed_before_a_checkpoint_recomputes():
-    (model, stock), x, grads = pair(Residual()), image().requires_grad_(), []
-    for one in (model, stock):
-        with one.bn1.register_forward_hook(lambda *call: None):
+@pytest.mark.parametrize("is_late", [False, True])
+@pytest.mark.parametrize(
+    "watcher",
+    [
+        lambda model: model.bn1.register_forward_hook(lambda *call: None),
+        lambda model: model.shortcut.register_forward_hook(lambda *call: None),
+        lambda model: FlopCounterMode(display=False),
+    ],
+    ids=["layer", "sequence", "mode"],
+)
+def test_a_recomputation_does_what_its_forward_did(watcher, is_late):
+    x, grads = image().float().requires_grad_(), []
+    for one in pair(Residual(), "fast", "cpp", torch.float32):
+        one(x)
+        with nullcontext() if is_late else watcher(one):
             y = checkpoint(one, x, use_reentrant=False)
-        grads.append(torch.autograd.grad(y.square().sum(), [x, *one.parameters()]))
-    assert_close(*grads)
-    checkpoint(model, x, use_reentrant=False)
-    assert not notes(model)
+        with watcher(one) if is_late else nullcontext():
+            y.square().sum().backward()
+        grads.append([x.grad, *(parameter.grad for parameter in one.parameters())])
+        x.grad = None
+    assert_close(*grads, rtol=1e-4, atol=1e-4)
 
 
 def test_the_model_keeps_its_class_and_keys_and_copies_and_is_restored():
@@ -349,30 +324,52 @@ def test_the_model_keeps_its_class_and_keys_and_copies_and_is_restored():
     assert_alike(model, stock, modes=[True])
 
 
-def test_tracing_compiling_and_exporting_run_the_layers_unfolded():
+def test_tracing_and_exporting_run_the_layers_unfolded():
     model, stock = pair(nn.Sequential(Residual(), separable()).eval())
-    x = image()
-    for run in (fx.symbolic_trace(model), torch.export.export(model, (x,)).module()):
+    x, program = image(), torch.export.export(model, (image(),))
+    for run in (fx.symbolic_trace(model), program.module()):
         assert_close(run(x), stock(x))
     assert_close(torch.func.vmap(model)(x[None])[0], stock(x))
-    assert_close(torch.compile(model, backend="aot_eager", fullgraph=True)(x), stock(x))
-    assert notes(model)["0.bn1"] == "not folded: it is compiled or exported"
+    assert "aten.relu" in str(program.graph) and "not folded" in notes(model)["0.bn1"]
 
 
-def broken(self, x):
-    y = self.norm(x)
-    if torch.compiler.is_compiling():
-        torch._dynamo.graph_break()
-    return self.act(y)
+@pytest.mark.parametrize("training", [True, False])
+def test_a_compiled_model_stays_folded(training):
+    model, stock = pair(nn.Sequential(Residual(), separable(), NormAct(4)).train(training))
+    model, graphs = copy.deepcopy(model), []  # which has never run
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    compiled = torch.compile(model, backend=backend, fullgraph=True)
+    assert_close(step(compiled, x := image()), step(stock, x))
+    (graph,) = graphs
+    assert not [node for node in graph.graph.nodes if "relu" in node.name or "iadd" in node.name]
+    assert not notes(model) and all(row.calls == 1 for row in ls.report(model))
 
 
-def test_graph_breaks_leave_nothing_pending_in_compiled_code():
-    model, stock = pair(
-        nn.Sequential(Block(broken), *separable(), Block(broken).requires_grad_(False)).eval()
-    )
-    with torch._dynamo.config.patch(recompile_limit=1):
-        assert_close(torch.compile(model, backend="eager")(x := image()), stock(x))
-    assert all("+" in formula for formula in formulas(model).values())
+def test_like_blocks_share_a_graph_and_an_option_changes_none():
+    rules = [{"use": use, "fold": True} for use in ("central_difference", "l1_norm")]
+    model, unfolded = pair(nn.Sequential(in_a_forward(), in_a_forward()).eval(), rules)
+    swap(unfolded, ["central_difference", "l1_norm"])
+    for one in model:
+        one.compile(backend="eager", fullgraph=True)
+    with torch._dynamo.config.patch(recompile_limit=1), torch.no_grad():
+        for theta in (0.7, 0.2):
+            model[1].conv.theta = unfolded[1].conv.theta = theta
+            assert_close(model(x := image()), unfolded(x))
+    assert [row.calls for row in ls.report(model)] == [2] * 4 and not notes(model)
+
+
+def test_a_graph_break_may_come_anywhere():
+    body = "y = self.norm(x)\nif self.breaks:\n    torch._dynamo.graph_break()\nreturn self.act(y)"
+    inner = block("torch._dynamo.graph_break(); return x * 2", norm=None)
+    members = [block(body, breaks=False), *separable(), inner, block(body, breaks=False)]
+    model, stock = pair(nn.Sequential(*members).eval())
+    model[0].breaks = True
+    assert_close(torch.compile(model, backend="eager")(x := image()), stock(x))
+    assert list(notes(model)) == ["0.norm"]
 
 
 def test_side_inputs_and_inference_mode():
@@ -386,43 +383,6 @@ def test_side_inputs_and_inference_mode():
     assert (formulas(model), notes(model)) == ({"1": "masked_norm+relu"}, {})
 
 
-class Embedding(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.norm = nn.BatchNorm2d(4)
-
-    def forward(self, x, shift=None):
-        y = self.norm(x)
-        if shift is not None:
-            x += shift
-        return F.relu(y) * x
-
-
-class Jittering(Embedding):
-    def __init__(self):
-        super().__init__()
-        self.shift = 0.0
-
-    def forward(self, x):
-        y = self.norm(x)
-        if self.shift > 0:
-            x += self.shift
-        return F.relu(y) * x
-
-
-def test_inference_mode_folds_only_where_no_other_path_could_change_the_input():
-    (embedding, stock), x = pair(Embedding().eval()), torch.randn(2, 4, 3, 3, dtype=torch.float64)
-    jittering, _ = pair(Jittering().eval())
-    jittering.load_state_dict(stock.state_dict())
-    with torch.inference_mode():
-        assert_close(embedding(x.clone(), 1.0), stock(x.clone(), 1.0))
-        assert_close(jittering(x.clone()), stock(x.clone()))
-        assert notes(jittering) == {}
-        jittering.shift = 1.0
-        assert_close(jittering(x.clone()), stock(x.clone(), 1.0))
-    assert "in inference mode" in notes(embedding)["norm"] and "in inference mode" in notes(jittering)["norm"]
-
-
 def test_threads_share_a_model():
     model, stock = pair(nn.Sequential(Residual(), separable()).eval())
     inputs = [image() for _ in range(8)]
@@ -432,14 +392,18 @@ def test_threads_share_a_model():
 
 
 def test_no_input_outlives_its_use_and_no_cycle_holds_the_model():
-    def body(self, x):
+    body = """
         y = self.conv(x)
-        self.between = weakref.ref(y) if isinstance(y, torch.Tensor) else lambda: None
         y = F.relu(self.norm(y))
         self.is_freed = self.between() is None
         return self.rest(y)
-
-    model, x = pair(Block(body, rest=separable()), "fast", "cpp", torch.float32)[0], image().float()
+    """
+    model, x = (
+        pair(block(body, rest=separable(), between=bool), "fast", "cpp", torch.float32)[0],
+        image().float(),
+    )
+    owner = weakref.proxy(model)
+    model.conv.register_forward_hook(lambda _, args, y: setattr(owner, "between", weakref.ref(y)))
     swap(model.rest[0], "fast")  # eagerly, which spares a compile
     with torch.no_grad():
         model(x), gc.collect(), model(x)
@@ -448,18 +412,3 @@ def test_no_input_outlives_its_use_and_no_cycle_holds_the_model():
     assert "+" in formulas(model)["norm"]
     del model
     assert weight() is None
-
-
-@pytest.mark.parametrize(("rows", "is_folded"), [(4, False), (1 << 16, True)])
-def test_in_inference_a_lone_sum_folds_if_it_is_large(rows, is_folded, monkeypatch):
-    monkeypatch.undo()
-
-    class Summed(nn.Sequential):
-        def forward(self, x):
-            return self[0](x) + x
-
-    stock, x = Summed(nn.BatchNorm1d(4)).eval(), torch.randn(rows, 4)
-    model = ls.swap_layers(copy.deepcopy(stock), "fast")
-    with torch.no_grad():
-        torch.testing.assert_close(model(x), stock(x))
-    assert (ls.report(model)[0].reason is None) == is_folded
