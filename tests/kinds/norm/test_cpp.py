@@ -5,6 +5,8 @@ import torch
 from torch import nn
 
 import layerswap as ls
+from layerswap.backends.cpp import caches
+from layerswap.kinds.norm import cpp
 from tests.backends.agreement import NORMS, check_norm
 
 LAYOUTS = pytest.mark.parametrize("channels_last", [False, True])
@@ -63,6 +65,24 @@ def test_nan_and_infinity_spread_as_in_eager(name, channels_last):
     )
     torch.testing.assert_close(ours(x), eager(x), equal_nan=True)
     torch.testing.assert_close(ours.state_dict(), eager.state_dict(), equal_nan=True)
+
+
+@LAYOUTS
+@pytest.mark.parametrize("shape", [(5, 32, 4, 8), (40, 48, 8, 8), (5, 24, 4, 6), (2, 1, 32, 1031)])
+def test_a_cache_that_holds_nothing(shape, channels_last, monkeypatch):
+    """Stores bypass it where rows are whole lines, and no tile is fetched ahead."""
+    monkeypatch.setattr(cpp, "cache_bytes", lambda *args: 1)
+    check_norm("stock_batch_norm", "cpp", shape=shape, channels_last=channels_last)
+
+
+def test_threads_on_several_chips_have_a_cache_on_each(tmp_path, monkeypatch):
+    for at, texts in enumerate([("2", "512K", "00000001"), ("3", "32768K", "0000000f,0000000f")]):
+        (folder := tmp_path / f"index{at}").mkdir()
+        for name, text in zip(("level", "size", "shared_cpu_map"), texts, strict=True):
+            (folder / name).write_text(f"{text}\n")
+    monkeypatch.setattr(caches, "_CACHES", tmp_path)
+    found = [caches.cache_bytes.__wrapped__(*asked) for asked in ((2, 1), (3, 8), (3, 9), (4, 1))]
+    assert found == [1 << 19, 1 << 25, 1 << 26, None]
 
 
 def test_only_the_input_is_kept_at_full_size():

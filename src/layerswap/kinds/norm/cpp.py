@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from layerswap.backends.cpp import emit
+from layerswap.backends.cpp.caches import cache_bytes
 from layerswap.backends.cpp.launch import (
     ENTRIES,
     POOL,
@@ -36,6 +37,7 @@ _TABLES = Struct("Reductions", of_chunk="real*", of_sample="real*")
 _DENSE_REAL = len(Stream)
 _RUN = 1 << 11  # bytes that are worth reading in a row
 _TILE = 1 << 15  # bytes of a tile of one sample
+_SECOND_CACHE = 1 << 20  # bytes, if the system does not tell
 _ROWS = 16  # the most lanes of any CPU
 
 
@@ -47,6 +49,8 @@ def _arguments(maths: Maths) -> Struct:
             **dict.fromkeys(("samples", "channels", "positions", "chunk", "group", "transposed"), "i64"),
             together="i64",  # channels in a tile
             cooperate="i64",
+            fetches_next="i64",  # whether the next tile is fetched while this one is swept
+            bypasses_cache="i64",  # whether stores do, where the CPU gains by it
             first_sweep="i64",
             end_sweep="i64",
             writes_results="i64",
@@ -152,13 +156,17 @@ class _Pass(NormPass):
         threads = threads_for(stages, self.call.x.numel())
         units = sizes.chunks * (1 if sizes.channels_last else sizes.channels // sizes.group)
         stores = any(self.plan.sweeps[index].stores for index in sweeps)
+        together = _together(sizes, self.spec.dtype.itemsize)
+        tile = together * sizes.chunk * sizes.positions * self.spec.dtype.itemsize
         launch(
             stages,
             self.entry,
             _arguments(maths),
             threads,
             **{name: int(size) for name, size in sizes._asdict().items() if name != "channels_last"},
-            together=_together(sizes, self.spec.dtype.itemsize),
+            together=together,
+            fetches_next=int(8 * tile <= (cache_bytes(2) or _SECOND_CACHE)),  # two tiles of three streams
+            bypasses_cache=int(_outgrows_cache(self.call.x.nbytes, threads)),
             cooperate=int(4 * units < 3 * threads * -(-units // threads)),  # or a quarter of the time is idle
             first_sweep=sweeps.start,
             end_sweep=sweeps.stop,
@@ -187,6 +195,12 @@ class _Pass(NormPass):
 
 def _pointers(tables: dict[Ref, Value]) -> dict[str, Value | None]:
     return {ref.name: tables.get(ref) for ref in (OF_CHUNK, OF_SAMPLE)}
+
+
+def _outgrows_cache(nbytes: int, threads: int) -> bool:
+    """Whether an output's start would leave the cache, beside an input as large, before its end is written."""
+    last = cache_bytes(3, threads)
+    return last is not None and 2 * nbytes > last
 
 
 def _together(sizes: Sizes, itemsize: int) -> int:

@@ -140,6 +140,24 @@ INLINE void store(T* to, V value, int count = lanes) {
   }
 }
 
+// A store that bypasses the cache saves reading the line first. It needs an aligned vector, and pays only if
+// whole lines are written. It is kept to AMD's CPUs, on which its gain was measured.
+#if defined(__SSE4A__) && defined(__AVX__)
+constexpr bool can_bypass_cache = true;
+INLINE void store_past_cache(void* to, vec value) {
+#if defined(__AVX512F__)
+  _mm512_stream_ps((float*)to, (__m512)value);
+#else
+  _mm256_stream_ps((float*)to, (__m256)value);
+#endif
+}
+INLINE void finish_stores_past_cache() { _mm_sfence(); }
+#else
+constexpr bool can_bypass_cache = false;
+INLINE void store_past_cache(void* to, vec value) { memcpy(to, &value, sizeof value); }
+INLINE void finish_stores_past_cache() {}
+#endif
+
 // Starts to fetch `count` values into the cache of this `level`. The address need not be valid.
 template <int count, int level = 1, class T>
 INLINE void prefetch(const T* from) {

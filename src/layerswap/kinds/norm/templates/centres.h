@@ -34,7 +34,7 @@ NOINLINE i64 sweep_few(const Arguments& a, const Tile& tile, const Team& team, C
     for (int k = 0; k < Sweep::centres; k++) store(centre_address<Pass, Sweep>(a, k, tile, j), vec{}, tile.width(j));
     for (i64 i = 0; i < places; i++) {
       const i64 element = elements * (uint32_t((i + 1) * 2654435769) * 0x1p-32);
-      const i64 sample = tile.begin + element / a.positions, at = smaller(element % a.positions, a.positions - run);
+      const i64 sample = tile.begin + element / a.positions, at = smaller(element % a.positions / run * run, a.positions - run);
       const i64 row = sample * a.positions + at, first = tile.first + j * lanes;
       if (i == 0 || Pass::by_sample) column.template prepare<Sweep>(a, tile, sample, j);
       Array<Sweep::reductions> terms;

@@ -119,6 +119,7 @@ int run(const void* packed) {
       at += tile.count;
       if ((summed += tile.count) >= sums.block) sums.hand_over(team.rank), summed = 0;
     }
+    if (streams.past_cache) finish_stores_past_cache();
     sums.finish(team);
   });
   return 0;

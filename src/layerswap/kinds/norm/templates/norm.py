@@ -15,7 +15,7 @@
 #   GROUPED[f]     whether it goes on over the channels of a group
 #   OPENS[s]       the first reduction of sweep s
 #   CENTRES[s]     how many of those are centres, as in schedule/centres.py. Each part picks its own.
-#   CENTRE[f], DEVIATIONS[f]    for a centre and the sums about it: that centre, and the sum of x - centre; or -1
+#   CENTRE[f], DEVIATIONS[f]    for a centre and the sums about it: that centre, and Σ(x - centre); else -1
 #   SCALE[f]       that of a sum of squares about a centre, or 0
 #   SAVED          the number of reductions in the forward
 #   SINGLE         whether each chunk is one sample; BY_SAMPLE, whether each part is
@@ -140,7 +140,8 @@ def norm(
         for s in tl.static_range(FIRST, END):
             if CENTRES[s] > 0:
                 reduced = centred_sweep(
-                    streams, outs, slots, members, begin, end, c, mine, sizes, s, OUTS, WHOLE, LAST, BLOCK, WIDTH
+                    streams, outs, slots, members, begin, end, c, mine, sizes,
+                    s, OUTS, WHOLE, LAST, BLOCK, WIDTH,
                 )  # fmt: skip
             else:
                 reduced, sums = sweep(
@@ -254,8 +255,8 @@ def centred_sweep(
     streams, outs, slots, members, begin, end, c, mine, sizes, SWEEP: tl.constexpr, OUTS: tl.constexpr,
     WHOLE: tl.constexpr, LAST: tl.constexpr, BLOCK: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
-    # Round 0 sweeps one tile about zero, and round 1 all tiles about that tile's mean. Only if that lay too far
-    # from the mean of all does round 2 sweep again. Returns the centres, and then the reductions.
+    # Round 0 sweeps one tile about zero, and round 1 all tiles about that tile's mean. Only if that lay too
+    # far from the mean of all does round 2 sweep again. Returns the centres, and then the reductions.
     OPEN: tl.constexpr = OPENS[SWEEP]
     found, centres = (), ()
     for f in tl.static_range(OPEN, tl.constexpr(OPENS[SWEEP + 1])):
@@ -301,7 +302,7 @@ def over_group(value, members, F: tl.constexpr, WIDTH: tl.constexpr):
 def combined(
     partials, rows, first, length, step, members, centre, c, C, F: tl.constexpr, WIDTH: tl.constexpr
 ):
-    # The parts have `step` of `length` positions each. Their centres are averaged, and their sums moved to that.
+    # Each part has `step` of `length` positions. The parts' centres are averaged, and their sums moved there.
     ROWS: tl.constexpr = 256 if WIDTH <= 8 else 2048 // WIDTH
     running = tl.full((ROWS, WIDTH), neutral(REDUCTIONS[F]), DTYPE)
     count, each = tl.cdiv(length, step), members if GROUPED[F] else 1

@@ -44,7 +44,7 @@ NOINLINE void sweep_planes(const Arguments& a, const Tile& tile, const Team& tea
   // Each sweep fetches its share of the next tile, if the cache can hold that too. Otherwise memory would rest
   // during all sweeps but the first. Long rows are also fetched into the first cache, just ahead.
   const i64 run = tile.count * positions, next = run + index * run / Pass::sweeps;
-  const i64 fits = run * samples * sizeof(element) <= (1 << 19) ? -1 : 0;
+  const i64 fits = a.fetches_next ? -1 : 0;
 
   auto sweep_row = [&](const vec* u, vec* even, Place row, i64 in_run) INLINED {
     auto fetch = [&](auto count, i64 at) INLINED {

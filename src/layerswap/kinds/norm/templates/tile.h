@@ -97,15 +97,22 @@ using TypeOf = std::conditional_t<stream == dense, element, real>;
 
 constexpr bool is_dense(Stream stream) { return stream == dense || stream == dense_real; }
 
+constexpr bool may_bypass_cache = can_bypass_cache && std::is_same_v<element, real>;
+
 // The inputs and outputs. A sweep copies them, so that its stores cannot be taken to change them.
 template <class Pass>
 struct Streams {
   Array<inputs, const void*> in;
   Array<Pass::stores, void*> out;
+  bool past_cache;  // whether dense stores bypass it
 
   INLINE explicit Streams(const Arguments& a) {
     unroll<inputs>([&](auto i) INLINED { in[i] = a.streams[i]; });
     unroll<Pass::stores>([&](auto i) INLINED { out[i] = a.outputs[i].data; });
+    // That needs rows of whole lines. Threads that cooperate on a plane split it anywhere.
+    uintptr_t offsets = (channels_last ? a.channels : a.positions) * sizeof(real);
+    for (int i = 0; i < Pass::stores; i++) offsets |= is_dense(Stream(Pass::output_stream[i])) ? uintptr_t(out[i]) : 0;
+    past_cache = may_bypass_cache && a.bypasses_cache && offsets % 64 == 0 && (channels_last || !a.cooperate);
   }
 
   // `count` lanes of elements. Reductions and sums leave out the lanes that `counted` does not mark.
@@ -124,7 +131,8 @@ struct Streams {
     unroll<Sweep::stores>([&](auto i) INLINED {
       constexpr Stream stream = Stream(Pass::output_stream[i]);
       auto* to = (TypeOf<stream>*)out[i] + at.in(stream);
-      if constexpr (is_dense(stream)) store(to, stored[i], count);
+      if (may_bypass_cache && is_dense(stream) && past_cache) store_past_cache(to, stored[i]);
+      else if constexpr (is_dense(stream)) store(to, stored[i], count);
       else if constexpr (channels_last) *to += across_lanes(sum, select(first_lanes(count), stored[i], vec{}))[0];
       else store(to, load(to, count) + (counted ? select(*counted, stored[i], vec{}) : stored[i]), count);
     });
@@ -143,7 +151,7 @@ struct Streams {
     unroll<last - first + 1>([&](auto s) INLINED { stores |= SweepOf<Pass, first + s>::stores > 0; });
     unroll<Pass::stores>([&](auto i) INLINED {
       constexpr Stream stream = Stream(Pass::output_stream[i]);
-      if (stores && is_dense(stream)) ::prefetch<count, level>((const TypeOf<stream>*)out[i] + at);
+      if (stores && is_dense(stream) && !(may_bypass_cache && past_cache)) ::prefetch<count, level>((const TypeOf<stream>*)out[i] + at);
     });
   }
 };
