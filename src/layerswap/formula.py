@@ -40,10 +40,23 @@ class Param:
     """An extra parameter or buffer, of shape `lead` for each channel or hidden unit.
 
     `init` is a number, a nested list of shape `lead`, or a function that fills the stored tensor in
-    place, such as `torch.nn.init.normal_`.
+    place, such as `torch.nn.init.normal_`. A `shared` parameter has one value for the whole layer:
+
+        @ls.layer_norm(params={"alpha": ls.Param(init=0.5, shared=True)})
+        def dynamic_tanh(x, layer):
+            return torch.tanh(layer.alpha * x) * layer.weight + layer.bias
     """
 
-    def __init__(self, *lead: int, init: float | Sequence[Any] | Callable[[torch.Tensor], Any] = 0.0) -> None:
+    shared = False  # for those in models that were saved without it
+
+    def __init__(
+        self,
+        *lead: int,
+        init: float | Sequence[Any] | Callable[[torch.Tensor], Any] = 0.0,
+        shared: bool = False,
+    ) -> None:
+        if not isinstance(shared, bool):
+            raise FormulaError(f"Param's shared= is True or False, not {shared!r}")
         if not all(is_count(size) for size in lead):
             raise FormulaError(f"Param takes positive whole sizes, not {lead}; give the start value as init=")
         if not callable(init):
@@ -55,9 +68,15 @@ class Param:
                 ) from None
         self.lead = lead
         self.init = init
+        self.shared = shared
 
     def __repr__(self) -> str:
-        return f"Param({', '.join([*map(str, self.lead), f'init={self.init!r}'])})"
+        words = [*map(str, self.lead), f"init={self.init!r}", *["shared=True"] * self.shared]
+        return f"Param({', '.join(words)})"
+
+    def stored_width(self, width: int) -> int:
+        """How many values a layer of that many channels or units keeps, for each entry of `lead`."""
+        return 1 if self.shared else width  # with an axis, since FSDP shards no scalars
 
 
 @dataclass(frozen=True)
@@ -236,7 +255,21 @@ def _check_declared(kind: FormulaKind, fn: Maths, tables: Mapping[str, Mapping[s
             if not (isinstance(value, types[argument]) if argument in types else is_number(value)):
                 wanted = f"an ls.{types[argument].__name__}" if argument in types else "a number"
                 raise FormulaError(f"{_where(fn)}: {argument}[{name!r}] must be {wanted}, not {value!r}")
+            if argument == "buffers" and value.shared:
+                raise FormulaError(f"{_where(fn)}: each channel tracks its own {name!r}; remove shared=True")
             taken.add(name)
+
+
+def _with_declarations_of(old: Formula, kind: str, tables: dict[str, Any]) -> dict[str, Any]:
+    """A formula that is decorated again keeps each name that the new `tables` do not declare."""
+    given, merged = {name for table in tables.values() for name in table}, dict(tables)
+    for argument in ("params", "buffers", "inputs", "states", "noise"):
+        kept = {name: one for name, one in getattr(old, argument).items() if name not in given}
+        if argument in tables:
+            merged[argument] = kept | tables[argument]
+        elif kept:
+            raise FormulaError(f"{old.where}: {old.name} declares {argument}=, which ls.{kind} does not take")
+    return merged
 
 
 def unfolded_name(formula: Formula) -> str:
@@ -260,10 +293,11 @@ def define(kind: str, fn: Maths | None, tables: dict[str, Any], **settings: Any)
     for argument, table in tables.items():
         if not isinstance(table, Mapping | None):
             raise FormulaError(f"{argument}= takes a dict from names to declarations, not {table!r}")
-    declared: dict[str, Any] = {argument: dict(table or {}) for argument, table in tables.items()}
 
     def decorate(fn: Maths) -> Formula:
-        fn = fn.fn if isinstance(fn, Formula) else fn
+        declared: dict[str, Any] = {argument: dict(table or {}) for argument, table in tables.items()}
+        if isinstance(fn, Formula):
+            fn, declared = fn.fn, _with_declarations_of(fn, kind, declared)
         if not callable(fn):
             raise FormulaError(f"ls.{kind} decorates a function, not {fn!r}; give its settings by keyword")
         _check_declared(FormulaKind.named(kind), fn, declared)

@@ -69,6 +69,7 @@ REFERENCES = {
     "mean_only_norm": lambda x, norm: norm.affine(norm.centred(x)),
     "norm_act": lambda x, norm: F.relu(standard(x, norm)),
     "evonorm_s0": lambda x, norm: norm.affine(x * (norm["v"] * x).sigmoid() / norm.deviation(x)),
+    "dynamic_tanh": lambda x, norm: norm.affine((norm.layer.alpha * x).tanh()),
     "dice": lambda x, norm: torch.lerp(norm["alpha"] * x, x, standard(x, norm).sigmoid()),
     "modulated_norm": lambda x, norm, gain=1, shift=0: standard(x, norm) * gain + shift,
 }

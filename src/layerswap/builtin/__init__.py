@@ -33,6 +33,7 @@ from layerswap.builtin.convs import (
 from layerswap.builtin.norms import (
     batch_renorm,
     dice,
+    dynamic_tanh,
     evonorm_b0,
     evonorm_s0,
     filter_response_norm,
@@ -67,6 +68,7 @@ __all__ = [
     "coupled_lstm",
     "dice",
     "dilation",
+    "dynamic_tanh",
     "episode_reset",
     "episode_reset_gru",
     "erosion",

@@ -181,6 +181,12 @@ def filter_response_norm(x: Tensor, layer: Any) -> Any:
     return torch.maximum(x * gain + layer.bias, layer.tau)
 
 
+@layer_norm(params={"alpha": Param(init=0.5, shared=True)})
+def dynamic_tanh(x: Tensor, layer: Any) -> Any:
+    """No statistics at all: a tanh whose one slope is learned (Zhu et al., 2025)."""
+    return torch.tanh(layer.alpha * x) * layer.weight + layer.bias
+
+
 @batch_norm(inputs={"mask": 1.0})
 def masked_norm(x: Tensor, layer: Any) -> Any:
     """The stock maths over the positions where `mask` is not zero; the others come out as zero."""

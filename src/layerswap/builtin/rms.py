@@ -9,23 +9,27 @@ import torch
 from torch import nn
 
 from layerswap.errors import RuleError
+from layerswap.kinds.norm.offset import OffsetRMSNorm
 
 _EPS = ("eps", "variance_epsilon", "epsilon")
 
 
 def as_rms_norm(module: nn.Module) -> nn.RMSNorm:
-    """An `nn.RMSNorm` on the same weight. It is refused unless `module` computes the same."""
+    """An `nn.RMSNorm` on the same weight, which scales by `1 + weight` if `module` does, as Gemma's.
+
+    It is refused unless `module` computes the same.
+    """
     name, weight = type(module).__name__, getattr(module, "weight", None)
     eps = next((getattr(module, key) for key in _EPS if hasattr(module, key)), None)
     if not isinstance(weight, nn.Parameter) or not isinstance(eps, float):
         raise RuleError(f"{name} needs a parameter `weight`, and a float in one of {', '.join(_EPS)}")
     if len(inspect.signature(module.forward).parameters) != 1:
         raise RuleError(f"{name}.forward takes more than its input, and nn.RMSNorm does not")
-    norm = nn.RMSNorm(list(weight.shape), eps, device="meta")
-    if not _agrees(module, copy.deepcopy(norm)):
+    candidates = (cls(list(weight.shape), eps, device="meta") for cls in (nn.RMSNorm, OffsetRMSNorm))
+    norm = next((one for one in candidates if _agrees(module, copy.deepcopy(one))), None)
+    if norm is None:
         raise RuleError(
-            f"{name} does not compute x / sqrt(mean(x²) + eps) * weight over the last axes. "
-            "Gemma's, for one, scales by 1 + weight."
+            f"{name} does not compute x / sqrt(mean(x²) + eps) over the last axes, times weight or 1 + weight"
         )
     if weight.element_size() == 2 and _result(module, weight.dtype).dtype == weight.dtype:
         raise RuleError(

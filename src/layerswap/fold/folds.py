@@ -13,6 +13,7 @@ from torch.compiler import is_dynamo_compiling
 from layerswap.fold import formulas
 from layerswap.fold.formulas import NORM, OPERAND
 from layerswap.fold.spellings import FoldStep
+from layerswap.layers.extras import for_each_unit
 from layerswap.programs.call import Tensors
 from layerswap.runtime import Binding
 
@@ -92,6 +93,8 @@ class Fold:
                 return None
             self.norm = norm
             binding = self.bindings[steps] = Composed(own, steps, norm)
+        for name, param in theirs.formula.params.items():
+            given[name] = for_each_unit(given[name], param, tensors["weight"].shape[0])
         read = {NORM + name: given[name] for name in binding.norm_reads}
         if torch.is_grad_enabled():  # a training call may move the buffers before this one's backward runs
             read |= {name: read[name].clone() for name in binding.norm_buffers}

@@ -42,9 +42,16 @@ class Extra:
 def extras_for(formula: Formula, channels: int) -> list[Extra]:
     """What a norm or a convolution adds for `channels` output channels."""
     return [
-        Extra(name, (channels, *param.lead), param, is_buffer=name in formula.buffers)
+        Extra(name, (param.stored_width(channels), *param.lead), param, is_buffer=name in formula.buffers)
         for name, param in chain(formula.params.items(), formula.buffers.items())
     ]
+
+
+def for_each_unit(tensor: Tensor, param: Param, width: int, axis: int = 0) -> Tensor:
+    """A stored parameter, as the kernels take it. Autograd sums the gradient of a shared one."""
+    if not param.shared:
+        return tensor
+    return tensor.expand(width, *param.lead) if axis == 0 else tensor.expand(*param.lead, width)
 
 
 def template_of(module: nn.Module) -> Tensor:

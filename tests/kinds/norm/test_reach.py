@@ -144,11 +144,37 @@ def test_a_hand_written_rms_norm_is_listed_with_the_rule_that_replaces_it():
     assert model[0].weight is weight and ls.report(model)[0].formula == "stock_rms_norm"
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_gemmas_norm_takes_a_formula_and_keeps_its_checkpoint(dtype):
+    gemma = pytest.importorskip("transformers.models.gemma.modeling_gemma")
+    stock, x = nn.Sequential(gemma.GemmaRMSNorm(64)).to(dtype), torch.randn(3, 64, dtype=dtype)
+    nn.init.normal_(stock[0].weight, std=0.003)  # which 1 + weight would lose in bfloat16
+    rule = {"match": {"type": "GemmaRMSNorm"}, "use": "layerswap.builtin.rms:as_rms_norm"}
+    for then in ({}, {"then": "stock_rms_norm"}):
+        model = ls.swap_layers(copy.deepcopy(stock), rule | then, strict=True)
+        assert_close(model.state_dict(), stock.state_dict(), rtol=0, atol=0)
+        y, expected = model(x), stock(x)
+        assert (y == expected).float().mean() > 0.95 or dtype == torch.float32
+        assert_close(y, expected)
+        assert_close(*(torch.autograd.grad(z.sum(), m[0].weight) for z, m in ((y, model), (expected, stock))))
+    assert ls.report(model)[0].backend == "cpp"
+
+    ls.swap_layers(model, ls.rms_norm(ls.builtin.dynamic_tanh))
+    scale = 1 + stock[0].weight.float()
+    assert_close(copy.deepcopy(model)(x), (torch.tanh(0.5 * x.float()) * scale).to(dtype))
+    assert type(ls.restore(model)[0]) is gemma.GemmaRMSNorm
+
+
 def test_an_rms_norm_with_other_maths_is_refused():
     gemma = pytest.importorskip("transformers.models.gemma.modeling_gemma")
-    rule = {"match": {"type": "GemmaRMSNorm"}, "use": "layerswap.builtin.rms:as_rms_norm"}
+
+    class Doubled(gemma.GemmaRMSNorm):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    rule = {"match": {"type": "Doubled"}, "use": "layerswap.builtin.rms:as_rms_norm"}
     with pytest.raises(ls.RuleError, match="does not compute"):
-        ls.swap_layers(nn.Sequential(gemma.GemmaRMSNorm(8)), rule)
+        ls.swap_layers(nn.Sequential(Doubled(8)), rule)
 
 
 def test_an_rms_norm_with_another_contract_is_refused():

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from layerswap import runtime
 from layerswap.kinds.depthwise.geometry import geometry_of
 from layerswap.layers.base import autocast_dtype, empty_result
+from layerswap.layers.extras import for_each_unit
 from layerswap.layers.kind import Arguments, StockFunctions
 from layerswap.runtime import Binding, Run
 from layerswap.torch_private.modes import func_transforms_active
@@ -42,8 +43,8 @@ def depthwise_conv(
     tensors = {"x": input, "weight": weight}
     if bias is not None:
         tensors["bias"] = bias
-    for name in binding.formula.params:
-        tensors[name] = getattr(owner, name)
+    for name, param in binding.formula.params.items():
+        tensors[name] = for_each_unit(getattr(owner, name), param, weight.shape[0])
     if padding_mode != "zeros" or input.numel() == 0:
         geometry = geometry_of(binding.formula, input, weight, *steps)
         if input.numel() == 0:

@@ -17,6 +17,7 @@ from layerswap.kinds.norm.geometry import COUNT, STOCK, Update
 from layerswap.kinds.norm.sharded import run_sharded
 from layerswap.kinds.norm.sides import run_with_sides
 from layerswap.layers.base import Settings, empty_result
+from layerswap.layers.extras import for_each_unit
 from layerswap.layers.kind import Arguments, StockFunctions
 from layerswap.runtime import Binding, Run
 
@@ -55,8 +56,8 @@ def batch_norm(
         tensors["running_var"] = running_var
     elif not training:
         raise RuntimeError("running_mean and running_var must be defined in evaluation mode")
-    for name in formula.params:
-        tensors[name] = getattr(owner, name)
+    for name, param in formula.params.items():
+        tensors[name] = for_each_unit(getattr(owner, name), param, input.shape[1])
     for name in formula.buffers:
         tensors[name] = getattr(owner, name)
 

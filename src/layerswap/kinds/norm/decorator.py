@@ -38,7 +38,7 @@ def batch_norm(
 
 
 def _define(kind: str, fn: Any, params: Any, buffers: Any, inputs: Any, chunk_size: int | None = None) -> Any:
-    """A formula keeps what it declares, unless the decorator declares something itself."""
+    """A formula that only changes its kind stays the same one, so that saved models can name it."""
     unchunks = isinstance(fn, Formula) and fn.chunk_size and fn.kind == kind
     if isinstance(fn, Formula) and not unchunks and (params, buffers, inputs, chunk_size) == (None,) * 4:
         return as_kind(fn, kind)

@@ -42,6 +42,7 @@ from layerswap.kinds.norm.geometry import (
     dense_spec,
 )
 from layerswap.kinds.norm.in_formula import BatchNormInFormula
+from layerswap.kinds.norm.offset import OffsetRMSNorm
 from layerswap.kinds.norm.samples import SAMPLES
 from layerswap.kinds.norm.sync import Interpreted
 from layerswap.kinds.samples import Samples
@@ -320,7 +321,7 @@ class LayerNormKind(_RowKind):
 
 class RMSNormKind(_RowKind):
     name, stock_name = "rms_norm", "RMSNorm"
-    layers = {nn.RMSNorm: layers.RMSNorm}
+    layers = {OffsetRMSNorm: layers.OffsetRMSNorm, nn.RMSNorm: layers.RMSNorm}
     spellings = ("rmsnorm", "rmsnormalization", "rmsnormalisation")
     function_names = ("rms_norm",)
     functions = calls.RMSNormFunctions()

@@ -11,6 +11,7 @@ from torch.nn.modules.instancenorm import _InstanceNorm
 
 from layerswap.errors import warn
 from layerswap.formula import Formula
+from layerswap.kinds.norm import offset
 from layerswap.kinds.norm.batch import batch_norm, check_eps
 from layerswap.kinds.norm.per_sample import group_norm, instance_norm, layer_norm, rms_norm
 from layerswap.kinds.norm.sides import batched
@@ -114,5 +115,14 @@ class RMSNorm(_OverRows, nn.RMSNorm):
         if isinstance(x, fx.Proxy):
             return self._record(x, **sides)
         return rms_norm(self, x, self.normalized_shape, self.weight, self.eps, sides, _run)
+
+    _run = forward
+
+
+class OffsetRMSNorm(_OverRows, offset.OffsetRMSNorm):
+    def forward(self, x: Tensor, *, _run: Run = run, **sides: Any) -> Tensor:
+        if isinstance(x, fx.Proxy):
+            return self._record(x, **sides)
+        return rms_norm(self, x, self.normalized_shape, self.scale(), self.eps, sides, _run, casts=False)
 
     _run = forward

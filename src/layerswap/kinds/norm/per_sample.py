@@ -14,6 +14,7 @@ from layerswap.kinds.norm.geometry import Update
 from layerswap.kinds.norm.sharded import run_sharded
 from layerswap.kinds.norm.sides import joined, run_with_sides
 from layerswap.layers.base import empty_result
+from layerswap.layers.extras import for_each_unit
 from layerswap.programs.call import Tensors
 from layerswap.runtime import Run
 from layerswap.torch_private.modules import autocast_devices, jagged_like
@@ -34,9 +35,9 @@ def group_norm(
     sides: Sides,
     run: Run,
 ) -> Tensor:
-    tensors = _operands(owner, _autocast(input, "group_norm"), weight, bias)
     if input.dim() < 2 or num_groups < 1 or input.shape[1] % num_groups or input.numel() == num_groups:
         F.group_norm(torch.empty(input.shape, device="cpu"), num_groups)  # raises PyTorch's own error
+    tensors = _operands(owner, _autocast(input, "group_norm"), weight, bias)
     return _run(run, owner, tensors, sides, True, (_STAY, 0, num_groups, 0), (eps, 0.0))
 
 
@@ -76,15 +77,16 @@ def layer_norm(
     sides: Sides,
     run: Run,
     function: str = "layer_norm",
+    casts: bool = True,
 ) -> Tensor:
     if input.is_nested:  # as `nn.TransformerEncoder` makes of a padded batch
-        arguments = (normalized_shape, weight, bias, eps, joined(owner, sides, input), run, function)
+        arguments = (normalized_shape, weight, bias, eps, joined(owner, sides, input), run, function, casts)
         return _nested(input, lambda rows: layer_norm(owner, rows, *arguments))
     features = len(normalized_shape)
     if input.shape[-features:] != tuple(normalized_shape) or not features:
         stock = getattr(F, function)
         stock(torch.empty(input.shape, device="cpu"), normalized_shape)  # raises PyTorch's own error
-    tensors = _operands(owner, _autocast(input, function), weight, bias)
+    tensors = _operands(owner, _autocast(input, function) if casts else input, weight, bias, features)
     return _run(run, owner, tensors, sides, True, (_STAY, 0, 0, features), (eps, 0.0))
 
 
@@ -96,9 +98,11 @@ def rms_norm(
     eps: float | None,
     sides: Sides,
     run: Run,
+    casts: bool = True,
 ) -> Tensor:
+    """Unless it `casts`, autocast leaves it alone."""
     eps = _EPS.get(input.dtype, _EPS[torch.float32]) if eps is None else eps
-    return layer_norm(owner, input, normalized_shape, weight, None, eps, sides, run, "rms_norm")
+    return layer_norm(owner, input, normalized_shape, weight, None, eps, sides, run, "rms_norm", casts)
 
 
 def _autocast(input: Tensor, function: str) -> Tensor:
@@ -110,14 +114,18 @@ def _autocast(input: Tensor, function: str) -> Tensor:
     return input
 
 
-def _operands(owner: Any, input: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensors:
+def _operands(
+    owner: Any, input: Tensor, weight: Tensor | None, bias: Tensor | None, features: int = 0
+) -> Tensors:
+    """Parameters run along the last `features` axes, or else along the channels."""
     formula, tensors = owner._layerswap.binding.formula, {"x": input}
     if weight is not None:
         tensors["weight"] = weight
     if bias is not None:
         tensors["bias"] = bias
-    for name in formula.params:
-        tensors[name] = getattr(owner, name)
+    for name, param in formula.params.items():
+        width = math.prod(input.shape[-features:]) if features else input.shape[1]
+        tensors[name] = for_each_unit(getattr(owner, name), param, width)
     for name in formula.buffers:
         tensors[name] = getattr(owner, name)
     return tensors

@@ -20,7 +20,7 @@ from layerswap.errors import LayerSwapError
 from layerswap.formula import Formula
 from layerswap.kinds.recurrent.state import State
 from layerswap.layers.base import Swapped, autocast_dtype, empty_result, settings_of
-from layerswap.layers.extras import Extra
+from layerswap.layers.extras import Extra, for_each_unit
 from layerswap.layers.side_inputs import SideValue, fit, with_keywords
 from layerswap.programs.call import Tensors
 from layerswap.runtime import Binding, run
@@ -47,7 +47,7 @@ class _Recurrent(Swapped):
     @staticmethod
     def _extras(layer: Any, formula: Formula) -> list[Extra]:
         return [
-            Extra(name + suffix, (*param.lead, layer.hidden_size), param, units_last=True)
+            Extra(name + suffix, (*param.lead, param.stored_width(layer.hidden_size)), param, units_last=True)
             for suffix in suffixes(layer)
             for name, param in formula.params.items()
         ]
@@ -83,8 +83,10 @@ class _Recurrent(Swapped):
                         f"input: input.to({weight.dtype}), or convert model: model.to({x.dtype})"
                     )
                 tensors[name] = weight.to(x.dtype)
-        for name in ("bias_ih", "bias_hh", *formula.params) if self.bias else formula.params:
+        for name in ("bias_ih", "bias_hh") if self.bias else ():
             tensors[name] = getattr(self, name + suffix)
+        for name, param in formula.params.items():
+            tensors[name] = for_each_unit(getattr(self, name + suffix), param, self.hidden_size, axis=-1)
         for name, noise in formula.noise.items():
             if _reads(binding, name, self.training):
                 draw = torch.rand if noise.distribution == "uniform" else torch.randn

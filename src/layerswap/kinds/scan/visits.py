@@ -47,7 +47,7 @@ class Visit:
         found, width = {}, units.numel()
         for name, param in formula.params.items():
             tensor = getattr(self.layer, name)
-            if tensor.dim() == len(param.lead):
+            if param.shared:
                 found[name] = tensor.view(*[1] * len(units), *param.lead)
                 continue
             if len(tensor) % width:
