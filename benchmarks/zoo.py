@@ -169,11 +169,13 @@ def sweep(source, name):
         keep = [{"match": {"name": row.name}, "use": "keep"} for row in left if row.action == "refuse"]
         ls.swap_layers(model, [*keep, "stock_all"])
     swapped = {row.name for row in ls.report(model)}
+    scans = {row.name for row in ls.report(model) if row.kind in ("ssm", "delta_rule")}
     assert wanted <= swapped | {row.name for row in left}, "a layer is neither swapped nor listed"
     assert list(model.state_dict()) == keys, "the keys changed"
     assert list(map(id, model.parameters())) == parameters, "a Parameter was replaced"
     assert list(map(type, ls.restore(model).modules())) == classes, "restore left something"
-    counts = Counter(layers=len(wanted), swapped=len(wanted & swapped), sites=len(swapped - wanted))
+    counts = Counter(layers=len(wanted), swapped=len(wanted & swapped), sites=len(swapped - wanted - scans))
+    counts["scans"] = len(scans)
     counts.update(f"listed, {row.type}: {row.reason}" for row in left)
     return (
         counts,

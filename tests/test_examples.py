@@ -56,7 +56,9 @@ def test_the_example_rules_give_the_built_in_maths():
 def test_the_example_norm_is_the_stock_layer_when_switched_off():
     stock, x = nn.BatchNorm2d(4), torch.randn(3, 4, 5, 5)
     ours = ls.swap_layers(copy.deepcopy(stock), [{"use": my_layers.l1_norm, "with": {"l1": False}}])
-    torch.testing.assert_close((ours(x), ours.state_dict()), (stock(x), stock.state_dict()))
+    torch.testing.assert_close(
+        (ours(x), ours.state_dict()), (stock(x), stock.state_dict() | {"formula_l1_norm": torch.tensor(0)})
+    )
 
 
 class PlainSnake(nn.Module):

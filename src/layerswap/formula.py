@@ -297,7 +297,8 @@ def define(kind: str, fn: Maths | None, tables: dict[str, Any], **settings: Any)
     def decorate(fn: Maths) -> Formula:
         declared: dict[str, Any] = {argument: dict(table or {}) for argument, table in tables.items()}
         if isinstance(fn, Formula):
-            fn, declared = fn.fn, _with_declarations_of(fn, kind, declared)
+            declared = _with_declarations_of(fn, kind, declared)
+            fn = fn.fn
         if not callable(fn):
             raise FormulaError(f"ls.{kind} decorates a function, not {fn!r}; give its settings by keyword")
         _check_declared(FormulaKind.named(kind), fn, declared)

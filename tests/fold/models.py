@@ -35,7 +35,7 @@ def module_from(text):
 
 
 def block(body, **children):
-    """A module with a convolution, a norm and a ReLU, and with the lines of `body` as its `forward(self, x)`."""
+    """A convolution, a norm and a ReLU, in a module whose `forward(self, x)` is `body`."""
     lines = textwrap.indent(textwrap.dedent(body), " " * 8)
     module = module_from(f"class Block(nn.Module):\n    def forward(self, x):\n{lines}\n").Block()
     usual = {"conv": nn.Conv2d(4, 4, 1), "norm": nn.BatchNorm2d(4), "act": nn.ReLU(inplace=True)}

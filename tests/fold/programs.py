@@ -209,7 +209,7 @@ class User:
             [(F, "relu"), (torch, "relu"), (nn.ReLU, "forward"), (nn.Identity, "forward")]
         )
         original = getattr(home, name)
-        setattr(home, name, lambda *args, **kwargs: [*filter(torch.is_tensor, args)][0].tanh())
+        setattr(home, name, lambda *args, **kwargs: next(filter(torch.is_tensor, args)).tanh())
         try:
             return self.step(rng)
         finally:

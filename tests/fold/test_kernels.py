@@ -102,5 +102,5 @@ def test_verify_checks_the_folded_kernels_too():
     model = pair(Residual(), "fast", "cpp", torch.float32)[0]
     result = ls.verify(model, image().float())
     assert result.ok and max(row.from_stock for row in result) < 1e-5
-    assert any(one.visits for one in model.bn2._layerswap.binding.fold.bindings.values())
+    assert any(one.visits for one in model.bn1._layerswap.binding.fold.bindings.values())
     assert not any(row.calls for row in ls.report(model))

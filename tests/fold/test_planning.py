@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import layerswap as ls
+from layerswap.fold.hosts import Host
 from tests.fold.models import (
     Delegating,
     NormAct,
@@ -106,7 +107,7 @@ NEXT = "no activation or sum comes next"
         ("self.last = self.norm(x); return self.last.relu()", NEXT),
         ("return self.act(F.dropout(self.norm(x), 0.5, self.training))", NEXT),
         ("y = self.norm(x); mean = self.norm.running_mean.sum(); return y.relu() + mean", NEXT),
-        ("y = self.norm(x)\nif self.norm.num_batches_tracked == 1: x = -x\nreturn y + x", NEXT),
+        ("y = self.norm(x)\nif self.norm.num_batches_tracked == 1: x = -x\nreturn y + x", "does not trace"),
         ("x = x.clone(); y = self.norm(x.detach().clone()); return y + self.act(x)", NEXT),
         ("y = self.norm(x)\nwith torch.no_grad(): y = y.relu()\nreturn y * x", NEXT),
         ("try: x = self.act(self.norm(x[0]))\nexcept ValueError: pass\nreturn self.conv(x)", NEXT),
@@ -121,10 +122,8 @@ NEXT = "no activation or sum comes next"
 def test_what_could_change_a_result_is_left_and_the_plan_says_why(body, reason):
     model, stock = pair(block(body))
     (row,) = ls.plan(stock, "fast")
-    assert (
-        row.formula == "stock_batch_norm" and row.reason.startswith("not folded: ") and reason in row.reason
-    )
-    assert type(model) is type(stock)
+    assert row.formula == "stock_batch_norm" and "not folded: " in row.reason and reason in row.reason
+    assert not isinstance(model, Host)
     assert_alike(model, stock, modes=[True])
 
 

@@ -21,6 +21,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import layerswap as ls
 from tests.fold.models import (
+    NormAct,
     Residual,
     Reversed,
     assert_alike,
@@ -267,7 +268,7 @@ def test_a_patch_takes_effect(build, home, name, monkeypatch):
     (model, stock), x = pair(build().eval()), image()
     model(x)
     monkeypatch.setattr(
-        home or type(stock), name, lambda *args, **_: [*filter(torch.is_tensor, args)][0].sin()
+        home or type(stock), name, lambda *args, **_: next(filter(torch.is_tensor, args)).sin()
     )
     assert_close(model(x), stock(x))
 

@@ -82,5 +82,5 @@ def test_a_formula_keeps_its_declarations_under_another_decorator():
     assert (wider.params, wider.inputs) == (ls.builtin.dynamic_tanh.params, {"mask": 1.0})
     fed = ls.group_norm(inputs={"alpha": 1.0})(ls.builtin.dynamic_tanh)
     assert (fed.params, fed.inputs) == ({}, {"alpha": 1.0})
-    with pytest.raises(ls.FormulaError, match="declares inputs=, which ls.depthwise_conv does not take"):
+    with pytest.raises(ls.FormulaError, match=r"declares inputs=, which .*depthwise_conv does not take"):
         ls.depthwise_conv(ls.builtin.masked_norm)

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
-from layerswap.torch_private import compiling, cuda, folding, modes, modules, plans, recomputing, trees
+from layerswap.torch_private import compiling, cuda, modes, modules, plans, recomputing, trees
 
 X = torch.ones(2, 3)
 
@@ -40,8 +40,8 @@ def test_modes():
     assert within(lambda f: torch.vmap(f)(X), active) == (False, False, True, False, True)
     with forward_ad.dual_level():
         assert active() == (False, False, False, True, True)
-    with TorchFunctionMode():
-        assert modes.function_modes_active()
+    with torch.device("cpu"), TorchFunctionMode() as mode:
+        assert modes.function_modes_active() and modes.function_modes() == [mode]
 
 
 def test_exporting_is_told_from_compiling():
@@ -88,7 +88,7 @@ def test_the_short_ways_to_autograd_memory_and_openmp():
 def test_a_recomputation_knows_its_checkpoint(reentrant):
     def block(x):
         seen.append(recomputing.checkpoints())
-        regions.append((recomputing.recomputed_region(), folding.in_autograd_function()))
+        regions.append((recomputing.recomputed_region(), recomputing.in_checkpoint()))
         return x.sin().sin()
 
     seen, regions, x = [], [], X.clone().requires_grad_()
@@ -99,27 +99,13 @@ def test_a_recomputation_knows_its_checkpoint(reentrant):
     assert [*forward.running] == [first.recomputed] == [second.recomputed] and forward.recomputed is None
     assert first.recomputation != second.recomputation and not first.running
     assert not recomputing.is_compiled_graph(first.recomputed)
-    outside = recomputing.checkpoint_region(recomputing.autograd_context())
-    assert regions[0][0] != outside == (None, True) and regions[0][1] == reentrant
+    assert regions[0][0] != recomputing.recomputed_region() == (None, True) and regions[0][1] != reentrant
     assert recomputing.checkpoints() == ([], None, None)
 
 
 def test_a_compiled_graph_is_known_by_its_node():
-    x, before = X.clone().requires_grad_(), recomputing.next_node_number()
+    x = X.clone().requires_grad_()
     assert recomputing.is_compiled_graph(torch.compile(lambda x: x.sin(), backend="aot_eager")(x).grad_fn)
-    assert recomputing.next_node_number() > before
-
-
-def test_a_stand_in_becomes_its_value_in_its_own_autograd_context():
-    class StandIn(torch.Tensor):
-        pass
-
-    x, context = X.clone().requires_grad_(), recomputing.autograd_context()
-    stand_in = folding.as_subclass(StandIn, torch.empty(0), True)
-    with torch.no_grad(), folding.within_autograd_context(context):
-        folding.become(stand_in, x * 2)
-    assert type(stand_in) is torch.Tensor
-    assert_close(torch.autograd.grad(stand_in.sum(), x)[0], X * 2)
 
 
 def test_global_hooks_and_the_cache_of_weights():
@@ -165,6 +151,19 @@ def test_each_part_of_a_broken_graph_is_another_trace():
 
     _, first, same, second = torch.compile(traces, backend="eager")(X)
     assert first == same != second and "None" not in (first, second)
+
+
+def test_a_compiled_checkpoint_may_change_a_list_and_change_it_back():
+    def block(x):
+        compiling.with_side_effects(stack.append, 2.0)
+        y = x * stack[-1]
+        compiling.with_side_effects(stack.pop)
+        return y
+
+    stack = []
+    run = torch.compile(lambda x: checkpoint(block, x, use_reentrant=False), backend="eager", fullgraph=True)
+    assert_close(run(X.clone().requires_grad_()), 2 * X)
+    assert not stack
 
 
 def test_autocasts_rules_jagged_tensors_and_trees():

@@ -136,7 +136,7 @@ OUTSIDE = {
     "no operation 'convolution'": lambda x, h, w: x + torch.conv1d(h[:, None], w[None, None, :1])[:, 0],
     "no operation 'sort'": lambda x, h, w: x + h.sort(1)[0],
     "mixes the samples": lambda x, h, w: x + h - h.sum(0),
-    "merges the batch axis": lambda x, h, w: x + h.T.flatten().tanh().view(h.T.shape).T,
+    "merges the batch axis": lambda x, h, w: x + h.T.flatten().softmax(0).view(h.T.shape).T,
     "no fused attention": lambda x, h, w: F.scaled_dot_product_attention(*[h[:, None, None]] * 3)[:, 0, 0],
     "mixes the samples of": lambda x, h, w: x + h.flip(0),
     "batch size as a number": lambda x, h, w: x + h / len(x),

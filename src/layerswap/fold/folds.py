@@ -54,7 +54,10 @@ class Fold:
         for planned in (*self.routes.values(), *self.others):
             if self.norm or not planned[0].is_norm:
                 runs = {planned[: last + 1] for last in range(len(planned))}
-                self.bindings |= {steps: Composed(own, steps, self.norm) for steps in runs}
+                self.bindings |= {steps: self._composed(own, steps) for steps in runs}
+
+    def _composed(self, own: Binding, steps: Steps) -> Composed:
+        return Composed(own, steps, self.norm, is_whole=steps in (*self.routes.values(), *self.others))
 
     def name(self, binding: Binding, training: bool) -> str:
         return formulas.name_of(binding.formula, self.routes.get(training, ()))
@@ -62,7 +65,7 @@ class Fold:
     def remark(self, binding: Binding) -> str | None:
         if len(self.routes) < 2 or binding.calls == self.folded_calls:
             return None
-        return "not folded in its last call: it was hooked, traced or synchronised, or other code followed it"
+        return "not folded in its last call, or only in part: it was hooked, traced or synchronised"
 
     def kernel(
         self, own: Binding, steps: Steps, tensors: Tensors, operand: Any
@@ -79,7 +82,9 @@ class Fold:
             return None
         return binding, {**tensors, OPERAND: operand}
 
-    def _with_norm(self, own: Binding, steps: Steps, tensors: Tensors, layer: Any) -> Any:
+    def _with_norm(
+        self, own: Binding, steps: Steps, tensors: Tensors, layer: Any
+    ) -> tuple[Binding, Tensors] | None:
         theirs = layer._layerswap.binding
         names = ("weight", "bias", *_STATISTICS, *theirs.formula.params, *theirs.formula.buffers)
         given: dict[str, Tensor] = {name: one for name in names if (one := getattr(layer, name)) is not None}
@@ -92,7 +97,7 @@ class Fold:
             ):
                 return None
             self.norm = norm
-            binding = self.bindings[steps] = Composed(own, steps, norm)
+            binding = self.bindings[steps] = self._composed(own, steps)
         for name, param in theirs.formula.params.items():
             given[name] = for_each_unit(given[name], param, tensors["weight"].shape[0])
         read = {NORM + name: given[name] for name in binding.norm_reads}
@@ -109,7 +114,8 @@ def norm_of(binding: Binding, names: Iterable[str], dtype: torch.dtype, eps: flo
 class Composed(Binding):
     """A layer's formula with steps after it. It takes its options from the layers, and counts for them."""
 
-    def __init__(self, own: Binding, steps: Steps, norm: Norm | None) -> None:
+    def __init__(self, own: Binding, steps: Steps, norm: Norm | None, is_whole: bool) -> None:
+        self.is_whole = is_whole  # or it has only the first of the steps that the plan saw
         self.norm = norm if steps[0].is_norm else None
         program = self.norm.program() if self.norm else None
         self._layers: list[Any] = []
@@ -136,5 +142,7 @@ class Composed(Binding):
     def count(self, backend: str, calls: int) -> None:
         for reference in self._layers:
             if (layer := reference()) is not None:
-                layer.fold.folded_calls = layer.calls = layer.calls + calls
+                layer.calls += calls
+                if self.is_whole:
+                    layer.fold.folded_calls = layer.calls
                 layer.last_backend, layer.reason = backend, self.reason

@@ -23,6 +23,8 @@ from layerswap.runtime.overrides import NO_OVERRIDES, overrides
 class Host(nn.Module):
     """A mixin that holds no state."""
 
+    _layerswap_sequence: type  # its own class, if that is a plain sequence
+
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         base, mixin = vars(cls).get("_layerswap_parts", (None, None))

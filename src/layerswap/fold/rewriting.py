@@ -47,9 +47,8 @@ def rewritten(cls: type, method: FunctionType) -> FunctionType | None:
         copy = function_from(definition, method)
     except (SyntaxError, ValueError):  # a variable stands where no call may, as in a pattern
         return None
-    return (
-        copy if {*code.co_names} <= {*copy.__code__.co_names, *_METHODS} else None
-    )  # it has all private names
+    has_private_names = {*code.co_names} <= {*copy.__code__.co_names, *_METHODS}  # such as `_Block__x`
+    return copy if has_private_names else None
 
 
 def _folder(method: str, *args: ast.expr, at: ast.AST | None = None) -> ast.Call:
@@ -168,6 +167,8 @@ class _Rewriter:
         """Its value is the one that the user's code expects."""
         if self._is_lookup(node):
             return self.unwrap(node)  # type: ignore[no-any-return]
+        holder: Any
+        place: int | str
         # The part that Python evaluates first may finish a fold, as in `F.relu(y).flatten(1)`.
         match node:
             case ast.Call(callee, [first, *_]) if self._is_lookup(callee):

@@ -202,8 +202,9 @@ class Folder:
     def _binding(self, layer: Any, forward: Any) -> Any:
         """That of a folded layer, if `forward` does nothing but call its formula."""
         settings = getattr(layer, "__dict__", {}).get("_layerswap")
-        is_folded = settings is not None and settings.binding.fold is not None
-        return is_folded and settings.binding.kind.is_direct(type(layer), forward) and settings.binding
+        if settings is None or settings.binding.fold is None:
+            return None
+        return settings.binding if settings.binding.kind.is_direct(type(layer), forward) else None
 
     def _skips(self, module: nn.Module, step: FoldStep | None = None) -> bool:
         """Go around `module.__call__`, unless anything could tell."""

@@ -21,7 +21,7 @@ def definition_of(function: FunctionType) -> ast.FunctionDef | None:
         return None
     for top in tree.body:
         for node in ast.walk(top) if line <= (top.end_lineno or 0) else ():
-            if isinstance(node, ast.FunctionDef) and [*node.decorator_list, node][0].lineno == line:
+            if isinstance(node, ast.FunctionDef) and _first_line(node) == line:
                 # A notebook compiles each statement of a cell on its own, which can give other bytecode.
                 is_current = code in compiled or code in _compiled(ast.Module([top], []))
                 return copy.deepcopy(node) if is_current else None
@@ -42,6 +42,10 @@ def function_from(definition: ast.FunctionDef, like: FunctionType) -> FunctionTy
     function = FunctionType(new, like.__globals__, like.__name__, like.__defaults__, closure)
     function.__kwdefaults__ = like.__kwdefaults__
     return function
+
+
+def _first_line(node: ast.FunctionDef) -> int:
+    return node.decorator_list[0].lineno if node.decorator_list else node.lineno
 
 
 @lru_cache(maxsize=16)

@@ -42,7 +42,7 @@ from layerswap.torch_private.recomputing import recomputed_region
 _UNSWAPPED = -1  # the label of tensors that belong to no swapped layer
 _STOCK_CLASSES = {kind.name: tuple(kind.layers) for kind in LayerKind.all()}
 _WEIGHTS = ("weight", "bias", "running_mean", "running_var")
-_OUR_OPS = {f"{name}_forward" for name in (*CALLABLE, "uncaptured")}
+_OUR_OPS = {"exported", *(f"{name}_forward" for name in (*CALLABLE, "uncaptured"))}
 _AUDITED: WeakKeyDictionary[Settings, int] = WeakKeyDictionary()
 _STRAY = (
     "the weight of a {} call is not computed from a layer's parameters and buffers alone, within this "

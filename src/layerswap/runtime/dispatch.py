@@ -128,7 +128,8 @@ def run_call(runner: Runner, call: Call, key: Hashable) -> tuple[Tensor, ...]:
 
     transformed = func_transforms_active() or forward_ad_active()
     if program.trace is not None and not transformed:
-        if not plain or dispatch_modes() or jit_tracing():
+        # A mode may be there for a checkpoint's forward alone, and the op saves what a kernel would.
+        if not plain or (dispatch_modes() and runner.backend != "eager") or jit_tracing():
             return _committed(runner, call, library.through_op(runner, runner.protected(call)))
         backend, kernel = library.choose(runner, call)
         if kernel is not None:

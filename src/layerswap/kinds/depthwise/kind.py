@@ -98,7 +98,7 @@ class DepthwiseKind(LayerKind):
     def is_direct(self, cls: Any, forward: Any) -> bool:
         return forward in _FORWARDS and cls._conv_forward is cls._run
 
-    def run_layer(self, layer: Any, run: Run, /, input: Tensor) -> Any:  # type: ignore[override]
+    def run_layer(self, layer: Any, run: Run, /, input: Tensor) -> Any:
         return layer._run(input, layer.weight, layer.bias, run)
 
     def eager(self, call: FormulaCall, tensors: Tensors) -> Tensors:

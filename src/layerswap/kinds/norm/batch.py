@@ -170,5 +170,5 @@ class BatchNormFunctions(StockFunctions):
             count = owner.num_batches_tracked
             momentum = None if count is not None and owner.momentum is None else momentum
         tensors: Any = [arguments.get(name) for name in STOCK]
-        rest = (training, momentum, arguments["eps"], True, count, 1, {}, run)
+        rest: Any = (training, momentum, arguments["eps"], True, count, 1, {}, run)
         return batch_norm(owner, input, *tensors, *rest)

@@ -198,7 +198,7 @@ def _pointers(tables: dict[Ref, Value]) -> dict[str, Value | None]:
 
 
 def _outgrows_cache(nbytes: int, threads: int) -> bool:
-    """Whether an output's start would leave the cache, beside an input as large, before its end is written."""
+    """Whether an output and an input of that size each do not fit the last cache together."""
     last = cache_bytes(3, threads)
     return last is not None and 2 * nbytes > last
 

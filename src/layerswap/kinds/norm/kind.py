@@ -306,7 +306,7 @@ class _RowKind(NormKind):
         )
 
     def convert(self, module: nn.Module, formula: Formula | None) -> list[Exchange]:
-        may_be_bypassed = getattr(module, "_is_call", False) or hasattr(module, "bias")
+        may_be_bypassed = hasattr(module, "bias") or not isinstance(module, nn.RMSNorm)  # or a call site
         transformer.set_hook(module, formula is not None and may_be_bypassed)
         return []
 

@@ -35,9 +35,9 @@ def stand_ins(binding: Binding, call: FormulaCall) -> Tensors:
     found = {name: buffer.clone() for name, buffer in buffers.items()} if torch.is_grad_enabled() else {}
     if is_exporting():  # a saved program names only its one op, which takes `lasting_copies` itself
         return found
-    if compiling:  # a compiler drops a plain copy
+    if compiling:  # a compiler drops a plain copy, and saves the buffer for anything that reads it
         found |= {
-            n: torch.zeros_like(buffers[n])
+            n: torch.zeros(buffers[n].shape, dtype=buffers[n].dtype, device=buffers[n].device)
             for n in buffers
             if n in program.outputs and n not in program.reads
         }

@@ -70,7 +70,7 @@ def run_sharded(
     }
     if x.numel():
         tensors |= as_operands(sides, tensors["x"], geometry.features)
-        y = run(binding, tensors, training, settings, numbers, defers=False)[0]
+        y = run(binding, tensors, training, settings, numbers)[0]
     else:
         y = empty_result(x.shape, tensors["x"], list(tensors.values())[1:])
 
