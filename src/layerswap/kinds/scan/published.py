@@ -38,7 +38,21 @@ class Published:
         named = [p for p in parameters.values() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
         self.positions = tuple(p.name for p in named)
         self.defaults = {p.name: p.default for p in named if p.default is not p.empty}
-        self.names, self.refused = self.form.names, frozenset(self.form.refused.split())
+        self.names, refused = self.form.names, self.form.refused.split()
+        # A kernel reads its `**kwargs`, where a plain function may drop them.
+        self.read = {
+            theirs: ours
+            for theirs, ours in self.names.items()
+            if ours
+            and ours not in refused
+            and (self.is_kernel or theirs in self.positions or ours in PACKING)
+        }
+        self.read_defaults = {self.read[n]: value for n, value in self.defaults.items() if n in self.read}
+        self.refused_defaults = [
+            n
+            for n, value in self.defaults.items()
+            if n in refused and value is not None and value is not False
+        ]
         # Where no kernel is installed, transformers' stand-in for a fused path does nothing, and says so.
         self.declines = self.form.example is None and not self.is_kernel
         trouble = self._unknown_arguments() or (
@@ -48,20 +62,15 @@ class Published:
 
     def arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         """Those of a call, as the adapter takes them. Raises `NotTakenOver`."""
-        arguments = {}
-        for theirs, value in {
-            **self.defaults,
-            **dict(zip(self.positions, args, strict=False)),
-            **kwargs,
-        }.items():
-            ours = self.names.get(theirs)  # models pass on keywords that are meant for other layers
-            if ours is None:
-                continue
-            # A kernel reads its `**kwargs`, where a plain function may drop them.
-            is_read = self.is_kernel or theirs in self.positions or ours in PACKING
-            if is_read and ours not in self.refused:
-                arguments[ours] = value
-            elif value is not None and value is not False:
+        arguments = dict(self.read_defaults)
+        for theirs, value in (*zip(self.positions, args, strict=False), *kwargs.items()):
+            if theirs in self.read:
+                arguments[self.read[theirs]] = value
+            # Models also pass on keywords that are meant for other layers.
+            elif value is not None and value is not False and self.names.get(theirs):
+                raise NotTakenOver(f"it sets {theirs}")
+        for theirs in self.refused_defaults:
+            if theirs not in kwargs and theirs not in self.positions[: len(args)]:
                 raise NotTakenOver(f"it sets {theirs}")
         return arguments
 

@@ -21,7 +21,7 @@ def _step_size(dt: Tensor, bias: Tensor | None, softplus: bool) -> Tensor:
 
 def _skipped_and_gated(y: Tensor, x: Tensor, D: Tensor | None, z: Tensor | None) -> Tensor:
     y = y if D is None else torch.addcmul(y, x, D)
-    return (y if z is None else y * F.silu(z)).to(x.dtype)
+    return _cast(y if z is None else y * F.silu(z), x.dtype)
 
 
 def selective_scan(
@@ -89,19 +89,24 @@ def state_update(
     real, batch, width = real_dtype(x), x.shape[0], state.shape[-1]
     groups, channels = B.shape[1] if B.dim() == 3 else 1, x.shape[-1]
     units = (groups, x.shape[1] // groups if x.dim() == 3 else 1)
-    dt, A = _step_size(_unexpanded(dt, 1).to(real), _unexpanded(dt_bias, 1), dt_softplus), _unexpanded(A, 2)
-    y, last = scan(
-        {
-            "x": x.reshape(1, batch, *units, channels).to(real),
-            "dt": dt.reshape(1, batch, *units, dt.shape[-1]).to(real),
-            "B": B.reshape(1, batch, groups, 1, 1, width).to(real),
-            "C": C.reshape(1, batch, groups, 1, 1, width).to(real),
-            STATE: state.reshape(batch, *units, channels, width).to(real, copy=torch.is_grad_enabled()),
-            "A": A.reshape(*units, *A.shape[-2:]).to(real),
-        }
-    )
-    state.copy_(last.view(state.shape))
-    return _skipped_and_gated(y.view(x.shape), x, D, z)
+    dt = _step_size(_cast(_unexpanded(dt, 1), real), _unexpanded(dt_bias, 1), dt_softplus)
+    A, old = _unexpanded(A, 2), state.clone() if torch.is_grad_enabled() else state
+    operands = {
+        "x": x.reshape(1, batch, *units, channels),
+        "dt": dt.reshape(1, batch, *units, dt.shape[-1]),
+        "B": B.reshape(1, batch, groups, 1, 1, width),
+        "C": C.reshape(1, batch, groups, 1, 1, width),
+        STATE: old.reshape(batch, *units, channels, width),
+        "A": A.reshape(*units, *A.shape[-2:]),
+    }
+    y, last = scan({name: _cast(tensor, real) for name, tensor in operands.items()})
+    state.copy_(last.view_as(state))
+    return _skipped_and_gated(y.view_as(x), x, D, z)
+
+
+def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """A token takes microseconds, so even a `to` that does nothing counts."""
+    return tensor if tensor.dtype is dtype else tensor.to(dtype)
 
 
 def _unexpanded(tensor: Any, axes: int) -> Any:
