@@ -24,6 +24,7 @@ from layerswap.torch_private.modes import (
     func_transforms_active,
     jit_tracing,
 )
+from layerswap.torch_private.recomputing import in_checkpoint
 
 _FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 _PLANS = 64  # for each layer
@@ -128,8 +129,9 @@ def run_call(runner: Runner, call: Call, key: Hashable) -> tuple[Tensor, ...]:
 
     transformed = func_transforms_active() or forward_ad_active()
     if program.trace is not None and not transformed:
-        # A mode may be there for a checkpoint's forward alone, and the op saves what a kernel would.
-        if not plain or (dispatch_modes() and runner.backend != "eager") or jit_tracing():
+        # The op saves what a kernel would. A checkpoint's recomputation may lack the mode, and must match.
+        is_watched = dispatch_modes() and not (runner.backend == "eager" and in_checkpoint())
+        if not plain or is_watched or jit_tracing():
             return _committed(runner, call, library.through_op(runner, runner.protected(call)))
         backend, kernel = library.choose(runner, call)
         if kernel is not None:

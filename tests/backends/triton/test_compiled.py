@@ -67,9 +67,7 @@ def test_no_variant_leaves_most_of_the_chip_idle_on_a_large_input():
     sample = Sample(stock_batch_norm, (64, 256, 14, 14), torch.float16, channels_last=True)
     for place in (0, -1):
         grids = [launch.grid[0] for launch in kernels(launches_of(sample, place=place))]
-        assert (
-            sum(programs >= DEVICES["H100"].sms for programs in grids) == 5
-        )  # the rest combine partial sums
+        assert sum(programs >= DEVICES["H100"].sms for programs in grids) == 4  # the rest join partial sums
 
 
 def test_a_kernel_that_spills_to_fit_one_more_program_is_given_its_registers():

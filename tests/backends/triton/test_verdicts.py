@@ -14,6 +14,7 @@ from layerswap.backends.triton import launch, load
 from layerswap.kinds.norm import samples, tiling
 from tests.backends.agreement import assert_agrees
 from tests.backends.triton.test_first_use import fresh
+from tests.layers.twins import unmarked
 
 pytestmark = [pytest.mark.gpu, pytest.mark.mock, pytest.mark.usefixtures("without_tf32")]
 
@@ -32,9 +33,8 @@ def compare(layer, reference, x, frozen=()):
             leaf for name, leaf in leaves.items() if leaf.requires_grad_(name not in frozen).requires_grad
         ]
         y = module(leaves["x"])
-        results.append(
-            [y, *(torch.autograd.grad(y.sin().sum(), wanted) if wanted else ()), *module.buffers()]
-        )
+        grads = torch.autograd.grad(y.sin().sum(), wanted) if wanted else ()
+        results.append([y, *grads, *unmarked(module.named_buffers()).values()])
     for ours, theirs in zip(*results, strict=True):
         assert_agrees(ours, theirs, torch.float32)
 

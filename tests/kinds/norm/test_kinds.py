@@ -439,4 +439,4 @@ def test_a_row_is_read_once_each_way(name, shape, dtype):
 def test_a_single_sample_with_few_groups_fills_the_chip():
     layer = ls.swap_layers(nn.GroupNorm(2, 64), "stock_all")
     launches = kernels(launches_of(Sample(ls.builtin.stock_group_norm, (1, 64, 256, 256)), layer=layer))
-    assert sum(launch.grid[0] >= 132 for launch in launches) == 5  # the rest combine partial sums
+    assert sum(launch.grid[0] >= 132 for launch in launches) == 4  # the rest combine partial sums

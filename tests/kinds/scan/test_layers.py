@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+import sys
 import threading
 
 import pytest
@@ -285,7 +286,8 @@ class Broken(Mixer):
 
 @pytest.mark.parametrize("make", [Broken, pytest.param(Mixer, marks=full)])
 @pytest.mark.parametrize("in_place", [False, True])
-def test_a_compiled_stock_layer_and_a_compiled_swapped_one(make, in_place):
+def test_a_compiled_stock_layer_and_a_compiled_swapped_one(make, in_place, monkeypatch):
+    monkeypatch.setitem(sys.modules, "mamba_ssm", packages.mamba_ssm)  # torch 2.11 imports it at a break
     (ours, stock), x = pair(make), randn(2, 2, 12)
     for layer, expected in [(one, one(x)) for one in (stock, ours, stock)]:
         compiled = (

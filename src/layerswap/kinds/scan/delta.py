@@ -32,7 +32,8 @@ def delta_rule(
     beta = x.new_ones(x.shape[:3]) if beta is None else rows_of(beta, 1, real)
     if use_beta_sigmoid_in_kernel:
         beta = beta.sigmoid() * (2 if allow_neg_eigval else 1)
-    g = x.new_zeros(x.shape[:3]) if g is None else rows_of(g, 1, real)
+    # The views hand back a contiguous gradient: compilers misjudge the strides of softplus's otherwise.
+    g = x.new_zeros(x.shape[:3]) if g is None else rows_of(g.flatten().view(g.shape), 1, real)
     g = _gate(g, A_log, dt_bias, lower_bound) if use_gate_in_kernel else g
     rows = {
         "x": x.unflatten(2, units),
