@@ -54,7 +54,8 @@ def step(model, *args, call=None):
     result = (model if call is None else call)(*args)
     leaves = [t for t in (*tensors_in(args), *model.parameters()) if t.requires_grad]
     grads = torch.autograd.grad(loss_of(result), leaves, materialize_grads=True)
-    return {"result": tensors_in(result), "grads": grads, "buffers": [b.clone() for b in model.buffers()]}
+    buffers = [buffer.clone() for buffer in unmarked(model.named_buffers()).values()]
+    return {"result": tensors_in(result), "grads": grads, "buffers": buffers}
 
 
 def assert_same_step(layer, stock, *args):
