@@ -140,13 +140,21 @@ class _Launcher:
 
     def __init__(self, source, metadata):
         self.real = CudaLauncher(source, metadata) if metadata.target.backend == "cuda" else None
+        self.names = source.fn.arg_names
+
+    def touched(self, arguments):
+        """A norm's launch that only joins partial sums is handed the data too, and leaves it alone."""
+        given = dict(zip(self.names, arguments, strict=True))
+        if given.get("job") == 1:
+            given["streams"] = given["outs"] = None
+        return tensors_in(given)
 
     def __call__(self, x, y, z, stream, function, *arguments):
         (name, files), tensors = _compiled[function], tensors_in(arguments[4:])
         if any(tensor.device.index != torch.cuda.current_device() for tensor in tensors):
             raise KernelFault(f"{name} was given a tensor that is not on the current device")
         for launches in watchers:
-            launches.append(Launch(name, total_bytes(tensors), (x, y, z), stream, files))
+            launches.append(Launch(name, total_bytes(self.touched(arguments[4:])), (x, y, z), stream, files))
         if self.real is None:
             assert not state.executes, "ROCm kernels are only compiled"
             return
