@@ -17,7 +17,7 @@ from layerswap.programs.call import Call, Tensors
 from layerswap.runtime import library, plain_onnx
 from layerswap.runtime.binding import Binding
 from layerswap.runtime.overrides import NO_OVERRIDES, count, overrides
-from layerswap.runtime.runner import Runner
+from layerswap.runtime.runner import PLANS, Runner
 from layerswap.torch_private.modes import (
     dispatch_modes,
     forward_ad_active,
@@ -27,7 +27,6 @@ from layerswap.torch_private.modes import (
 from layerswap.torch_private.recomputing import in_checkpoint
 
 _FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
-_PLANS = 64  # for each layer
 Run = Callable[..., tuple[Tensor, ...]]  # `run`, or what a fold puts in its place
 
 
@@ -140,9 +139,7 @@ def run_call(runner: Runner, call: Call, key: Hashable) -> tuple[Tensor, ...]:
             # The warm path finds only a plan that takes the call as it stands, on the layer's own back end.
             slot = key if direct and not overrides().backend else (key, backend)
             operands = tuple(planned.tensors.values())
-            plan = remembered(
-                runner.plans, slot, operands, lambda: CallPlan(planned, backend, kernel), _PLANS
-            )
+            plan = remembered(runner.plans, slot, operands, lambda: CallPlan(planned, backend, kernel), PLANS)
             try:
                 results = plan.run(operands, tuple(planned.numbers.values()))
             except BackendError:

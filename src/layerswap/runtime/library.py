@@ -6,6 +6,7 @@ options as ints, which a compiled graph takes as inputs; Inductor records a CUDA
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -23,7 +24,7 @@ from layerswap.ir import Ref, Role, gradient, option
 from layerswap.programs.call import Call, Tensors, program_for
 from layerswap.programs.layout import dense, spec_of
 from layerswap.programs.stages import Kernel, Stages, Value
-from layerswap.runtime import first_ops, flops, plain_onnx
+from layerswap.runtime import first_ops, flops, plain_onnx, warm_ops
 from layerswap.runtime.binding import Binding, members_of
 from layerswap.runtime.options import from_bits
 from layerswap.runtime.overrides import count, overrides
@@ -149,12 +150,11 @@ def choose(runner: Runner | None, call: Call) -> tuple[str, Kernel | None]:
         return "eager", kind.unfused(call)
 
 
-def _replayed(call: Call, more: dict[Ref, Tensor], key: tuple[Any, ...], record: Record) -> list[Tensor]:
-    inputs = inputs_of(call, more)
+def _replay_for(call: Call, inputs: dict[Ref, Any], key: tuple[Any, ...], record: Record) -> Replay:
     tensors = list(inputs.values())[: len(inputs) - len(call.numbers)]
     key = (*key, call.geometry, call.x.shape, *call.tensors)
-    replay = remembered(call.program.replays, key, tensors, partial(Replay, call, inputs, record), _REPLAYS)
-    return list(replay.run(*inputs.values()))
+    replays: dict[Any, list[Replay]] = call.program.replays
+    return remembered(replays, key, tensors, partial(Replay, call, inputs, record), _REPLAYS)
 
 
 def _record_forward(kernel: Kernel, save: bool, stages: Stages) -> list[Value]:
@@ -169,11 +169,17 @@ def _record_forward(kernel: Kernel, save: bool, stages: Stages) -> list[Value]:
 
 def forward(*arguments: Any, save: bool = True) -> list[Tensor]:
     operation = Operation(*arguments)
+    if (warm := warm_ops.run(operation, save)) is not None:
+        return warm
     call, runner = operation.call(), operation.runner()
     backend, kernel = choose(runner, call)
-    count(runner, backend, call.program.kind.counts_as(call))
+    count(runner, backend, calls := call.program.kind.counts_as(call))
     if kernel is not None:
-        return _replayed(call, {}, (kernel, save), partial(_record_forward, kernel, save))
+        inputs = inputs_of(call)
+        replay = _replay_for(call, inputs, (kernel, save), partial(_record_forward, kernel, save))
+        results = list(replay.run(*inputs.values()))
+        warm_ops.keep(runner, operation, save, warm_ops.WarmOp(replay, (), backend, calls))
+        return results
     with torch.no_grad(), autograd_inside_op():
         found = eager.run(call)
     results = [tensor.zero_() for tensor in _empty_results(call)]
@@ -208,8 +214,10 @@ def for_onnx(mode: Any, *arguments: Any) -> list[Tensor]:
 
 
 def _backward(saved: list[Tensor], arriving: list[Tensor], needed: str, *arguments: Any) -> list[Tensor]:
-    operation, needs = Operation(*arguments), needed.split(",")
-    call = operation.call()
+    operation = Operation(*arguments)
+    if (warm := warm_ops.run(operation, needed, [*saved, *arriving])) is not None:
+        return warm
+    call, needs = operation.call(), needed.split(",")
     grads = dict(zip(call.program.differentiable, arriving, strict=True))
     # A layer that is gone may have run its forward eagerly, which saves nothing for a kernel.
     kernel = choose(runner, call)[1] if (runner := operation.runner()) else None
@@ -219,19 +227,19 @@ def _backward(saved: list[Tensor], arriving: list[Tensor], needed: str, *argumen
             found = eager.gradients(call, grads, needs, False)
     else:
         # The operands of a pure call stay as they are, so copies of them are not needed.
-        kept = {
-            ref: t
-            for ref, t in zip(call.program.kind.saved(call), saved, strict=True)
-            if ref.role is Role.SAVED
-        }
-        kept |= {gradient(name): grad for name, grad in grads.items()}
-        found = _replayed(call, kept, (kernel, needed), partial(record_backward, kernel, needs))
+        refs, more = [*call.program.kind.saved(call), *map(gradient, grads)], [*saved, *arriving]
+        read = [at for at, ref in enumerate(refs) if ref.role is Role.SAVED or at >= len(saved)]
+        inputs = inputs_of(call, {refs[at]: more[at] for at in read})
+        replay = _replay_for(call, inputs, (kernel, needed), partial(record_backward, kernel, needs))
+        found = replay.run(*inputs.values())
     # An op's results may not share memory with each other or with its arguments.
     results: list[Tensor] = []
     for name, grad in zip(needs, found, strict=True):
         shared = kernel is None or grad.untyped_storage().nbytes() != grad.nbytes
         shared = shared or any(grad is given for given in arriving)
         results.append(dense(grad.to(call.tensors[name].dtype, copy=shared), call.tensors[name]))
+    if kernel is not None and all(map(operator.is_, results, found)):
+        warm_ops.keep(runner, operation, needed, warm_ops.WarmOp(replay, read), more)
     return results
 
 

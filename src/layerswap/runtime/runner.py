@@ -20,6 +20,7 @@ from layerswap.torch_private.modes import is_exporting
 
 # A compiled graph holds no Python objects. It takes a `layer_id` as an input, so like blocks share one graph.
 RUNNERS: weakref.WeakValueDictionary[int, Runner] = weakref.WeakValueDictionary()
+PLANS = 64  # that each runner keeps
 _ids = itertools.count(2)  # compilers treat 0 and 1 as constants
 
 
@@ -41,6 +42,7 @@ class Runner(ABC):
         self.layer_id = next(_ids)
         self.layer_id_input = dynamic_int(self.layer_id)
         self.plans: dict[Hashable, list[CallPlan]] = {}
+        self.warm_ops: dict[Hashable, list[Any]] = {}  # see warm_ops.py
         RUNNERS[self.layer_id] = self
 
     @property
