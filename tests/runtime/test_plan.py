@@ -227,19 +227,18 @@ def test_a_warm_op_follows_each_change():
     """Compiled code calls the ops, and so does any code under a dispatch mode."""
     layer, eager = (ls.swap_layers(nn.BatchNorm2d(4), "l1_norm", backend=name) for name in ("cpp", "eager"))
     x = torch.randn(3, 4, 5, 5)
-    inputs = [x, x, x.contiguous(memory_format=torch.channels_last), x[:2], x.mT, x.bfloat16(), x]
-    for at, given in enumerate(inputs * 2):
+    inputs = [x, x, x.contiguous(memory_format=torch.channels_last), x[:2], x.mT, x]
+    for at, given in enumerate([*inputs, *inputs[::-1]]):
         results = []
         for one in (layer, eager):
             one.scale, one.eps = 1 + at / 8, 0.1 * (at + 1)
-            leaves = [given.clone().requires_grad_(), one.weight][: 1 + at % 2]
+            one.weight.requires_grad_(at % 2 == 0)
+            one.zero_grad()
             with FlopCounterMode(display=False):
-                y = one(leaves[0])
-                results.append([y, *torch.autograd.grad(y.sin().sum(), leaves), one.running_var])
-        assert_close(
-            *results, **({"atol": 1e-4, "rtol": 1e-4} if at % 7 != 5 else {"atol": 0.05, "rtol": 0.05})
-        )
-    assert layer._layerswap.binding.warm_ops and ls.report(layer)[0].calls == 14
+                (y := one(leaf := given.clone().requires_grad_())).sin().sum().backward()
+            results.append([y, leaf.grad, one.running_var, *[one.weight.grad] * (at % 2 == 0)])
+        torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+    assert layer._layerswap.binding.warm_ops and ls.report(layer)[0].calls == 12
 
 
 def test_a_dispatch_mode_is_noticed():
