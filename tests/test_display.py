@@ -30,7 +30,7 @@ def test_a_plan_folds_like_rows_and_keeps_the_odd_one():
     assert kept == "0.0 and 4 more depthwise_conv Conv2d keep - no rule matches"
     assert swapped == "0.1 and 4 more batch_norm BatchNorm2d swap shifted_norm"
     assert refused.startswith("5 batch_norm LazyBatchNorm2d refuse")
-    assert "5 to keep, 5 to swap, 1 to refuse. Like rows are folded" in str(plan)
+    assert "5 to keep, 5 to swap, 1 to refuse. Like rows are merged" in str(plan)
     assert [line.split()[0] for line in body(plan.format(all=True))] == [row.name for row in plan]
     assert len(plan) == 11 and "folded" not in plan.format(all=True)
 

@@ -42,7 +42,7 @@ class Result(ABC):
         """Paragraphs of one line each, and tables."""
 
     def format(self, *, all: bool = False) -> str:
-        """The result as text. Like rows are folded into one, unless `all` is true."""
+        """The result as text. Like rows are merged into one, unless `all` is true."""
         return "\n\n".join(printable(p) if isinstance(p, str) else str(p) for p in self._parts(all))
 
     def __repr__(self) -> str:

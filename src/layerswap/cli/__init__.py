@@ -21,7 +21,7 @@ from layerswap.errors import LayerSwapError
 from layerswap.version import __version__
 
 app = typer.Typer(
-    help="Run your own maths for norms, recurrent cells and depthwise convolutions as fused kernels.",
+    help="Run your own maths for norms, recurrences and depthwise convolutions as fused kernels.",
     no_args_is_help=True,
     add_completion=False,
     context_settings={"help_option_names": ["-h", "--help"]},

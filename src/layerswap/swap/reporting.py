@@ -59,8 +59,10 @@ def _backend(row: ReportRow) -> str:
 
 
 def report(model: nn.Module) -> Report:
-    """A row for each swapped layer, call site and replacement in `model`, each that has been lost,
-    and each step that `ls.unroll` has run.
+    """Which formula each layer has, on which back end it ran, and how often.
+
+    It has a row for each swapped layer, call site and replacement in `model`, for each that has been lost,
+    and for each step that `ls.unroll` has run.
     """
     require_model(model, "report")
     modules = dict(model.named_modules(remove_duplicate=False))

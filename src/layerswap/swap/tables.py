@@ -47,7 +47,7 @@ class Rows(Sequence[Row], Result):
         return [[self.rows[at] for at in group] for group in sorted(groups)]
 
     def _folding_note(self, groups: Sequence[object], ways: str = "--all or .format(all=True)") -> list[str]:
-        return [f"Like rows are folded; {ways} lists each."] * (len(groups) < len(self))
+        return [f"Like rows are merged; {ways} lists each."] * (len(groups) < len(self))
 
 
 def first_of(names: Sequence[str]) -> str:

@@ -27,7 +27,14 @@ def depthwise_conv(
     pad_value: float = 0.0,
     padding: Literal["causal"] | None = None,
 ) -> Formula | Callable[[Maths], Formula]:
-    """Define a depthwise convolution: `fn(x, layer)` maps the taps under one output, `[K]`, to a number."""
+    """Define a depthwise convolution: `fn(x, layer)` maps the taps under one output, `[K]`, to a number.
+
+    `layer.weight` is `[K]` too, and `pad_value` fills the layer's padding:
+
+        @ls.depthwise_conv(pad_value=float("-inf"))
+        def dilation(x, layer):
+            return (x + layer.weight).amax() + layer.bias
+    """
     if padding not in (None, "causal"):
         raise FormulaError(f"padding= takes 'causal' or None (the layer's own), not {padding!r}")
     if not is_number(pad_value) or math.isnan(pad_value):

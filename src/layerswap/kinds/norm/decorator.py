@@ -30,7 +30,15 @@ def batch_norm(
 ) -> Formula | Callable[[Maths], Formula]:
     """Define a norm: `fn(x, layer)` maps one channel, `[N, S]`, to a result of the same shape.
 
-    With `chunk_size`, it sees that many samples at a time, and `chunk_size` becomes one of its options.
+    `layer.track` moves the running statistics. With `chunk_size`, it sees that many samples at a time, and
+    `chunk_size` becomes one of its options.
+
+        @ls.batch_norm
+        def mean_only(x, layer):
+            mean = x.mean() if layer.training else layer.running_mean
+            if layer.training:
+                layer.track(running_mean=mean)
+            return (x - mean) * layer.weight + layer.bias
     """
     if chunk_size is not None and not is_count(chunk_size):
         raise FormulaError(f"chunk_size is a number of samples, not {chunk_size!r}")
@@ -58,7 +66,7 @@ class Decorator(Protocol):
     ) -> Callable[[Maths], Formula]: ...
 
 
-def _decorator(kind: str, sees: str) -> Decorator:
+def _decorator(kind: str, sees: str, name: str, result: str) -> Decorator:
     def decorator(
         fn: Maths | None = None,
         /,
@@ -70,14 +78,32 @@ def _decorator(kind: str, sees: str) -> Decorator:
         return _define(kind, fn, params, buffers, inputs)
 
     decorator.__name__ = decorator.__qualname__ = kind
-    decorator.__doc__ = (
-        f"Define a norm: `fn(x, layer)` maps {sees}, to a result of the same shape.\n\n"
-        "Given a formula for another kind of norm, it returns the same formula for this kind."
-    )
+    decorator.__doc__ = f"""Define a norm: `fn(x, layer)` maps {sees}, to a result of the same shape.
+
+    Given a formula for another kind of norm, it returns the same formula for this kind.
+
+        @ls.{kind}
+        def {name}(x, layer):
+            return {result}
+    """
     return decorator
 
 
-group_norm = _decorator("group_norm", "one group of one sample, `[C / groups, S]`")
-instance_norm = _decorator("instance_norm", "one channel of one sample, `[1, S]`")
-layer_norm = _decorator("layer_norm", "one row, `[D]`")
-rms_norm = _decorator("rms_norm", "one row, `[D]`")
+group_norm = _decorator(
+    "group_norm",
+    "one group of one sample, `[C / groups, S]`",
+    "l1_scaled",
+    "x / (x.abs().mean() + layer.eps) * layer.weight + layer.bias",
+)
+instance_norm = _decorator(
+    "instance_norm",
+    "one channel of one sample, `[1, S]`",
+    "min_max",
+    "(x - x.amin()) / (x.amax() - x.amin() + layer.eps) * layer.weight + layer.bias",
+)
+layer_norm = _decorator(
+    "layer_norm", "one row, `[S]`", "centred", "(x - x.mean()) * layer.weight + layer.bias"
+)
+rms_norm = _decorator(
+    "rms_norm", "one row, `[S]`", "max_scaled", "x / (x.abs().amax() + layer.eps) * layer.weight"
+)

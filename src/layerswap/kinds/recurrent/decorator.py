@@ -32,7 +32,16 @@ def lstm(
     noise: Mapping[str, Noise] | None = None,
     inputs: Mapping[str, float] | None = None,
 ) -> Formula | Callable[[Maths], Formula]:
-    """Define a cell: `fn(gates, state, layer)` maps one sample's gates, `[G, H]`, to its new state."""
+    """Define an LSTM's cell: `fn(gates, state, layer)` maps one sample's gates, `[G, H]`, to its new state.
+
+    `gates` is W x + U h + the biases, and `state` is `(h, c)`, each `[H]`:
+
+        @ls.lstm
+        def softsign_lstm(gates, state, layer):
+            i, f, g, o = gates
+            c = f.sigmoid() * state[1] + i.sigmoid() * F.softsign(g)
+            return o.sigmoid() * F.softsign(c), c
+    """
     tables = {"params": params, "states": states, "noise": noise, "inputs": inputs}
     return define("lstm", fn, tables, gates=_gate_names("lstm", gates))  # type: ignore[no-any-return]
 
@@ -56,7 +65,16 @@ def gru(
     noise: Mapping[str, Noise] | None = None,
     inputs: Mapping[str, float] | None = None,
 ) -> Formula | Callable[[Maths], Formula]:
-    """Define a GRU's cell: `fn(gates, h, layer)` maps one sample's gates, `[G, H]`, to its new `h`."""
+    """Define a GRU's cell: `fn(gates, h, layer)` maps one sample's gates, `[G, H]`, to its new `h`.
+
+    `gates` is the sum of `layer.from_input`, `layer.from_hidden` and `layer.bias`:
+
+        @ls.gru
+        def relu_gru(gates, h, layer):
+            r, z = gates[:2].sigmoid()
+            n = layer.from_input[2] + layer.bias_ih[2] + r * (layer.from_hidden[2] + layer.bias_hh[2])
+            return torch.lerp(n.relu(), h, z)
+    """
     tables = {"params": params, "noise": noise, "inputs": inputs}
     return define("gru", fn, tables, gates=_gate_names("gru", gates))  # type: ignore[no-any-return]
 
@@ -80,7 +98,14 @@ def rnn(
     noise: Mapping[str, Noise] | None = None,
     inputs: Mapping[str, float] | None = None,
 ) -> Formula | Callable[[Maths], Formula]:
-    """Define an `nn.RNN`'s cell, as `gru` does. `layer.nonlinearity(x)` is the layer's tanh or ReLU."""
+    """Define an RNN's cell: `fn(gates, h, layer)` maps one sample's gate, `[1, H]`, to its new `h`.
+
+    `layer.nonlinearity` is the layer's own tanh or ReLU:
+
+        @ls.rnn
+        def leaky_rnn(gates, h, layer, *, rate=0.1):
+            return torch.lerp(h, layer.nonlinearity(gates[0]), rate)
+    """
     tables = {"params": params, "noise": noise, "inputs": inputs}
     return define("rnn", fn, tables, gates=_gate_names("rnn", gates))  # type: ignore[no-any-return]
 

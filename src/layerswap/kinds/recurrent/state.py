@@ -12,7 +12,9 @@ from torch import Tensor
 
 @dataclass(eq=False)
 class State:
-    """Unpacks as `(h, c)`. `extra` holds the formula's other states by name, each shaped as `c`.
+    """The state of an LSTM with extra states, which unpacks as `(h, c)`.
+
+    `extra` holds the formula's other states by name, each shaped as `c`.
 
     Pass it back to the layer whole, and the sequence resumes exactly.
     """
