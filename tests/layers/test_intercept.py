@@ -1,6 +1,7 @@
 """Code that takes a layer's weights and goes around its formula, and the names that torch.fx gives calls."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import torch.nn.functional as F
 from torch import fx, nn
 from torch.nn.utils import parametrizations
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import layerswap as ls
 from tests.swap.models import Functional, NormAct, doubled_conv, image, shifted_norm, swap, twins
@@ -93,6 +95,28 @@ def test_a_parametrised_weight_gets_the_formula_or_an_error(run):
         assert_close(RUNS[run](model, x), 2 * stock(x))
     except ls.FormulaError:
         assert run != "eager"
+
+
+class Breaking(Parent):
+    def forward(self, x):
+        def convolve(x, weight):
+            torch._dynamo.graph_break()
+            return F.conv1d(x, weight, padding=1, groups=4)
+
+        return (partial(checkpoint, convolve, use_reentrant=False) if self.way else convolve)(
+            x, self.conv.weight
+        )
+
+
+def test_after_a_graph_break_only_a_checkpoint_within_the_forward_is_refused():
+    (model, stock), x = twins(Breaking()), image(2, 4, 5)
+    swap(model, doubled_conv)
+    with pytest.raises(ls.LayerSwapError, match="inside a checkpoint"):
+        compiled(model, x)
+    model.way = None
+    y = checkpoint(torch.compile(model, backend="eager"), x, use_reentrant=False)
+    grads = [torch.autograd.grad(z.sum(), m.conv.weight) for z, m in ((y, model), (2 * stock(x), stock))]
+    assert_close(*grads)
 
 
 class Outer(nn.Module):

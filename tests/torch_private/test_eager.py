@@ -103,6 +103,19 @@ def test_a_recomputation_knows_its_checkpoint(reentrant):
     assert recomputing.checkpoints() == ([], None, None)
 
 
+def test_a_region_that_began_since_a_call():
+    def block(x):
+        seen.extend(map(recomputing.entered_recomputed_region, ("block", "outer")))
+        return x.sin()
+
+    def outer(x):
+        return checkpoint(block, x, use_reentrant=False)
+
+    seen = []
+    outer(X)
+    assert seen == [False, True]
+
+
 def test_a_compiled_graph_is_known_by_its_node():
     x = X.clone().requires_grad_()
     assert recomputing.is_compiled_graph(torch.compile(lambda x: x.sin(), backend="aot_eager")(x).grad_fn)

@@ -35,10 +35,11 @@ from layerswap.layers.kind import LayerKind
 from layerswap.layers.reach import methods_that_call
 from layerswap.layers.site import CallSite, run_call
 from layerswap.runtime.overrides import overrides
-from layerswap.torch_private.compiling import current_trace
+from layerswap.torch_private.compiling import current_trace, never_compiled
 from layerswap.torch_private.modes import function_modes
-from layerswap.torch_private.recomputing import recomputed_region
+from layerswap.torch_private.recomputing import entered_recomputed_region, recomputed_region
 
+_UNKNOWN = "unknown"  # the region of a call that began in compiled code
 _UNSWAPPED = -1  # the label of tensors that belong to no swapped layer
 _STOCK_CLASSES = {kind.name: tuple(kind.layers) for kind in LayerKind.all()}
 _WEIGHTS = ("weight", "bias", "running_mean", "running_var")
@@ -120,8 +121,9 @@ class _Interceptor(TorchFunctionMode):
             self.followed = next(iter(reversed(tracer.graph.nodes)))
             for node in tracer.graph.find_nodes(op="get_attr"):  # it reads each parameter only once
                 self._follow_node(node)
-        if not torch.compiler.is_compiling():
-            self.region = recomputed_region() if torch.is_grad_enabled() else None
+        self.region: object = None
+        if torch.is_grad_enabled():
+            self.region = _UNKNOWN if torch.compiler.is_compiling() else recomputed_region()
 
     def _enrol(self, module: nn.Module, parent: nn.Module | None, label: int = _UNSWAPPED) -> None:
         """Label the tensors of `module`. This is done on every call, since weights get replaced."""
@@ -154,6 +156,8 @@ class _Interceptor(TorchFunctionMode):
                 inherits = name == "parametrizations" or not is_layer
                 self._enrol(child, module, label if inherits else _UNSWAPPED)
 
+    # Dynamo inlines this. After a graph break it would compile it alone, and mistake one `func` for another.
+    @never_compiled
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
@@ -223,6 +227,8 @@ class _Interceptor(TorchFunctionMode):
     def _refuse_recomputation(self, func: Any) -> None:
         # A compiled graph holds the formula for its recomputation too.
         if torch.compiler.is_compiling() or self.region in (None, recomputed_region()):
+            return
+        if self.region == _UNKNOWN and not entered_recomputed_region(since="within"):
             return
         raise LayerSwapError(
             f"{type(self.host).__name__} calls {func.__name__} inside a checkpoint or an autograd.Function, "

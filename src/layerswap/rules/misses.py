@@ -9,6 +9,7 @@ from difflib import SequenceMatcher
 
 from layerswap.builtin import FORMULAS
 from layerswap.errors import RuleError
+from layerswap.formula import Formula
 from layerswap.layers.kind import LayerKind
 from layerswap.rules.load import load_rules
 from layerswap.rules.match import MATCH_KEYS, Candidate, Match
@@ -73,7 +74,8 @@ def _cure(rule: Rule, kind: str) -> str:
     except RuleError:  # the formula cannot serve that kind
         example = next((f", such as {f.name}" for f in FORMULAS.values() if f.kind == kind), "")
         return f"it takes a formula made with @ls.{kind}{example}"
-    return f"write `kind: {kind}` in the rule's match"
+    use = rule.use.name if isinstance(rule.use, Formula) else rule.use
+    return f"write `kind: {kind}` in the rule's match, as in {{match: {{kind: {kind}}}, use: {use}}}"
 
 
 def _distance(match: Match, layer: Candidate, reasons: dict[str, str]) -> tuple[bool, bool, int, float]:

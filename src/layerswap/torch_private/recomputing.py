@@ -31,6 +31,16 @@ def recomputed_region() -> tuple[object, bool]:
     return _innermost_checkpoint(), torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()
 
 
+def entered_recomputed_region(since: str) -> bool:
+    """Whether such a region began within the innermost call of the function `since`, compiled or not."""
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if frame.f_code.co_name == since or f"resume_in_{since}_at" in frame.f_code.co_name:
+            break
+        if frame.f_globals.get("__name__") in ("torch.utils.checkpoint", "torch.autograd.function"):
+            return True
+    return False
+
+
 class Checkpoints(NamedTuple):
     """Those around the running call. Each is an object that lives as long as its backward can still run.
 

@@ -17,6 +17,7 @@ from layerswap.errors import LayerSwapError
 from layerswap.programs.call import Tensors
 from layerswap.programs.formulas import FormulaCall
 from layerswap.runtime.binding import Binding, binding_with
+from layerswap.runtime.library import Facts
 from layerswap.runtime.recall import note, recall
 from layerswap.runtime.runner import layer_id_of
 from layerswap.torch_private.compiling import constant_when_compiled
@@ -28,7 +29,8 @@ _SITES = itertools.count()
 
 def stand_ins(binding: Binding, call: FormulaCall) -> Tensors:
     """What a pure call takes in the place of the buffers, which move before its backward runs."""
-    x, program, compiling = call.x, call.program, torch.compiler.is_dynamo_compiling()
+    x, program = call.x, call.program
+    compiling = isinstance(program, Facts)  # even if Dynamo has left this one function to Python
     buffers = {
         name: call.tensors[name] for name in binding.kind.buffers(binding.formula) if name in call.tensors
     }
