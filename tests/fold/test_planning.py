@@ -157,6 +157,24 @@ def test_a_shortcut_may_be_replaced_by_one_that_writes_to_the_input():
         torch.testing.assert_close(model(x.clone()), stock(x.clone()))
 
 
+class Computing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.BatchNorm2d(4)
+
+    def __getattr__(self, name):
+        return self.norm.running_mean.sum() if name == "mean" else super().__getattr__(name)
+
+    def forward(self, x):
+        return self.norm(x).relu() + self.mean
+
+
+def test_a_statistic_is_read_after_it_has_moved():
+    viewing = block("mean = self.norm.running_mean[:, None, None].expand_as(x); return self.norm(x) + mean")
+    for stock in (viewing, Computing()):
+        assert_alike(*pair(stock), modes=[True])
+
+
 def test_only_a_relu_folds_after_a_sum():
     """The kernel would save the other operand for SiLU's gradient."""
     model, stock = pair(block("r = x * 2; y = F.silu(self.norm(self.conv(x)) + r); r *= 2; return y + r"))

@@ -129,3 +129,13 @@ def test_threads_take_their_own_turns(bottleneck):
 
     hook = model.conv2.register_forward_hook(interrupt)
     assert_close(model(x), expected)
+
+
+def test_an_original_without_values_is_not_restored():
+    with torch.device("meta"):
+        model = nn.Sequential(nn.Linear(4, 4))
+        ls.swap_layers(model, {"match": {"type": "Linear"}, "use": lambda: nn.Sequential(nn.Linear(4, 4))})
+    model.to_empty(device="cpu")
+    with pytest.raises(ls.LayerSwapError, match="has no values for weight"):
+        ls.restore(model)
+    assert isinstance(model[0], nn.Sequential)

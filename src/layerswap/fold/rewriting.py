@@ -21,6 +21,8 @@ from functools import lru_cache
 from types import FunctionType, ModuleType
 from typing import Any
 
+from torch import nn
+
 from layerswap.fold.sources import definition_of, function_from
 from layerswap.fold.spellings import ACTIVATIONS, BINARY, SPELLINGS
 from layerswap.layers.calls import STOCK_FUNCTIONS
@@ -28,6 +30,7 @@ from layerswap.layers.calls import STOCK_FUNCTIONS
 FOLDER = "_layerswap_folder"  # the keyword argument that the copy gains
 _METHODS = {name + suffix for name in (*ACTIVATIONS, *BINARY) for suffix in ("", "_")}
 _SEE_LOCALS = {"locals", "vars", "eval", "exec", "breakpoint", "_getframe", "currentframe"}
+_GETTERS = ("__getattr__", "__getattribute__")
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
@@ -211,7 +214,10 @@ class _Rewriter:
         """Whether evaluating it runs no code of the user's, and reads no tensor's values."""
         match node:
             case ast.Attribute(ast.Name(id=self.own), name):
-                return not hasattr(inspect.getattr_static(self.cls, name, None), "__get__")
+                is_computed = hasattr(inspect.getattr_static(self.cls, name, None), "__get__")
+                return not is_computed and all(
+                    getattr(self.cls, n) is getattr(nn.Module, n) for n in _GETTERS
+                )
             case ast.Attribute(owner):
                 return isinstance(self._global(owner), ModuleType)
         return isinstance(node, ast.Name | ast.Constant)

@@ -234,6 +234,8 @@ class Folder:
         """The stock operation broadcasts, and lays its result out as its first operand."""
         if type(other) not in PLAIN or other.is_nested or other.layout != torch.strided:
             return False
+        if 0 in other.stride():  # it may be an expanded buffer, which the layer is about to move
+            return False
         return bool(other.shape == x.shape and (leads or other.is_contiguous(memory_format=format_of(x))))
 
     def _compute(self, held: Held) -> Any:

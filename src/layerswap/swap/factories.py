@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from layerswap import layers, runtime
-from layerswap.errors import RuleError
+from layerswap.errors import LayerSwapError, RuleError
 from layerswap.find import Candidate, Trial
 from layerswap.find.trial import Visit
 from layerswap.layers.extras import Exchange, template_of
@@ -19,6 +19,7 @@ from layerswap.rules import Rule
 from layerswap.rules.naming import name_of
 from layerswap.swap import arguments, counting, dropped, inheriting, records
 from layerswap.swap.recipes import Recipe, RuleData, fingerprint, is_data
+from layerswap.text import first_few
 
 _REPLACED = "_layerswap_replaced"
 _RECIPE = "_layerswap_rule"
@@ -158,6 +159,12 @@ def install(model: nn.Module, found: Candidate, replacement: Replacement) -> lis
 def uninstall(model: nn.Module, names: list[str], module: nn.Module) -> list[Exchange]:
     """Put the original back in the place of `module`, which has these `names`."""
     original = update_original(vars(module)[_REPLACED][0], module, model)
+    empty = [name for name, tensor in inheriting.tensors_of(original).items() if tensor.is_meta]
+    if empty and not template_of(module if template_of(module).numel() else model).is_meta:
+        raise LayerSwapError(
+            f"the layer that {names[0]} replaced has no values for {first_few(empty)}, since the model was "
+            "built on the meta device, as from_pretrained does. It cannot be restored; load the stock model."
+        )
     exchanged = put(model, names, module, original)
     records.forget(module)
     counting.stop(module)

@@ -142,6 +142,44 @@ def test_what_it_does_not_understand_is_skipped(change, reason, tmp_path):
         ls.swap_layers(layer, "zoh_ssm")
 
 
+SECOND_SCANS = {
+    "a partial": "def __init__(self): super().__init__(); self.second = partial(scan)",
+    "a bound method": "def __init__(self): super().__init__(); self.second = self.first",
+    "an object": "def __init__(self): super().__init__(); self.tools = Tools()\n"
+    "    def second(self, x): return self.tools.run(x)",
+    "a default": "def second(self, x, function=scan): return function(x)",
+    "a dict": "def second(self, x): return TABLE['ours'](x)",
+    "a class attribute": "second = partial(scan)",
+    "a helper class": "def second(self, x): return Tools.run(x)",
+    "its base": "def second(self, x): return Base.first(self, x)",
+    "super": "def second(self, x): return super(Two, self).first(x)",
+}
+TWO_SCANS = """
+from functools import partial
+def scan(x): return selective_scan_fn(x, x.abs(), -torch.ones(12, 5), x[:, :5], x[:, 5:10])
+TABLE = dict(ours=scan)
+class Tools:
+    run = staticmethod(scan)
+class Base(torch.nn.Module):
+    def first(self, x): return scan(x)
+    def forward(self, x): return self.first(x) + self.second(x)
+class Two(Base):
+    {}
+"""
+
+
+@pytest.mark.parametrize("way", SECOND_SCANS)
+def test_a_second_scan_never_keeps_the_stock_maths(way, tmp_path):
+    text = OWN.format(more="", decay="torch.exp", first="", function="after")
+    layer = source(text + TWO_SCANS.format(SECOND_SCANS[way]), tmp_path).Two()
+    silent = ls.ssm(lambda u, h, layer: (0 * u, h))
+    if way == "super":
+        assert not ls.swap_layers(layer, silent, backend="eager")(randn(2, 12, 3)).any()
+    else:
+        with pytest.raises(ls.RuleError, match="reaches selective_scan_fn through"):
+            ls.swap_layers(layer, silent)
+
+
 def test_a_path_around_the_formula(tmp_path):
     make, x = own(tmp_path, first="if not self.training: return x").Layer, randn(2, 12, 7)
     assert pair(make, "state_space")[0].eval()(x) is x

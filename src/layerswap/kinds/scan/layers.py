@@ -12,6 +12,7 @@ from torch import nn
 from layerswap.errors import LayerSwapError, RuleError
 from layerswap.formula import Formula
 from layerswap.kinds.scan.redirect import Reached, wraps_a_function
+from layerswap.kinds.scan.strays import stray_behind, stray_in_attributes, stray_in_code
 from layerswap.kinds.scan.table import FORMS
 from layerswap.kinds.scan.visits import stand_in, visiting
 from layerswap.layers.base import Swapped
@@ -31,19 +32,26 @@ class Finding(NamedTuple):
 
 def finding(module: nn.Module) -> Finding | None:
     """None unless its `forward` reaches a scan function."""
-    for name, value in vars(module).items():
-        if isinstance(value, FunctionType) and value.__name__ in FORMS:
-            why = f"it keeps {value.__name__} in its attribute {name!r}; call it as a global"
-            return Finding(FORMS[value.__name__].kind, why)
-    return None if wraps_a_function(module) else _class_finding(users_class(module))
+    if wraps_a_function(module):
+        return None
+    found, names = _class_finding(users_class(module))
+    if stray := stray_in_attributes(module, names, is_layer=found is not None):
+        return Finding(FORMS[stray.scan].kind, stray.why)
+    return found
 
 
 @lru_cache(maxsize=4096)
-def _class_finding(cls: type) -> Finding | None:
+def _class_finding(cls: type) -> tuple[Finding | None, set[str]]:
+    """With the names of all globals and attributes in the code that `forward` reaches."""
     waiting, seen, methods = ["forward"], {"forward"}, list[Reached]()
     while waiting:
         name = waiting.pop()
-        for function in filter(None, (_function(vars(base).get(name)) for base in _own_classes(cls))):
+        for member in (vars(base)[name] for base in _own_classes(cls) if name in vars(base)):
+            function = _function(member)
+            if function is None or function.__name__ in FORMS:
+                if stray := stray_behind(member, seen, f"its class attribute {name!r}"):
+                    return Finding(FORMS[stray.scan].kind, stray.why), seen
+                continue
             methods.append(reached := Reached(function))
             waiting += reached.names - seen
             seen |= reached.names
@@ -53,9 +61,12 @@ def _class_finding(cls: type) -> Finding | None:
     kinds |= {
         FORMS[name].kind for reached in methods if reached.troubles for name in reached.names & FORMS.keys()
     }
+    if not kinds:
+        return None, seen
     troubles = [trouble for reached in methods for trouble in reached.troubles]
     troubles += ["it runs both a selective scan and a delta rule; give each a module"] * (len(kinds) > 1)
-    return Finding(min(kinds), next(iter(troubles), None)) if kinds else None
+    troubles += [stray.why for stray in map(stray_in_code, methods) if stray]
+    return Finding(min(kinds), next(iter(troubles), None)), seen
 
 
 def _own_classes(cls: type) -> list[type]:

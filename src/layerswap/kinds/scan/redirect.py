@@ -17,7 +17,7 @@ from torch import nn
 from layerswap.kinds.scan.published import Published, package_of, published
 from layerswap.kinds.scan.table import FORMS, PACKAGES
 
-_LIBRARIES = sys.stdlib_module_names | {"torch", "numpy"}  # their globals lead to no scan
+LIBRARIES = sys.stdlib_module_names | {"torch", "numpy"}  # their globals lead to no scan
 _ONLY_DISPATCH = ("transformers", "kernels", "torch", *PACKAGES)  # their decorators leave the maths alone
 # Where a function finds a value: the number of a cell of its closure, or a global's name and attributes.
 Place = int | tuple[str, ...]
@@ -62,28 +62,28 @@ class Reached:
         self.troubles += [
             f"its {function.__name__} assigns to a global, which a copy of it could not"
             for function in self._with_other_globals()
-            if any(step.opname == "STORE_GLOBAL" for step in _instructions(function))
+            if any(step.opname == "STORE_GLOBAL" for step in instructions_of(function))
         ]
 
     def _referred_to_by(self, value: Any) -> dict[Place, Any]:
         if not isinstance(value, FunctionType):
-            return {0: inner} if _is_code(inner := _inner(value)) else {}
+            return {0: inner} if is_code(inner := inner_of(value)) else {}
         cells = enumerate(value.__closure__ or ())
         found: dict[Place, Any] = {at: cell.cell_contents for at, cell in cells if cell != CellType()}
-        if package_of(value) not in _LIBRARIES:
-            self.names |= (names := _names(value))
+        if package_of(value) not in LIBRARIES:
+            self.names |= (names := names_in(value))
             found.update(paths := dict[Any, Any](_members(value.__globals__, names, ())))
             if names & FORMS.keys():
                 others = {
                     step.argval
-                    for step in _instructions(value)
+                    for step in instructions_of(value)
                     if step.opname != "LOAD_GLOBAL" and step.opcode in dis.hasname
                 }
                 self.troubles += [
                     f"it gets {name} from an attribute, or an import in {value.__name__}; make it a global"
                     for name in sorted(others & FORMS.keys() - {path[-1] for path in paths if path[1:]})
                 ]
-        return {place: one for place, one in found.items() if _is_code(one)}
+        return {place: one for place, one in found.items() if is_code(one)}
 
     def _with_other_globals(self) -> Iterator[FunctionType]:
         for function, own in self.refers.items():
@@ -92,7 +92,7 @@ class Reached:
 
     def globals_read(self) -> list[tuple[dict[str, Any], str, Any]]:
         """Each scope, name and value that the copies would no longer see change."""
-        read = ((f.__globals__, _names(f)) for f in self._with_other_globals())
+        read = ((f.__globals__, names_in(f)) for f in self._with_other_globals())
         return [(scope, name, scope[name]) for scope, names in read for name in names & scope.keys()]
 
     def copy(self, stand_in: Callable[[Target], Any]) -> Any:
@@ -116,7 +116,7 @@ class Reached:
                 elif value in self.on_the_way:
                     _put(twin.__globals__, place, copy_of(value))  # type: ignore[arg-type]
             for name, value in vars(function).items():  # such as `__wrapped__`, which compilers follow
-                vars(twin)[name] = copy_of(value) if _is_code(value) and value in self.on_the_way else value
+                vars(twin)[name] = copy_of(value) if is_code(value) and value in self.on_the_way else value
         return copies[self.method]
 
     def _unfilled(self, function: FunctionType, own_globals: bool) -> FunctionType:
@@ -140,11 +140,11 @@ def wraps_a_function(value: object) -> bool:
     return type(value).__init__ is nn.Module.__init__ and hasattr(type(value), "kernel_layer_name")
 
 
-def _is_code(value: object) -> bool:
+def is_code(value: object) -> bool:
     return isinstance(value, FunctionType | partial) or wraps_a_function(value)
 
 
-def _inner(value: Any) -> Any:
+def inner_of(value: Any) -> Any:
     """The function of a partial, or of a module that wraps one."""
     if isinstance(value, partial):
         return value.func
@@ -154,7 +154,7 @@ def _inner(value: Any) -> Any:
 
 
 def _as_target(outer: Any) -> Target | None:
-    function, has_kernel = _inner(outer) if isinstance(outer, nn.Module) else outer, False
+    function, has_kernel = inner_of(outer) if isinstance(outer, nn.Module) else outer, False
     if not (isinstance(function, FunctionType) and function.__name__ in FORMS):
         return None
     while isinstance(inner := getattr(function, "__wrapped__", None), FunctionType):
@@ -163,7 +163,7 @@ def _as_target(outer: Any) -> Target | None:
         held = (cell.cell_contents for cell in function.__closure__ or () if cell != CellType())
         has_kernel |= any(str(getattr(one, "__module__", "")).partition(".")[0] in PACKAGES for one in held)
         function = inner
-    if package_of(function) not in PACKAGES and _names(function) & FORMS.keys() - {function.__name__}:
+    if package_of(function) not in PACKAGES and names_in(function) & FORMS.keys() - {function.__name__}:
         return None  # it only hands the work on
     return Target(outer, published(function), has_kernel or package_of(function) in PACKAGES)
 
@@ -175,11 +175,11 @@ def _codes(code: CodeType) -> Iterator[CodeType]:
             yield from _codes(constant)
 
 
-def _instructions(function: FunctionType) -> list[dis.Instruction]:
+def instructions_of(function: FunctionType) -> list[dis.Instruction]:
     return [step for code in _codes(function.__code__) for step in dis.get_instructions(code)]
 
 
-def _names(function: FunctionType) -> set[str]:
+def names_in(function: FunctionType) -> set[str]:
     return {name for code in _codes(function.__code__) for name in code.co_names}
 
 
@@ -196,7 +196,7 @@ def _members(
     """The values that dotted names made of `names` could stand for."""
     for name in names & scope.keys() - {*path}:
         yield (*path, name), (value := scope[name])
-        if isinstance(value, ModuleType) and value.__name__.partition(".")[0] not in _LIBRARIES:
+        if isinstance(value, ModuleType) and value.__name__.partition(".")[0] not in LIBRARIES:
             yield from _members(vars(value), names, (*path, name))
 
 
