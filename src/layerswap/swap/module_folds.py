@@ -51,8 +51,12 @@ def _said(steps: Steps | None, obstacle: str) -> str:
 
 
 def release_hosts(model: nn.Module) -> None:
-    """Give its own class back to each module that no longer holds a folded layer."""
+    """Give its own class back to each module that no longer holds a folded layer.
+
+    So too if it has become a state-space layer, whose methods are other copies: a fold would go around them.
+    """
     for host in [module for module in model.modules() if isinstance(module, Host)]:
         folds = [settings.binding.fold for settings in map(layers.settings_of, host.modules()) if settings]
-        if not any(fold and fold.routes for fold in folds):
+        own = layers.settings_of(host)
+        if not any(fold and fold.routes for fold in folds) or (own and own.kind.keeps_forward):
             remove_mixin(host, Host)

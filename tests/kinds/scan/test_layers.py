@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 import layerswap as ls
 from tests.kinds.scan import packages
-from tests.kinds.scan.packages import Mixer, loaded
+from tests.kinds.scan.packages import Mixer, loaded, selective_scan_fn
 from tests.references import scans
 from tests.runtime.test_exported import without_source
 
@@ -152,10 +152,16 @@ SECOND_SCANS = {
     "a class attribute": "second = partial(scan)",
     "a helper class": "def second(self, x): return Tools.run(x)",
     "its base": "def second(self, x): return Base.first(self, x)",
+    "a property": "second = property(lambda self: scan)",
+    "a cache": "def second(self, x): return cached()(x)",
+    "getattr": "def second(self, x): return getattr(self, 'selective_scan_fn')(x)",
+    "another method": "second = Base.forward\n    def step(self, x, function=scan): return function(x)",
+    "its call": "def __call__(self, x): return scan(x)",
     "super": "def second(self, x): return super(Two, self).first(x)",
 }
 TWO_SCANS = """
-from functools import partial
+from functools import cache, partial
+cached = cache(lambda: scan)
 def scan(x): return selective_scan_fn(x, x.abs(), -torch.ones(12, 5), x[:, :5], x[:, 5:10])
 TABLE = dict(ours=scan)
 class Tools:
@@ -178,6 +184,41 @@ def test_a_second_scan_never_keeps_the_stock_maths(way, tmp_path):
     else:
         with pytest.raises(ls.RuleError, match="reaches selective_scan_fn through"):
             ls.swap_layers(layer, silent)
+
+
+class Normed(Mixer):
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.LayerNorm(12)
+
+    def forward(self, x):
+        x = self.norm(x).relu()
+        return selective_scan_fn(x.mT, x.mT, self.A, *self.project(x).mT.chunk(2, 1)).mT + self.again(x)
+
+    def again(self, x):
+        return super().forward(x)
+
+
+def test_a_layer_that_held_a_fold_before(zoh):
+    stock = Normed()
+    ours = ls.swap_layers(copy.deepcopy(stock), {"use": "stock_layer_norm", "fold": True}, backend="eager")
+    assert ls.report(ours)[0].formula == "stock_layer_norm+relu"
+    assert_same(ls.swap_layers(ours, "zoh_ssm", backend="eager"), stock)
+
+
+class InHalves(Mixer):
+    def part(self, u, a, into):
+        return selective_scan_fn(u, u, a, into, into)
+
+    def forward(self, x):
+        halves = zip(x.mT.chunk(2, 1), self.A.chunk(2), strict=True)
+        return [checkpoint(self.part, *half, x.mT[:, :5], use_reentrant=False) for half in halves]
+
+
+def test_a_checkpoint_around_a_part_of_the_channels():
+    scaled = ls.ssm(params={"gain": ls.Param(init=1.0)})(lambda u, h, layer: (layer.gain * u, h))
+    with pytest.raises(ls.LayerSwapError, match="which part of 'gain'"):
+        ls.swap_layers(InHalves().double(), scaled, backend="eager")(randn(2, 3, 12))
 
 
 def test_a_path_around_the_formula(tmp_path):

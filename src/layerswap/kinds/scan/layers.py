@@ -65,7 +65,17 @@ def _class_finding(cls: type) -> tuple[Finding | None, set[str]]:
         return None, seen
     troubles = [trouble for reached in methods for trouble in reached.troubles]
     troubles += ["it runs both a selective scan and a delta rule; give each a module"] * (len(kinds) > 1)
-    troubles += [stray.why for stray in map(stray_in_code, methods) if stray]
+    # Other code may call any method, as a decoder calls `step`.
+    for name, member in (pair for base in _own_classes(cls) for pair in vars(base).items()):
+        if name.startswith("__") and name != "__call__":
+            continue
+        function = _function(member)
+        if function is None or function.__name__ in FORMS or name == "__call__":
+            stray = stray_behind(member, seen, f"its class attribute {name!r}")
+        else:
+            stray = stray_in_code(reached := Reached(function))
+            troubles, seen = troubles + reached.troubles, seen | reached.names
+        troubles += [stray.why] if stray else []
     return Finding(min(kinds), next(iter(troubles), None)), seen
 
 

@@ -5,14 +5,15 @@ The formula would run in one of its scans and the stock maths in another, so the
 
 from __future__ import annotations
 
+import gc
 import inspect
 from collections.abc import Iterator
 from functools import partial
 from itertools import pairwise
-from types import CellType, FunctionType, MethodType, ModuleType
+from types import CellType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from layerswap.kinds.scan.published import package_of
 from layerswap.kinds.scan.redirect import (
@@ -34,10 +35,16 @@ class Stray(NamedTuple):
     why: str
 
 
+def _stray(scan: str, place: str) -> Stray:
+    return Stray(scan, f"it reaches {scan} through {place}; call it as a global")
+
+
 def stray_in_code(reached: Reached) -> Stray | None:
     """One behind a default argument, a class, a container or an object in that code."""
     for function in reached.refers:
         if isinstance(function, FunctionType) and package_of(function) not in LIBRARIES:
+            if texts := _names_and_texts(function) - names_in(function):
+                return _stray(min(texts), f"getattr in {function.__name__}")
             for place, value in _unfollowed(function):
                 if stray := stray_behind(value, names_in(function), f"{place} in {function.__name__}"):
                     return stray
@@ -82,38 +89,34 @@ def stray_behind(start: Any, names: set[str], place: str) -> Stray | None:
         seen[id(value)] = value
         if isinstance(value, FunctionType):
             if value.__name__ in FORMS:
-                return Stray(
-                    value.__name__, f"it reaches {value.__name__} through {place}; call it as a global"
-                )
-            names = names if package_of(value) in LIBRARIES else names_in(value)
+                return _stray(value.__name__, place)
+            names = names if package_of(value) in LIBRARIES else _names_and_texts(value)
         waiting += [(one, names) for one in _within(value, names)]
     return None
 
 
 def _within(value: Any, names: set[str]) -> list[Any]:
-    match value:
-        case FunctionType():
-            cells = [cell.cell_contents for cell in value.__closure__ or () if cell != CellType()]
-            scope = {} if package_of(value) in LIBRARIES else value.__globals__
-            return [*cells, value.__defaults__, value.__kwdefaults__, *map(scope.get, names)]
-        case partial():
-            return [value.func, value.args, value.keywords]
-        case MethodType():
-            return [value.__func__, value.__self__]
-        case staticmethod() | classmethod():
-            return [value.__func__]
-        case dict():
-            return [*value.values()]
-        case list() | tuple() | set():
-            return [*value]
-        case nn.Module():  # any other is a layer of its own
-            return [inner_of(value)] if wraps_a_function(value) else []
-    return [*_members(value, names | _CALLED_UNNAMED).values()]
+    if isinstance(value, FunctionType):
+        cells = [cell.cell_contents for cell in value.__closure__ or () if cell != CellType()]
+        scope = {} if package_of(value) in LIBRARIES else value.__globals__
+        return [*cells, value.__defaults__, value.__kwdefaults__, *map(scope.get, names)]
+    if isinstance(value, nn.Module):  # any other is a layer of its own
+        return [inner_of(value)] if wraps_a_function(value) else []
+    if isinstance(value, type | ModuleType):
+        is_layer = isinstance(value, type) and issubclass(value, nn.Module)
+        return [*_members(value, names if is_layer else names | _CALLED_UNNAMED).values()]
+    # Containers, partials, methods, properties, caches and the user's own objects.
+    return [] if isinstance(value, Tensor | FrameType) else gc.get_referents(value)
 
 
-def _members(value: Any, names: set[str]) -> dict[str, Any]:
-    owner = value if isinstance(value, type) else type(value)
-    home = value.__name__ if isinstance(value, ModuleType) else str(owner.__module__)
-    if home.partition(".")[0] in LIBRARIES - {"types"}:  # which has SimpleNamespace
+def _members(owner: type | ModuleType, names: set[str]) -> dict[str, Any]:
+    home = owner.__name__ if isinstance(owner, ModuleType) else str(owner.__module__)
+    if home.partition(".")[0] in LIBRARIES:
         return {}
-    return {name: one for name in names if (one := inspect.getattr_static(value, name, None)) is not None}
+    return {name: one for name in names if (one := inspect.getattr_static(owner, name, None)) is not None}
+
+
+def _names_and_texts(function: FunctionType) -> set[str]:
+    """`getattr` takes a name as a text."""
+    texts = {step.argval for step in instructions_of(function) if isinstance(step.argval, str)}
+    return names_in(function) | (texts & FORMS.keys() if "getattr" in names_in(function) else set())

@@ -20,6 +20,7 @@ from layerswap.programs.call import Tensors
 from layerswap.runtime.dispatch import run
 from layerswap.runtime.overrides import count
 from layerswap.torch_private.compiling import with_side_effects
+from layerswap.torch_private.recomputing import recomputed_region
 
 _SIGNS_OF_PACKING = (*PACKING, "cu_seq_lens_q")
 _CURE = "Turn that path off, or leave the layer stock with `use: keep`."
@@ -31,6 +32,8 @@ class Visit:
         self.scanned = False
         self.kept_apart = False  # whether a scan was told where packed sequences begin
         self.done = 0  # units, if the layer scans them a few at a time
+        has_params = layer._layerswap.binding.formula.params
+        self.region = recomputed_region() if has_params and not is_dynamo_compiling() else None
 
     def scan(self, operands: Tensors) -> tuple[Tensor, Tensor]:
         binding, x = self.layer._layerswap.binding, operands["x"]
@@ -54,6 +57,15 @@ class Visit:
                 raise WidthError(
                     f"{name!r}, which {formula.name} adds to the layer, is {len(tensor)} wide, "
                     f"but the layer's scan is {width} wide"
+                )
+            if (
+                width < len(tensor)
+                and not is_dynamo_compiling()
+                and self.region not in (None, recomputed_region())
+            ):
+                raise LayerSwapError(
+                    f"{formula.name} scans a part of the layer's channels within a checkpoint, whose "
+                    f"recomputation could not tell which part of {name!r} is theirs. Checkpoint the whole layer."
                 )
             start = self.done % len(tensor)
             found[name] = tensor[start : start + width].unflatten(0, units)
