@@ -27,6 +27,8 @@ from layerswap.kinds.scan.redirect import (
 )
 from layerswap.kinds.scan.table import FORMS
 
+# A replaced `forward` is audited. The `kernels` package gets to its table through globals, which are copied.
+_HANDLED = {"forward", "_kernel_funcs"}
 _CALLED_UNNAMED = {"__init__", "__call__", "__getitem__", "forward", "backward"}
 
 
@@ -53,7 +55,7 @@ def stray_in_code(reached: Reached) -> Stray | None:
 
 def stray_in_attributes(module: nn.Module, names: set[str], is_layer: bool) -> Stray | None:
     """One behind an attribute of these `names`. Unless the module has other scans, only callables count."""
-    for name in sorted(vars(module).keys() & names - {"forward"}):
+    for name in sorted(vars(module).keys() & names - _HANDLED):
         value = vars(module)[name]
         is_searched = is_layer or isinstance(value, FunctionType | MethodType | partial)
         if is_searched and (stray := stray_behind(value, names, f"its attribute {name!r}")):

@@ -58,14 +58,11 @@ class Visit:
                     f"{name!r}, which {formula.name} adds to the layer, is {len(tensor)} wide, "
                     f"but the layer's scan is {width} wide"
                 )
-            if (
-                width < len(tensor)
-                and not is_dynamo_compiling()
-                and self.region not in (None, recomputed_region())
-            ):
+            is_part = width < len(tensor) and not is_dynamo_compiling()
+            if is_part and self.region not in (None, recomputed_region()):
                 raise LayerSwapError(
-                    f"{formula.name} scans a part of the layer's channels within a checkpoint, whose "
-                    f"recomputation could not tell which part of {name!r} is theirs. Checkpoint the whole layer."
+                    f"{formula.name} scans a part of the layer's channels within a checkpoint, which could "
+                    f"not tell which part of {name!r} to recompute with. Checkpoint the whole layer."
                 )
             start = self.done % len(tensor)
             found[name] = tensor[start : start + width].unflatten(0, units)
