@@ -27,7 +27,8 @@ from layerswap.kinds.scan.redirect import (
 )
 from layerswap.kinds.scan.table import FORMS
 
-# A replaced `forward` is audited. The `kernels` package gets to its table through globals, which are copied.
+# A replaced `forward` is audited.
+# The `kernels` package only looks up its tables for a global, which is copied.
 _HANDLED = {"forward", "_kernel_funcs"}
 _CALLED_UNNAMED = {"__init__", "__call__", "__getitem__", "forward", "backward"}
 
@@ -44,7 +45,7 @@ def _stray(scan: str, place: str) -> Stray:
 def stray_in_code(reached: Reached) -> Stray | None:
     """One behind a default argument, a class, a container or an object in that code."""
     for function in reached.refers:
-        if isinstance(function, FunctionType) and package_of(function) not in LIBRARIES:
+        if isinstance(function, FunctionType) and package_of(function) not in LIBRARIES | {"kernels"}:
             if texts := _names_and_texts(function) - names_in(function):
                 return _stray(min(texts), f"getattr in {function.__name__}")
             for place, value in _unfollowed(function):
