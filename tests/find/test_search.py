@@ -1,10 +1,12 @@
 import random
+from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import layerswap as ls
 from tests.swap.models import Functional, Mixer, block, doubled_conv, image, names, shifted_norm, swap, twins
@@ -229,3 +231,14 @@ def test_a_forward_that_removed_hooks_left_on_the_instance_is_swapped():
 def test_a_rule_does_not_take_an_option_for_an_attribute():
     norm = ls.swap_layers(nn.BatchNorm1d(4), {"use": "l1_norm", "with": {"scale": 2.0}})
     assert not ls.plan(norm, {"match": {"scale": 2.0}, "use": "mean_only_norm", "optional": True}).ok
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [partial, torch.compile, torch.no_grad(), lambda f: partial(checkpoint, f), lambda f: {"steps": [f]}],
+)
+def test_a_forward_that_is_kept_in_a_wrapper_is_refused(wrap):
+    model = nn.Sequential(nn.BatchNorm2d(4))
+    model.run = wrap(model[0].forward)
+    with pytest.raises(ls.RuleError, match="is kept in an attribute"):
+        ls.swap_layers(model, "l1_norm")

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from types import MethodType
+import gc
+from functools import partial
+from types import CellType, FunctionType, MethodType
 
 import torch
 from torch import fx, nn
@@ -47,11 +49,11 @@ def find(model: nn.Module, trial: Trial | None = None) -> list[Candidate]:
 def _refuse_stale_forwards(inventory: Inventory, found: list[Candidate]) -> None:
     """A `forward` that was bound before the swap would still be that of the old class."""
     kept = {
-        value.__self__
+        owner
         for module in inventory.modules
         for name, value in vars(module).items()
-        if isinstance(value, MethodType) and value.__name__ == "forward"
         if not (name == "forward" and is_plain_forward(module, value))  # the swap drops it
+        for owner in _owners_of_forwards(value)
     }
     for one in found:
         if not one.kind or one.refusal or one.doubt:
@@ -64,3 +66,16 @@ def _refuse_stale_forwards(inventory: Inventory, found: list[Candidate]) -> None
             else:
                 continue
             one.refusal = f"the forward of {type(module).__name__} {cause}; swap before that is done"
+
+
+def _owners_of_forwards(value: object, depth: int = 5) -> list[object]:
+    """The modules whose bound `forward` is `value`, or lies within its containers, partials and closures."""
+    if isinstance(value, MethodType):
+        return (
+            [value.__self__] if value.__name__ == "forward" and isinstance(value.__self__, nn.Module) else []
+        )
+    if isinstance(value, FunctionType):
+        value = value.__closure__
+    if not (depth and isinstance(value, partial | CellType | list | tuple | dict)):
+        return []
+    return [owner for inner in gc.get_referents(value) for owner in _owners_of_forwards(inner, depth - 1)]
