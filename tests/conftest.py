@@ -124,6 +124,7 @@ def shell(tmp_path, monkeypatch):
     interactive = pytest.importorskip("IPython.core.interactiveshell").InteractiveShell
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
     monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])  # which it replaces
+    monkeypatch.setattr(sys, "ps1", "", raising=False)  # which it sets, and Lightning takes for a notebook
     running = interactive.instance()
     yield running
     running.history_manager.save_thread.stop()
