@@ -48,6 +48,7 @@ def main(arguments):
         "MOCK_GPU_DEVICES": " ".join(str(number) for device in DEVICES.values() for number in device),
         "MOCK_GPU_IDLE": "1" * idle,
         "LD_PRELOAD": library,
+        "DISABLE_ADDMM_CUDA_LT": 1,  # the mock has no cuBLASLt
         "PYTHONPATH": os.pathsep.join(map(str, path)),
         "LAYERSWAP_CACHE": CACHE / ("idle" if idle else "layerswap"),
         "TRITON_LIBCUDA_PATH": library.parent,
