@@ -2,6 +2,7 @@
 
 import copy
 import json
+import pickle
 import subprocess
 import sys
 
@@ -185,6 +186,17 @@ def test_a_local_formula_is_found_by_its_name_unless_two_have_it(hf, tmp_path):
     assert_same(hf.ResNetModel.from_pretrained(tmp_path), model)
     other = times(3)
     with pytest.raises(ls.RuleError, match=f"2 formulas of that name .*{other.where}"):
+        hf.ResNetModel.from_pretrained(tmp_path)
+
+
+def test_two_saved_formulas_of_one_name_are_not_taken_for_one(hf, tmp_path):
+    @ls.batch_norm
+    def namesake(x, layer):
+        return 2 * x
+
+    rules = [{"match": {"name": "embedder.*"}, "use": namesake}, pickle.loads(pickle.dumps(namesake))]
+    resnet(hf, rules).save_pretrained(tmp_path)
+    with pytest.raises(ls.RuleError, match="several formulas or factories named namesake"):
         hf.ResNetModel.from_pretrained(tmp_path)
 
 

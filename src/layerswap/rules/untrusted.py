@@ -42,6 +42,15 @@ def _use(name: str, match: Mapping[str, Any], is_trusted: bool) -> str | Formula
     if ":" not in name:  # built in, or a mistake that the parser will name
         return name
     source, _, attribute = name.strip().rpartition(":")
+    if attribute.startswith(LOCAL) and attribute.endswith("'"):  # how saving marks a name's further takers
+        shared = attribute.removeprefix(LOCAL).rstrip("'")
+        raise RuleError(
+            printable(
+                f"the saved model had several formulas or factories named {shared}, which its config cannot "
+                "tell apart; unpickling also makes one for each swap. Build the model, swap it with your own "
+                "rules, and then load the weights"
+            )
+        )
     if formula := _defined(source, attribute, match.get("kind")):
         return formula
     is_factory, has_no_name = "type" in match and "kind" not in match, attribute.startswith(LOCAL)
