@@ -25,6 +25,7 @@ def test_training_on_kernels_follows_the_eager_formula(build, formula):
     assert accuracy > 0.6
 
 
+@pytest.mark.full
 def test_the_unrolled_cell_learns_as_its_loop_does():
     (looped, *_), (fused, *_) = unrolled.both(epochs=1).values()
     assert fused == pytest.approx(looped, rel=1e-3) and fused[0] < 2.25  # guessing gives ln 10

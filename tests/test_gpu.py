@@ -187,7 +187,7 @@ def mobilenet():
         (Tagger, {"use": "choice_lstm"}, 1),
     ],
 )
-@pytest.mark.sample(2)
+@pytest.mark.sample(3)
 def test_real_models_train_as_they_do_on_the_cpu(build, rule, count, unchecked):
     on_cpu = ls.swap_layers(build().double(), [rule], strict=True)
     models = {"cuda": copy.deepcopy(on_cpu).cuda(), "cpu": on_cpu}

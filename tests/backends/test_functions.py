@@ -65,6 +65,7 @@ def test_functions(kind, group, backend, dtype, without_tf32):
     check(kind, group, backend, dtype, DEVICES[backend])
 
 
+@pytest.mark.full
 def test_powers_in_tritons_interpreter():
     pytest.importorskip("triton")
     command, root = [sys.executable, "-m", "tests.backends.test_functions"], __file__.rpartition("tests")[0]

@@ -16,6 +16,7 @@ from layerswap.cli import app
 from layerswap.layers.kind import LayerKind
 
 
+@pytest.mark.full
 def test_runs_from_a_bare_checkout(tmp_path):
     flags = ["--device", "cpu", "--only", "l1_norm", "--quick", "--no-compile"]
     env = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2] / "src")}

@@ -52,7 +52,7 @@ def step(layer, given):
 
 @pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize("cls", FORMULAS)
-@pytest.mark.sample(5)
+@pytest.mark.sample(7)
 def test_values_gradients_and_buffers(infos, cls, training):
     info = infos[cls]
     samples = info.module_inputs_func(info, "cpu", torch.float64, True, training)

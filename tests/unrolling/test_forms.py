@@ -107,6 +107,7 @@ def test_one_step_of_an_nn_lstm(formula):
     check_unroll(Decoder(lstm), randn(4, 3, 5), (randn(3, 6), randn(3, 6)))
 
 
+@pytest.mark.full
 def test_a_deep_nn_lstm_over_a_few_frames_of_each_step():
     def step(x, state, lstm):
         y, new = lstm(x, tuple(tensor.transpose(0, 1) for tensor in state))

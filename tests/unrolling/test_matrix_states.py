@@ -38,6 +38,7 @@ def grid_of(*arguments):
 
 
 @pytest.mark.parametrize("name", MATRIX_STEPS)
+@pytest.mark.sample(2)
 def test_on_the_cpu(name):
     check_unroll(*(arguments := MATRIX_STEPS[name]()))
     assert grid_of(*copied(arguments, torch.float32, device="cpu")) == {

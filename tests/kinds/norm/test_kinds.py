@@ -84,7 +84,7 @@ def built_ins():
 
 
 @pytest.mark.parametrize(("kind", "name", "backend"), list(built_ins()))
-@pytest.mark.sample(2)
+@pytest.mark.sample(3)
 def test_every_formula_on_every_kind(kind, name, backend):
     make, shape = LAYERS[kind]
     x, mask = 2 * torch.randn(shape) + 1, torch.rand(3, 1, *shape[2:]) < 0.7
@@ -293,6 +293,7 @@ def gradients(model, run, batch):
     return y, torch.autograd.grad(y.sin().sum(), list(model.parameters()))
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("way", ["compiled", "checkpointed", "pickled"])
 def test_a_conditioned_model(way):
     model, plain = Conditioned("cpp"), Conditioned("eager")

@@ -122,6 +122,7 @@ def on(stock, formula):
     return swapped(stock, getattr(ls, kind_of(stock))(formula))
 
 
+@pytest.mark.full
 def test_other_kinds_use_onnxs_own_norms_where_the_maths_is_theirs(tmp_path):
     stocks = [nn.GroupNorm(2, 6), nn.InstanceNorm2d(6, affine=True), nn.LayerNorm((4, 5)), nn.RMSNorm(5)]
     layers = [on(copy.deepcopy(stock), builtin.FORMULAS[f"stock_{kind_of(stock)}"]) for stock in stocks]
@@ -149,6 +150,7 @@ class Modulated(nn.ModuleList):
         return [*found, rows(x, gain=x[:, :1, :1], shift=x[..., :1])]
 
 
+@pytest.mark.full
 def test_side_inputs_of_every_form(tmp_path):
     stocks = [nn.BatchNorm2d(6), nn.GroupNorm(2, 6), nn.InstanceNorm2d(6), nn.LayerNorm(5)]
     model, path = Modulated(on(stock, builtin.modulated_norm) for stock in stocks), tmp_path / "sides.onnx"
