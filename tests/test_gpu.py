@@ -106,6 +106,18 @@ def test_the_one_command_for_a_gpu(tmp_path):
     )
 
 
+def test_a_channels_last_model_is_captured_after_one_run():
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU())
+    model, x = (one.to("cuda", memory_format=torch.channels_last) for one in (model, torch.randn(2, 3, 6, 6)))
+    stock, graph = copy.deepcopy(model), torch.cuda.CUDAGraph()
+    ls.swap_layers(model, "fast", strict=True)(x)
+    with torch.cuda.graph(graph):
+        y = model(x)
+    x.normal_()
+    graph.replay()
+    torch.testing.assert_close(y, stock(x))
+
+
 class Net(nn.Module):
     def __init__(self):
         super().__init__()

@@ -27,7 +27,8 @@ _LEFT_ALONE = (
 # The products that layerswap asks for. ATen's own host code reads the precision switches, and calls cuBLAS.
 _THROUGH_CUBLAS = (aten.mm.out, aten.addmm.out)
 # These are written for all devices at once, and would launch kernels or choose cuDNN.
-_COMPOSITE = [aten.copy_.default, aten.convolution.default, aten.convolution_backward.default]
+_CONVOLUTIONS = (aten.convolution.default, aten.convolution_backward.default)
+_COMPOSITE = [aten.copy_.default, *_CONVOLUTIONS]
 _COMPOSITE += [aten.arange.default, aten.arange.start, aten.arange.start_step]
 
 
@@ -111,7 +112,9 @@ def _run(op, compute, args, kwargs):
         return host
 
     deferred = torch.cuda.is_current_stream_capturing() or not gpu.state.executes
-    first = tree_map(to_meta if deferred else to_host_resizable, (args, kwargs))
+    # On meta tensors a convolution loses channels-last. It writes no argument, so a capture may run it.
+    on_meta = deferred and not (gpu.state.executes and op in _CONVOLUTIONS)
+    first = tree_map(to_meta if on_meta else to_host_resizable, (args, kwargs))
     found = compute(*first[0], **first[1])
     results = tree_map_only(torch.Tensor, to_device, found)
     pairs = list(zip(gpu.tensors_in(results), gpu.tensors_in(found), strict=True))
