@@ -6,9 +6,10 @@ import ast
 import copy
 import linecache
 import warnings
-from collections.abc import Iterator
 from functools import lru_cache
 from types import CodeType, FunctionType
+
+from layerswap.bytecode import codes_in
 
 
 def definition_of(function: FunctionType) -> ast.FunctionDef | None:
@@ -57,11 +58,4 @@ def _read(text: str) -> tuple[ast.Module, list[CodeType]]:
 
 def _compiled(tree: ast.Module, file: str = "") -> list[CodeType]:
     with warnings.catch_warnings(action="ignore"):
-        return [*_within(compile(tree, file, "exec", dont_inherit=True))]
-
-
-def _within(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _within(constant)
+        return [*codes_in(compile(tree, file, "exec", dont_inherit=True))]

@@ -7,11 +7,12 @@ import copy
 import dataclasses
 import dis
 from collections import OrderedDict, defaultdict
-from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import BuiltinMethodType, CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
 
+from layerswap.bytecode import instructions_of
 from layerswap.formula import Formula
 
 _STORES = {"STORE_SUBSCR", "STORE_ATTR"}
@@ -21,13 +22,6 @@ _CHANGING = {"append", "extend", "insert", "update", "setdefault", "pop", "clear
 def freeze(formula: Formula) -> Formula:
     """A copy whose function, and the helpers it calls from its own module, keep today's values."""
     return _frozen(formula, None, {})  # type: ignore[no-any-return]
-
-
-def _instructions(code: CodeType) -> list[dis.Instruction]:
-    nested = [
-        step for const in code.co_consts if isinstance(const, CodeType) for step in _instructions(const)
-    ]
-    return [*dis.get_instructions(code), *nested]
 
 
 def _snapshot(value: Any, home: dict[str, Any] | None, done: dict[Any, Any]) -> Any:
@@ -79,7 +73,7 @@ def _frozen(value: Any, home: dict[str, Any] | None, done: dict[Any, Any]) -> An
         return value
     if value in done:
         return done[value]
-    code, steps = value.__code__, _instructions(value.__code__)
+    code, steps = value.__code__, instructions_of(value)
     written = {step.argval for step in steps if step.opname == "STORE_DEREF"}
     # A function that assigns to an outer name must keep sharing it.
     shares = any(step.opname == "STORE_GLOBAL" for step in steps)

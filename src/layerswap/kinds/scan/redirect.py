@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from layerswap.bytecode import closure_of, instructions_of, names_in
 from layerswap.kinds.scan.published import Published, package_of, published
 from layerswap.kinds.scan.table import FORMS, PACKAGES
 
@@ -160,27 +161,12 @@ def _as_target(outer: Any) -> Target | None:
     while isinstance(inner := getattr(function, "__wrapped__", None), FunctionType):
         if package_of(function) not in _ONLY_DISPATCH:
             return None  # the user's own decorator stays, around our function
-        held = (cell.cell_contents for cell in function.__closure__ or () if cell != CellType())
+        held = closure_of(function).values()
         has_kernel |= any(str(getattr(one, "__module__", "")).partition(".")[0] in PACKAGES for one in held)
         function = inner
     if package_of(function) not in PACKAGES and names_in(function) & FORMS.keys() - {function.__name__}:
         return None  # it only hands the work on
     return Target(outer, published(function), has_kernel or package_of(function) in PACKAGES)
-
-
-def _codes(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _codes(constant)
-
-
-def instructions_of(function: FunctionType) -> list[dis.Instruction]:
-    return [step for code in _codes(function.__code__) for step in dis.get_instructions(code)]
-
-
-def names_in(function: FunctionType) -> set[str]:
-    return {name for code in _codes(function.__code__) for name in code.co_names}
 
 
 def _new_code(code: CodeType) -> CodeType:

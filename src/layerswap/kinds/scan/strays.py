@@ -10,21 +10,14 @@ import inspect
 from collections.abc import Iterator
 from functools import partial
 from itertools import pairwise
-from types import CellType, FrameType, FunctionType, MethodType, ModuleType
+from types import FrameType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from layerswap.bytecode import closure_of, instructions_of, names_in
 from layerswap.kinds.scan.published import package_of
-from layerswap.kinds.scan.redirect import (
-    LIBRARIES,
-    Reached,
-    inner_of,
-    instructions_of,
-    is_code,
-    names_in,
-    wraps_a_function,
-)
+from layerswap.kinds.scan.redirect import LIBRARIES, Reached, inner_of, is_code, wraps_a_function
 from layerswap.kinds.scan.table import FORMS
 
 # A replaced `forward` is audited.
@@ -46,10 +39,11 @@ def stray_in_code(reached: Reached) -> Stray | None:
     """One behind a default argument, a class, a container or an object in that code."""
     for function in reached.refers:
         if isinstance(function, FunctionType) and package_of(function) not in LIBRARIES | {"kernels"}:
-            if texts := _names_and_texts(function) - names_in(function):
+            names = names_in(function)
+            if texts := _scans_by_text(function, names) - names:
                 return _stray(min(texts), f"getattr in {function.__name__}")
-            for place, value in _unfollowed(function):
-                if stray := stray_behind(value, names_in(function), f"{place} in {function.__name__}"):
+            for place, value in _unfollowed(function, names):
+                if stray := stray_behind(value, names, f"{place} in {function.__name__}"):
                     return stray
     return None
 
@@ -64,18 +58,17 @@ def stray_in_attributes(module: nn.Module, names: set[str], is_layer: bool) -> S
     return None
 
 
-def _unfollowed(function: FunctionType) -> Iterator[tuple[str, Any]]:
+def _unfollowed(function: FunctionType, names: set[str]) -> Iterator[tuple[str, Any]]:
     yield "a default argument", (function.__defaults__, function.__kwdefaults__)
     steps = [step for step in instructions_of(function) if step.opname != "EXTENDED_ARG"]
     # `super(Layer, self)` finds the copies, but `Layer.forward(self, x)` does not.
     used = {step.argval for before, step in pairwise(steps) if before.argval != "super"}
-    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-    scope = {name: cell.cell_contents for name, cell in cells if cell != CellType() and name != "__class__"}
-    scope |= {name: function.__globals__[name] for name in names_in(function) & function.__globals__.keys()}
+    scope = {name: value for name, value in closure_of(function).items() if name != "__class__"}
+    scope |= {name: function.__globals__[name] for name in names & function.__globals__.keys()}
     waiting = [(name, value) for name, value in scope.items() if name in used]
     for name, value in waiting:
         if isinstance(value, ModuleType) and name.count(".") < 3:
-            waiting += [(f"{name}.{n}", one) for n, one in _members(value, names_in(function)).items()]
+            waiting += [(f"{name}.{n}", one) for n, one in _members(value, names).items()]
         elif isinstance(value, partial):
             yield name, (value.args, value.keywords)
         elif not is_code(value):
@@ -93,16 +86,17 @@ def stray_behind(start: Any, names: set[str], place: str) -> Stray | None:
         if isinstance(value, FunctionType):
             if value.__name__ in FORMS:
                 return _stray(value.__name__, place)
-            names = names if package_of(value) in LIBRARIES else _names_and_texts(value)
+            if package_of(value) not in LIBRARIES:
+                names = names_in(value)
+                names |= _scans_by_text(value, names)
         waiting += [(one, names) for one in _within(value, names)]
     return None
 
 
 def _within(value: Any, names: set[str]) -> list[Any]:
     if isinstance(value, FunctionType):
-        cells = [cell.cell_contents for cell in value.__closure__ or () if cell != CellType()]
         scope = {} if package_of(value) in LIBRARIES else value.__globals__
-        return [*cells, value.__defaults__, value.__kwdefaults__, *map(scope.get, names)]
+        return [*closure_of(value).values(), value.__defaults__, value.__kwdefaults__, *map(scope.get, names)]
     if isinstance(value, nn.Module):  # any other is a layer of its own
         return [inner_of(value)] if wraps_a_function(value) else []
     if isinstance(value, type | ModuleType):
@@ -119,7 +113,8 @@ def _members(owner: type | ModuleType, names: set[str]) -> dict[str, Any]:
     return {name: one for name in names if (one := inspect.getattr_static(owner, name, None)) is not None}
 
 
-def _names_and_texts(function: FunctionType) -> set[str]:
+def _scans_by_text(function: FunctionType, names: set[str]) -> set[str]:
     """`getattr` takes a name as a text."""
-    texts = {step.argval for step in instructions_of(function) if isinstance(step.argval, str)}
-    return names_in(function) | (texts & FORMS.keys() if "getattr" in names_in(function) else set())
+    if "getattr" not in names:
+        return set()
+    return {step.argval for step in instructions_of(function) if isinstance(step.argval, str)} & FORMS.keys()
