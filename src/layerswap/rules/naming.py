@@ -13,6 +13,7 @@ from layerswap.formula import Formula
 from layerswap.loading import load_attribute, split_spec
 
 LOCAL = "<local>"  # in a saved config, before the name of what cannot be imported
+NAMESAKE = "'"  # after such a name, once for each other object that took it earlier
 _loaded: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 
 

@@ -11,7 +11,7 @@ from typing import Any
 from layerswap.builtin import FORMULAS
 from layerswap.errors import RuleError
 from layerswap.formula import Formula, defined_formulas
-from layerswap.rules.naming import LOCAL, loaded_as, look_up
+from layerswap.rules.naming import LOCAL, NAMESAKE, loaded_as, look_up
 from layerswap.text import printable
 
 
@@ -42,8 +42,8 @@ def _use(name: str, match: Mapping[str, Any], is_trusted: bool) -> str | Formula
     if ":" not in name:  # built in, or a mistake that the parser will name
         return name
     source, _, attribute = name.strip().rpartition(":")
-    if attribute.startswith(LOCAL) and attribute.endswith("'"):  # how saving marks a name's further takers
-        shared = attribute.removeprefix(LOCAL).rstrip("'")
+    if attribute.startswith(LOCAL) and attribute.endswith(NAMESAKE):
+        shared = attribute.removeprefix(LOCAL).rstrip(NAMESAKE)
         raise RuleError(
             printable(
                 f"the saved model had several formulas or factories named {shared}, which its config cannot "

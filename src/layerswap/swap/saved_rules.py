@@ -16,7 +16,7 @@ from layerswap.formula import Formula, unfolded_name
 from layerswap.layers import settings_of
 from layerswap.layers.base import Swapped
 from layerswap.layers.checkpoints import is_marker, marker_of
-from layerswap.rules.naming import LOCAL
+from layerswap.rules.naming import LOCAL, NAMESAKE
 from layerswap.rules.untrusted import vetted
 from layerswap.swap import factories
 from layerswap.swap.apply import swap_layers
@@ -54,7 +54,7 @@ def _as_data(rule: RuleData, names: dict[str, list[int]]) -> RuleData:
         name = use.name if isinstance(use, Formula) else name_of_factory(use)
         if id(use) not in (takers := names.setdefault(name, [])):
             takers.append(id(use))
-        rule["use"] = f"__main__:{LOCAL}{name}" + "'" * takers.index(id(use))
+        rule["use"] = f"__main__:{LOCAL}{name}" + NAMESAKE * takers.index(id(use))
     return rule
 
 
@@ -98,7 +98,7 @@ def _fitted(rule: Any, model: Any, modules: Mapping[str, nn.Module]) -> Any:
     formula = str(rule.get("use"))
     # The model's own constructor may have swapped it, with a formula that has no other name.
     own = settings.binding.formula if (settings := settings_of(layer)) else None
-    if own and formula.rstrip("'").endswith(LOCAL + unfolded_name(own)):
+    if own and formula.rstrip(NAMESAKE).endswith(LOCAL + unfolded_name(own)):
         rule["use"] = own
     elif formula in FORMULAS and FORMULAS[formula].is_stock and FORMULAS[formula].kind == match["kind"]:
         rule["optional"] = True  # a call that only example_inputs show has the same maths without it
