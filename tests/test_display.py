@@ -33,6 +33,7 @@ def test_a_plan_folds_like_rows_and_keeps_the_odd_one():
     assert "5 to keep, 5 to swap, 1 to refuse. Like rows are merged" in str(plan)
     assert [line.split()[0] for line in body(plan.format(all=True))] == [row.name for row in plan]
     assert len(plan) == 11 and "folded" not in plan.format(all=True)
+    assert "merged" not in plan.format(all=True)
 
 
 def test_layers_that_each_miss_a_rule_in_their_own_way_fold_too():
